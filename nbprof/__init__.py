@@ -1,0 +1,73 @@
+"""Per-module time and memory of PyTorch models, in the notebook.
+
+In IPython, `%load_ext nbprof` and put `%%modprof` on a cell. Elsewhere, use `nbprof.profile()`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbprof._version import __version__
+from nbprof.errors import ProfileError
+
+if TYPE_CHECKING:
+    from nbprof.capture.measure import measure
+    from nbprof.capture.session import profile
+    from nbprof.comparison import Comparison, compare
+    from nbprof.formats.load import load
+    from nbprof.integrations.torchprof import LatencyObserver
+    from nbprof.result import Profile
+    from nbprof.summary import Finding
+
+__all__ = [
+    "Comparison",
+    "Finding",
+    "LatencyObserver",
+    "Profile",
+    "ProfileError",
+    "__version__",
+    "compare",
+    "load",
+    "measure",
+    "profile",
+]
+
+# Names load on first use, so that opening a stored profile does not import torch.
+_HOMES = {
+    "Comparison": "comparison",
+    "Finding": "summary",
+    "LatencyObserver": "integrations.torchprof",
+    "Profile": "result",
+    "compare": "comparison",
+    "load": "formats.load",
+    "measure": "capture.measure",
+    "profile": "capture.session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("lightning", "torchprof"):
+        return importlib.import_module(f"nbprof.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'nbprof' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"nbprof.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(ipython: Any) -> None:
+    """Register `%%modprof`. IPython calls this on `%load_ext nbprof`."""
+    from nbprof.magic import register
+
+    register(ipython)
+
+
+def unload_ipython_extension(ipython: Any) -> None:
+    """Remove what `%load_ext nbprof` added."""
+    from nbprof.magic import unregister
+
+    unregister(ipython)

@@ -1,0 +1,1 @@
+"""From recorded events to tables, and from tables to conclusions."""

@@ -1,0 +1,1 @@
+"""Live recording: the only part of nbprof that touches torch."""

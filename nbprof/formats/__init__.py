@@ -1,0 +1,1 @@
+"""Files in and out: CSV, stored profiles and Chrome traces."""

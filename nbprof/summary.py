@@ -1,0 +1,89 @@
+"""Plain records of what holds for a whole profile rather than for one row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class MemoryBudget:
+    """The cell's peak on one kind of device, beside the usual owners of memory.
+
+    The peak is a rise above the level at the start of the cell, so it leaves out parameters and
+    optimizer state that are older. The other figures are sizes, not parts of the peak.
+    """
+
+    peak_bytes: float
+    peak_ms: float | None = None
+    peak_path: str | None = None
+    parameter_bytes: float | None = None
+    gradient_bytes: float | None = None
+    optimizer_bytes: float | None = None
+    activation_bytes: float | None = None
+
+
+@dataclass
+class Failure:
+    """The exception that ended the profiled code, and the row that was running."""
+
+    type: str
+    message: str
+    path: str | None = None
+    out_of_memory: bool = False
+
+
+@dataclass
+class Summary:
+    """Figures for the header. `None` means not measured."""
+
+    #: "live", "trace" or "csv".
+    source: str = "live"
+    wall_ms: float | None = None
+    #: The estimated part of `wall_ms` that is the profiler's own cost.
+    overhead_ms: float | None = None
+    #: Per GPU, such as "cuda:0", the time during which at least one kernel ran.
+    gpu_busy_ms: dict[str, float] = field(default_factory=dict)
+    #: Optimizer steps or, without any, calls of the most-called top-level model.
+    steps: int = 0
+    #: How many runs the table is the mean of.
+    runs: int = 1
+    #: Time that torch.compile spent compiling.
+    compile_ms: float = 0.0
+    #: Keyed by "cpu" and "cuda", for those that were measured.
+    memory: dict[str, MemoryBudget] = field(default_factory=dict)
+    #: Why a group of columns is missing, keyed by "cuda", "memory", "cuda_memory" or "flops".
+    #: Each sentence is also in the profile's notes.
+    missing: dict[str, str] = field(default_factory=dict)
+    #: What the timeline leaves out, if it is a sample. The sentence is also in the notes.
+    timeline_note: str | None = None
+    failure: Failure | None = None
+    #: Set when the process was one of a torch.distributed job.
+    rank: int | None = None
+    world_size: int | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One likely cause of wasted time or memory, with what to do about it."""
+
+    rule: str
+    path: str
+    title: str
+    evidence: str
+    action: str
+    #: The most that the action could save. At least one of the two is set.
+    saving_ms: float | None = None
+    saving_bytes: float | None = None
+
+    def __str__(self) -> str:
+        return f"{self.title} ({self.path}). {self.evidence} {self.action}"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A running capture, as the live line shows it."""
+
+    elapsed_s: float
+    steps: int
+    #: Paths and forward self time in milliseconds, largest first.
+    hottest: list[tuple[str, float]]

@@ -1,0 +1,1 @@
+"""Views of a profile: text, static HTML, the explorer and charts."""

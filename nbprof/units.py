@@ -1,0 +1,41 @@
+"""Numbers as people read them: three figures and a scaled unit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+MISSING = "–"
+
+_TIME = (("ns", 1e-6), ("µs", 1e-3), ("ms", 1.0), ("s", 1e3))
+_BYTES = tuple(
+    (unit, 1024.0**power) for power, unit in enumerate(["B", "KiB", "MiB", "GiB", "TiB"])
+)
+_COUNT = tuple((unit, 1000.0**power) for power, unit in enumerate(["", "k", "M", "G", "T", "P"]))
+
+
+def format_ms(value: float | None) -> str:
+    """A time in milliseconds, such as "41.0 ms" or "1.20 s"."""
+    return _scaled(value, _TIME)
+
+
+def format_bytes(value: float | None) -> str:
+    """A size, such as "96.4 MiB"."""
+    return _scaled(value, _BYTES)
+
+
+def format_count(value: float | None) -> str:
+    """A count of parameters or operations, such as "11.7 M"."""
+    return _scaled(value, _COUNT)
+
+
+def _scaled(value: float | None, units: Sequence[tuple[str, float]]) -> str:
+    if value is None or not math.isfinite(value):
+        return MISSING
+    if value == 0:
+        return "0"
+    unit, size = next((pair for pair in units if abs(value) / pair[1] < 999.5), units[-1])
+    number = value / size
+    whole = unit == units[0][0] and number == round(number)
+    digits = 0 if whole or abs(number) >= 99.95 else 1 if abs(number) >= 9.995 else 2
+    return f"{number:.{digits}f} {unit}".rstrip()
