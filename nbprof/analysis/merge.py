@@ -1,0 +1,204 @@
+"""The mean of several profiles of the same code, for repeats and for ranks."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections import defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import fields
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.result import Profile
+from nbprof.summary import MemoryBudget, Summary
+
+#: Figures that describe a row or one call of it. A profile without the row has no say in them.
+_NOT_ADDITIVE = ("params", "param_bytes", "first_call_ms", "later_call_ms")
+#: A row that ran in only some of the profiles takes the kind that it had there.
+_IDLENESS = {"container": 1, "uncalled": 2}
+
+
+def unused_path(path: str, taken: Container[str]) -> str:
+    """`path`, numbered if need be to differ from those that are taken."""
+    candidate, number = path, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{path}#{number}"
+    return candidate
+
+
+class Merged:
+    """Profiles laid over each other, on the union of their rows.
+
+    A profile that lacks a row spent nothing there, which keeps the mean table adding up. A
+    profile that did not measure a column at all is left out of that column's mean.
+    """
+
+    def __init__(self, profiles: Sequence[Profile]) -> None:
+        self.profiles = profiles
+        #: The position of the profile with the median time, which supplies the timelines.
+        self.typical = int(np.argsort([p.df["cpu_ms"][0] for p in profiles])[len(profiles) // 2])
+        self.rows, self._paths = _union([profile.df for profile in profiles])
+        index = pd.Index(self.rows["path"])
+        self._places = [index.get_indexer(pd.Index(paths.values())) for paths in self._paths]
+
+    def samples(self, column: str, frame: str = "df") -> pd.DataFrame:
+        """A numeric column of the table or the details, as profiles by rows."""
+        values = np.full((len(self.profiles), len(self.rows)), np.nan)
+        absent = np.ones(values.shape, bool)
+        for number, places in enumerate(self._places):
+            source = getattr(self.profiles[number], frame)
+            if len(source):
+                values[number, places] = source[column].to_numpy(float)
+                absent[number, places] = False
+        if column not in _NOT_ADDITIVE:
+            known = ~np.isnan(values)
+            values[absent & known.any(axis=0) & known.any(axis=1, keepdims=True)] = 0.0
+        return pd.DataFrame(values)
+
+    def long(self, key: str, labels: Iterable[int], columns: dict[str, type]) -> pd.DataFrame:
+        """Every profile's own figures for every row, one profile after another."""
+        count = len(self.profiles)
+        data: dict[str, Any] = {key: np.repeat(list(labels), len(self.rows))}
+        for column, kind in columns.items():
+            frame = "df" if column in schema.TABLE else "details"
+            if column in self.rows:
+                data[column] = self.rows[column].tolist() * count
+            elif kind is str:
+                data[column] = self._texts(column, frame).ravel().tolist()
+            elif column != key:
+                values = self.samples(column, frame).to_numpy().ravel()
+                data[column] = _whole(values) if kind is int else values
+        return pd.DataFrame(data)
+
+    def mean(self, timeline_note: str, **frames: pd.DataFrame) -> Profile:
+        """The mean profile, with `frames` added. `timeline_note` says whose timelines it has."""
+        typical = self.profiles[self.typical]
+        frames["df"] = self._mean_frame("df")
+        if any(len(profile.details) for profile in self.profiles):
+            frames["details"] = self._mean_frame("details")
+        if any(len(profile.ops) for profile in self.profiles):
+            frames["ops"] = self._mean_ops()
+        summary = _mean_summary([profile.summary for profile in self.profiles], typical.summary)
+        notes = self._notes()
+        for name in ("timeline", "memory_timeline"):
+            if len(getattr(typical, name)):
+                frames[name] = self._renamed(getattr(typical, name), self.typical)
+        if len(self.profiles) > 1 and "timeline" in frames:
+            notes = [note for note in notes if note != summary.timeline_note]
+            summary.timeline_note = f"{timeline_note} {summary.timeline_note or ''}".strip()
+            notes.append(summary.timeline_note)
+        return Profile(notes=notes, env=copy.deepcopy(typical.env), summary=summary, **frames)
+
+    def _texts(self, column: str, frame: str) -> np.ndarray[Any, Any]:
+        values = np.full((len(self.profiles), len(self.rows)), None)
+        for number, places in enumerate(self._places):
+            if len(source := getattr(self.profiles[number], frame)):
+                values[number, places] = source[column].to_numpy(object)
+        return values
+
+    def _mean_frame(self, frame: str) -> pd.DataFrame:
+        data: dict[str, Any] = {}
+        for column, kind in schema.FRAMES[frame].items():
+            if column in self.rows:
+                data[column] = self.rows[column]
+            elif kind is str:
+                texts = self._texts(column, frame)
+                first = (pd.notna(texts) & (texts != "")).argmax(axis=0)
+                data[column] = texts[first, np.arange(len(self.rows))].tolist()
+            elif column == "source_line":
+                data[column] = np.fmax.reduce(self._texts(column, frame).astype(float))
+            else:
+                values = self.samples(column, frame).mean().to_numpy()
+                data[column] = _whole(values) if kind is int else values
+        return pd.DataFrame(data)
+
+    def _mean_ops(self) -> pd.DataFrame:
+        tables = [self._renamed(p.ops, n) for n, p in enumerate(self.profiles) if len(p.ops)]
+        groups = pd.concat(tables).groupby(["path", "op", "phase"], sort=False, dropna=False)
+        ops = (groups.sum(min_count=1) / len(self.profiles)).reset_index()
+        return ops.assign(calls=_whole(ops["calls"].to_numpy(float)))
+
+    def _renamed(self, frame: pd.DataFrame, number: int) -> pd.DataFrame:
+        changed = {old: new for old, new in self._paths[number].items() if old != new}
+        return frame.replace({"path": changed}) if changed else frame
+
+    def _notes(self) -> list[str]:
+        """The typical profile's notes, and others' that differ by more than their figures."""
+        notes: list[str] = []
+        for profile in (self.profiles[self.typical], *self.profiles):
+            said = set(map(_wording, notes))
+            notes += [note for note in profile.notes if _wording(note) not in said]
+        return notes
+
+
+def _wording(note: str) -> str:
+    return re.sub(r"\d[\d.,]*(?: (?:[nµm]?s|(?:[KMGT]i)?B)\b)?", "", note)
+
+
+def _whole(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    return values.astype(np.int64) if (values == np.round(values)).all() else values
+
+
+def _union(tables: Sequence[pd.DataFrame]) -> tuple[pd.DataFrame, list[dict[str, str]]]:
+    """The identity columns of all rows in tree order, and each table's paths within them."""
+    keys = ["path", "parent", "name", "depth", "type", "kind"]
+    known: dict[tuple[str | None, str], str] = {}
+    rows: dict[str, list[Any]] = {}
+    children: dict[str | None, list[str]] = defaultdict(list)
+    renames = []
+    for table in tables:
+        paths: dict[str, str] = {}
+        for own, own_parent, *rest in zip(*(table[key].tolist() for key in keys), strict=True):
+            # The same path under another parent is another row, or neither parent would add up.
+            parent = paths.get(own_parent)
+            path = known.get((parent, own))
+            if path is None:
+                path = known[parent, own] = unused_path(own, rows)
+                rows[path] = [path, parent, *rest]
+                children[parent].append(path)
+            elif _IDLENESS.get(rest[-1], 0) < _IDLENESS.get(rows[path][-1], 0):
+                rows[path][-1] = rest[-1]
+            paths[own] = path
+        renames.append(paths)
+
+    ordered, stack = [], [schema.ROOT]
+    while stack:
+        path = stack.pop()
+        ordered.append(rows[path])
+        stack += reversed(children[path])
+    return pd.DataFrame(ordered, columns=keys), renames
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _mean_summary(summaries: Sequence[Summary], typical: Summary) -> Summary:
+    mean = copy.deepcopy(typical)
+    mean.wall_ms = _mean(summary.wall_ms for summary in summaries)
+    mean.overhead_ms = _mean(summary.overhead_ms for summary in summaries)
+    mean.compile_ms = fmean(summary.compile_ms for summary in summaries)
+    mean.steps = round(fmean(summary.steps for summary in summaries))
+    mean.failure = next((copy.copy(s.failure) for s in summaries if s.failure), None)
+    mean.missing = {
+        group: reason
+        for group, reason in typical.missing.items()
+        if all(group in summary.missing for summary in summaries)
+    }
+    mean.gpu_busy_ms = {
+        gpu: fmean(s.gpu_busy_ms[gpu] for s in summaries if gpu in s.gpu_busy_ms)
+        for gpu in dict.fromkeys(gpu for summary in summaries for gpu in summary.gpu_busy_ms)
+    }
+    sizes = [entry.name for entry in fields(MemoryBudget) if entry.name.endswith("_bytes")]
+    for device, budget in mean.memory.items():
+        budgets = [summary.memory[device] for summary in summaries if device in summary.memory]
+        for size in sizes:
+            setattr(budget, size, _mean(getattr(other, size) for other in budgets))
+    return mean

@@ -1,0 +1,24 @@
+"""The mean of repeated runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from nbprof import schema
+from nbprof.analysis.merge import Merged
+from nbprof.result import Profile
+
+
+def mean_of_runs(runs: Sequence[Profile]) -> Profile:
+    """One profile with the mean per run, the spread of the totals, and each run in `runs`."""
+    merged = Merged(runs)
+    profile = merged.mean(
+        f"The timelines show the run with the median time, of {len(runs)}.",
+        runs=merged.long("run", range(len(runs)), schema.RUNS),
+    )
+    for column in schema.SPREAD_COLUMNS:
+        profile.df[column] = merged.samples(column.removesuffix("_std")).std().to_numpy()
+    profile.summary.runs = len(runs)
+    if len(runs) == 1:
+        profile.notes.append("One run has no spread, so cpu_ms_std and cuda_ms_std are missing.")
+    return profile

@@ -1,0 +1,159 @@
+"""The `.nbprof` file: a zip of JSON documents. docs/files.md describes the layout."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof._version import __version__
+from nbprof.errors import ProfileError
+from nbprof.formats.atomic import replacing
+from nbprof.result import Profile, StrPath
+from nbprof.summary import Summary
+from nbprof.units import format_bytes
+
+VERSION = 1
+MANIFEST = "profile.json"
+MAX_UNPACKED_BYTES = 2 * 1024**3
+
+_VALUE_TYPES: dict[str, Any] = {
+    "text": list[str | None],
+    "int": list[int],
+    "float": list[float | None],
+    "bool": list[bool],
+}
+
+
+class _Manifest(msgspec.Struct):
+    frames: list[str]
+    notes: list[str]
+    env: dict[str, Any]
+    summary: Summary
+
+
+class _Column(msgspec.Struct):
+    name: str
+    type: str
+    values: list[Any]
+
+
+def save(profile: Profile, path: StrPath) -> None:
+    """Write everything in `profile` to `path`. A failure leaves an existing file as it was."""
+    frames = {name: getattr(profile, name) for name in schema.FRAMES}
+    frames = {name: frame for name, frame in frames.items() if len(frame)}
+    manifest = {
+        "format": "nbprof",
+        "version": VERSION,
+        "written_by": __version__,
+        "frames": list(frames),
+        "notes": profile.notes,
+        "env": profile.env,
+        "summary": profile.summary,
+    }
+    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(MANIFEST, json.dumps(msgspec.to_builtins(manifest, enc_hook=_plain)))
+        for name, frame in frames.items():
+            columns = [_encode(str(key), column) for key, column in frame.items()]
+            archive.writestr(f"{name}.json", json.dumps(columns, separators=(",", ":")))
+
+
+def read_store(path: Path) -> Profile:
+    """Read what `save` wrote."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _read(archive, path)
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        msgspec.ValidationError,
+        EOFError,
+        KeyError,
+        OSError,  # a seek to a damaged offset
+        OverflowError,
+        RuntimeError,  # damaged flags that read as encryption or an unknown compression
+        ValueError,
+    ) as error:
+        reason = "it is cut short" if "not a zip" in str(error) else str(error).strip("\"'.")
+        raise ProfileError(f"{path} is damaged: {reason or 'it is cut short'}.") from error
+
+
+def _read(archive: zipfile.ZipFile, path: Path) -> Profile:
+    names = archive.namelist()
+    if "[Content_Types].xml" in names or "mimetype" in names:
+        raise ProfileError(f"{path} is an office document. Save the sheet as CSV and load that.")
+    if MANIFEST not in names:
+        raise ProfileError(f"{path} is damaged, or is not a profile: it holds no {MANIFEST}.")
+    if (size := sum(entry.file_size for entry in archive.infolist())) > MAX_UNPACKED_BYTES:
+        raise ProfileError(
+            f"{path} is damaged or too large: it unpacks to {format_bytes(size)}, "
+            f"and the limit is {format_bytes(MAX_UNPACKED_BYTES)}."
+        )
+
+    header = msgspec.convert(json.loads(archive.read(MANIFEST)), dict[str, Any])
+    if header.get("format") != "nbprof":
+        raise ProfileError(f"{path} is a zip file, but not an nbprof profile.")
+    version = msgspec.convert(header.get("version"), int)
+    if version > VERSION:
+        raise ProfileError(
+            f"{path} was saved by a newer nbprof, in format version {version}. "
+            f"This one reads up to version {VERSION}: upgrade nbprof to open it."
+        )
+    manifest = msgspec.convert(header, _Manifest)
+    frames = {
+        name: _decode(name, json.loads(archive.read(f"{name}.json")))
+        for name in schema.FRAMES
+        if name in manifest.frames or name == "df"
+    }
+    _check_tree(frames)
+    return Profile(notes=manifest.notes, env=manifest.env, summary=manifest.summary, **frames)
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else str(value)
+
+
+def _encode(name: str, column: pd.Series[Any]) -> dict[str, Any]:
+    missing = column.isna().tolist()
+    kind = {"b": "bool", "i": "int", "u": "int", "f": "float"}.get(column.dtype.kind, "text")
+    if kind in ("bool", "int") and any(missing):
+        kind = "float"
+    values = (column.astype(float) if kind == "float" else column).tolist()
+    if kind == "text":
+        values = list(map(str, values))
+    values = [None if gone else value for value, gone in zip(values, missing, strict=True)]
+    return {"name": name, "type": kind, "values": values}
+
+
+def _decode(frame: str, document: object) -> pd.DataFrame:
+    columns = {column.name: column for column in msgspec.convert(document, list[_Column])}
+    for name, kind in schema.FRAMES[frame].items():
+        if name not in columns:
+            raise ValueError(f"{frame} lacks the column {name}")
+        if (kind is str) != (columns[name].type == "text"):
+            raise ValueError(f"the column {name} of {frame} has the wrong type")
+    data: dict[str, Any] = {}
+    for name, column in columns.items():
+        values = msgspec.convert(column.values, _VALUE_TYPES[column.type])
+        data[name] = values if column.type == "text" else np.array(values, dtype=column.type)
+    return pd.DataFrame(data)
+
+
+def _check_tree(frames: dict[str, pd.DataFrame]) -> None:
+    df = frames["df"]
+    if df["path"][:1].tolist() != [schema.ROOT] or not df["path"].is_unique:
+        raise ValueError("its table lacks a root or repeats a path")
+    open_paths = [schema.ROOT]
+    for path, parent, depth in df[["path", "parent", "depth"]][1:].itertuples(index=False):
+        if not (isinstance(depth, int) and depth > 0 and open_paths[depth - 1 : depth] == [parent]):
+            raise ValueError(f"the row {path} is not under its parent")
+        open_paths[depth:] = [path]
+    if "details" in frames and len(frames["details"]) != len(df):
+        raise ValueError("its details do not match its table")
