@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -90,7 +91,7 @@ def compare(before: Profile | StrPath, after: Profile | StrPath) -> Comparison:
 def _as_profile(given: object, role: str) -> Profile:
     if isinstance(given, Profile):
         return given
-    if isinstance(given, StrPath):
+    if isinstance(given, str | os.PathLike):
         from nbprof.formats.load import load
 
         return load(given)

@@ -200,6 +200,8 @@ def _complete(df: pd.DataFrame) -> list[str]:
                 df[total] = df[total].mask(df["depth"] == depth, df[own] + _of_children(df, total))
         if total not in df:
             continue
+        if (empty := df[total].isna()).any() and not empty.all():
+            notes.append(f"The file has no {total} for {df['path'][empty].iloc[0]}.")
         for lacking, other in ((forward, backward), (backward, forward)):
             if lacking not in df and other in df:
                 df[lacking] = (df[total] - df[other]).clip(lower=0)

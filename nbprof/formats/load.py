@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import os
 import re
 import stat
 from pathlib import Path
@@ -23,7 +24,7 @@ def load(path: StrPath) -> Profile:
     A file's format is told by its content. A pattern such as "logs/fit-*.nbprof" picks the ranks
     of one job from a folder that holds several.
     """
-    if not isinstance(path, StrPath):
+    if not isinstance(path, str | os.PathLike):
         raise ProfileError(f"nbprof.load takes a path, not a {type(path).__name__}.")
     given = Path(path).expanduser()
     try:
