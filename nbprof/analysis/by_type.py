@@ -1,0 +1,53 @@
+"""Totals for each module class."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+import pandas as pd
+
+from nbprof import schema
+
+_NOT_MODULES = tuple(kind for kind in schema.KINDS if kind not in schema.MODULE_KINDS)
+
+
+def by_type(df: pd.DataFrame) -> pd.DataFrame:
+    """One row for each class in `df`, slowest first, with `modules` counting its rows.
+
+    Figures that include children come from the outermost modules of the class, so a Sequential
+    inside a Sequential counts once. Calls and self figures come from all of them, and a peak is
+    the highest of any.
+    """
+    is_module = ~df["kind"].isin(_NOT_MODULES) & df["type"].notna()
+    classes = df["type"].where(is_module)
+    outermost = pd.Series(_outermost(classes.tolist(), df["depth"].tolist()), index=df.index)
+
+    totals = {"modules": classes.groupby(classes, sort=False).size()}
+    for column in df.select_dtypes("number").columns:
+        if column == "depth" or "_std" in column:
+            continue
+        counts_all = column.startswith("calls") or "_self_" in column
+        groups = (df[column] if counts_all else df[column].where(outermost)).groupby(
+            classes, sort=False
+        )
+        is_peak = column.startswith(("cpu_peak_", "cuda_peak_"))
+        totals[column] = groups.max() if is_peak else groups.sum(min_count=1)
+
+    frame = pd.DataFrame(totals).rename_axis("type").reset_index()
+    order = [column for column in ("cuda_ms", "cpu_ms") if column in frame]
+    return frame.sort_values(order, ascending=False, kind="stable", ignore_index=True)
+
+
+def _outermost(classes: list[Any], depths: list[int]) -> list[bool]:
+    """For rows in tree order, whether no ancestor has the row's class."""
+    ancestors: list[Any] = []
+    enclosing: Counter[Any] = Counter()
+    result = []
+    for name, depth in zip(classes, depths, strict=True):
+        while len(ancestors) > depth:
+            enclosing[ancestors.pop()] -= 1
+        result.append(not enclosing[name])
+        ancestors.append(name)
+        enclosing[name] += 1
+    return result

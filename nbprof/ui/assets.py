@@ -1,0 +1,50 @@
+"""The explorer's JavaScript and CSS, read from web/."""
+
+from __future__ import annotations
+
+import gzip
+import re
+from functools import cache
+from importlib.resources import files
+
+from nbprof.ui import colours
+
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w-]+\.js)";\n', re.MULTILINE)
+_NAMED_EXPORT = re.compile(r"^export (?!default\b)", re.MULTILINE)
+
+
+def _read(name: str) -> str:
+    return (files("nbprof.ui") / "web" / name).read_text(encoding="utf-8")
+
+
+@cache
+def script(entry: str) -> str:
+    """`entry` and all that it imports, as the single module that a widget or a page can hold.
+
+    The files then share one scope, so their top-level names must differ and imports cannot rename.
+    """
+    bodies: dict[str, str] = {}
+
+    def add(name: str) -> None:
+        if name not in bodies:
+            source = _read(name)
+            for imported in _IMPORT.findall(source):
+                add(imported)
+            bodies[name] = _NAMED_EXPORT.sub("", _IMPORT.sub("", source))
+
+    add(entry)
+    return "\n".join(bodies.values())
+
+
+@cache
+def style(name: str) -> str:
+    variables = "".join(f"--nbprof-{key}: {value}; " for key, value in colours.NAMED.items())
+    return f".nbprof {{ {variables}}}\n{_read(name)}"
+
+
+@cache
+def plotly_gzipped() -> bytes:
+    """The plotly.js that comes with the Python package, so that no chart needs a network."""
+    from plotly.offline import get_plotlyjs
+
+    return gzip.compress(get_plotlyjs().encode(), compresslevel=3, mtime=0)

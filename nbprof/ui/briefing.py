@@ -1,0 +1,205 @@
+"""What stands above the tree: the header, a failure, findings, notes and the memory budget."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+
+from nbprof.result import Profile
+from nbprof.summary import Finding
+from nbprof.ui.lenses import DEVICE_NAMES
+from nbprof.ui.sheet import Sheet, format_value
+from nbprof.units import format_bytes, format_ms
+
+_OWNERS_SHOWN = 5
+_MESSAGE_LENGTH = 300
+
+
+@dataclass(frozen=True)
+class Fact:
+    text: str
+    help: str
+    #: One of the few figures that lead the header.
+    lead: bool = False
+
+
+@dataclass(frozen=True)
+class Banner:
+    """Why the profile is partial."""
+
+    title: str
+    path: str | None
+    message: str
+    #: After running out of memory, the rows that held the most, as paths and sizes.
+    owners: list[tuple[str, str]]
+
+    def __str__(self) -> str:
+        where = f" in {self.path}" if self.path else ""
+        owners = ", ".join(f"{path} ({size})" for path, size in self.owners)
+        parts = [f"{self.title}{where}.", self.message, owners and f"Held the most: {owners}."]
+        return " ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class Share:
+    """One entry of a memory budget."""
+
+    label: str
+    bytes: float | None
+    help: str
+
+
+def header(sheet: Sheet) -> list[Fact]:
+    if sheet.is_comparison:
+        return _compared_header(sheet)
+    profile, summary = sheet.profile, sheet.profile.summary
+    wall = _wall_ms(profile)
+    facts = [Fact(format_ms(wall), "Wall time of the profiled code.", True)] if wall else []
+    for device, budget in sorted(summary.memory.items(), reverse=True):
+        name = f"{DEVICE_NAMES[device]} " if "cuda" in summary.memory else ""
+        explanation = "The highest rise in tensor memory above its level at the start."
+        facts.append(Fact(f"{name}peak {format_bytes(budget.peak_bytes)}", explanation, True))
+    if wall and summary.gpu_busy_ms:
+        several = len(summary.gpu_busy_ms) > 1
+        shares = ", ".join(
+            f"{device} " * several + format_value(100 * busy / wall, "percent")
+            for device, busy in summary.gpu_busy_ms.items()
+        )
+        explanation = "The share of wall time during which at least one kernel ran."
+        facts.append(Fact(f"GPU busy {shares}", explanation, True))
+    if summary.steps > 1:
+        explanation = "Optimizer steps or, without any, calls of the model."
+        facts.append(Fact(f"{summary.steps:,} steps", explanation))
+    if summary.runs > 1:
+        facts.append(Fact(f"mean of {summary.runs:,} runs", "Every figure is per run."))
+    if sheet.ranks:
+        facts.append(Fact(_counted(len(sheet.ranks), "rank"), "The table is the mean of ranks."))
+    elif summary.rank is not None:
+        size = f" of {summary.world_size}" if summary.world_size else ""
+        facts.append(Fact(f"rank {summary.rank}{size}", "One process of a distributed job."))
+    facts += _machine(profile)
+    if wall and summary.overhead_ms is not None and math.isfinite(summary.overhead_ms):
+        percent = 100 * summary.overhead_ms / wall
+        amount = f"about {percent:.0f}%" if percent >= 1 else "under 1%"
+        explanation = f"The profiler's own cost, estimated at {format_ms(summary.overhead_ms)}."
+        facts.append(Fact(f"overhead {amount}", explanation))
+    return facts
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _wall_ms(profile: Profile) -> float | None:
+    wall = profile.summary.wall_ms or float(profile.df["cpu_ms"].iloc[0])
+    return wall if math.isfinite(wall) else None
+
+
+def _machine(profile: Profile) -> list[Fact]:
+    env = profile.env
+    gpus = Counter(
+        device.get("name") or device["device"]
+        for device in env.get("devices") or []
+        if device["device"] != "cpu"
+    )
+    names = [f"{count} × {name}" if count > 1 else name for name, count in gpus.items()]
+    if not names and env.get("threads"):
+        names = [f"CPU, {_counted(env['threads'], 'thread')}"]
+    facts = [Fact(name, "Where the code ran.") for name in names]
+    if env.get("torch"):
+        facts.append(Fact(f"torch {env['torch'].partition('+')[0]}", f"torch {env['torch']}"))
+    return facts
+
+
+def _compared_header(sheet: Sheet) -> list[Fact]:
+    after, before = sheet.profiles
+    facts = []
+    pairs = [("", "ms", _wall_ms(before), _wall_ms(after))]
+    for device, budget in after.summary.memory.items():
+        if earlier := before.summary.memory.get(device):
+            name = f"{DEVICE_NAMES[device]} peak "
+            pairs.append((name, "bytes", earlier.peak_bytes, budget.peak_bytes))
+    for name, unit, old, new in pairs:
+        if old and new is not None:
+            change = format_value(100 * (new - old) / old, "percent", signed=True)
+            text = f"{name}{format_value(old, unit)} → {format_value(new, unit)} ({change})"
+            facts.append(Fact(text, "Before and after.", True))
+    statuses = Counter(sheet.texts("status"))
+    facts += [
+        Fact(f"{statuses[status]:,} {status}", "Rows with this status.")
+        for status in ("slower", "faster", "added", "removed")
+        if statuses[status]
+    ]
+    runs = f"{before.summary.runs:,} against {_counted(after.summary.runs, 'run')}"
+    return [*facts, Fact(runs, "Repeats tell a change from noise.")]
+
+
+def banner(sheet: Sheet) -> Banner | None:
+    failure = sheet.profile.summary.failure
+    if failure is None or sheet.is_comparison:
+        return None
+    message = " ".join(failure.message.split())
+    if len(message) > _MESSAGE_LENGTH:
+        message = message[: _MESSAGE_LENGTH - 1] + "…"
+    if failure.out_of_memory:
+        lenses = sheet.lenses("memory")
+        owners = sheet.owners(lenses[0].device, _OWNERS_SHOWN) if lenses else []
+        sizes = [(path, format_bytes(size)) for path, size in owners]
+        return Banner("Partial profile: out of memory", failure.path, message, sizes)
+    interrupted = failure.type in ("KeyboardInterrupt", "CancelledError")
+    cause = "interrupted" if interrupted else failure.type
+    return Banner(f"Partial profile: {cause}", failure.path, message, [])
+
+
+def findings(sheet: Sheet) -> list[Finding]:
+    """The profile's findings. A rule that fails must not cost the user the tree."""
+    try:
+        return [] if sheet.is_comparison else sheet.profile.findings
+    except Exception as error:
+        warnings.warn(f"nbprof could not work out its findings: {error!r}", stacklevel=2)
+        return []
+
+
+def saving(finding: Finding) -> str:
+    """Such as "saves up to 41.0 ms"."""
+    amounts = [(finding.saving_ms, format_ms), (finding.saving_bytes, format_bytes)]
+    return "saves up to " + " and ".join(f(value) for value, f in amounts if value is not None)
+
+
+def notes(sheet: Sheet, view: str) -> list[str]:
+    """The notes worth a warning. The routine ones are shown only where they apply."""
+    summary = sheet.profile.summary
+    routine = {*summary.missing.values(), summary.timeline_note}
+    found = [note for note in sheet.result.notes if note not in routine]
+    if sheet.lenses(view):
+        on_gpu = bool(sheet.lenses("cuda"))
+        applies = {"cuda": ["cuda"], "memory": ["memory", "cuda_memory"][: 1 + on_gpu]}
+        found += [summary.missing[key] for key in applies.get(view, []) if key in summary.missing]
+    return list(dict.fromkeys(found))
+
+
+def budget(sheet: Sheet, device: str) -> list[Share]:
+    """The peak on `device`, then the usual owners of memory. Empty if it was not measured."""
+    found = None if sheet.is_comparison else sheet.profile.summary.memory.get(device)
+    if found is None:
+        return []
+    where = f" It was reached in {found.peak_path}." if found.peak_path else ""
+    return [
+        Share(
+            "Peak",
+            found.peak_bytes,
+            "The highest rise above the starting level, which leaves out older parameters and "
+            f"optimizer state.{where}",
+        ),
+        Share("Parameters", found.parameter_bytes, "The size of the models' parameters."),
+        Share("Gradients", found.gradient_bytes, "The size of the parameters' gradients."),
+        Share("Optimizer state", found.optimizer_bytes, "Such as Adam's two moments."),
+        Share("Activations", found.activation_bytes, "What forward kept alive for backward."),
+    ]
+
+
+def budget_line(sheet: Sheet, device: str) -> str:
+    shares = budget(sheet, device)
+    return "  ·  ".join(f"{share.label} {format_bytes(share.bytes)}" for share in shares)

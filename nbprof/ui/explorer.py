@@ -1,0 +1,119 @@
+"""The explorer widget: a thin bridge to web/, which sorts, filters and draws in the browser."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import anywidget
+import ipywidgets
+import pandas as pd
+import traitlets
+from IPython.display import display
+
+from nbprof.errors import ProfileError
+from nbprof.ui import assets, cells, payload
+from nbprof.ui.display import show_static
+from nbprof.ui.outline import check_depth
+from nbprof.ui.sheet import Result, Sheet, check_view
+
+
+class Explorer(anywidget.AnyWidget):
+    """The interactive tree of a profile or a comparison.
+
+    `view`, `selected` and `rank` follow the screen and can be set. Running a cell again closes the
+    explorers that it made before; displaying one brings it back.
+    """
+
+    _esm = assets.script("widget.js")
+    _css = assets.style("explorer.css")
+
+    #: "cpu", "cuda" or "memory".
+    view = traitlets.Unicode("cpu").tag(sync=True)
+    #: The path of the selected row, if any.
+    selected = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    #: The rank on screen, or `None` for the mean of all.
+    rank = traitlets.Int(None, allow_none=True).tag(sync=True)
+
+    layout: ipywidgets.Layout
+    _payload = traitlets.Bytes().tag(sync=True)
+
+    def __init__(self, result: Result, view: str | None = None, depth: int | None = None) -> None:
+        check_depth(depth)
+        self._sheet = Sheet(result)
+        self._depth = depth
+        self._on_screen: dict[str, Any] | None = None
+        super().__init__(view=self._sheet.resolve(view), _payload=payload.main(self._sheet, depth))
+        self.on_msg(_answer)
+        cells.adopt(self)
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """The rows on screen, in their order. A folded row gives the rows that it stands for.
+
+        In the by-class view these are rows of `by_type()`.
+        """
+        screen = self._on_screen
+        if screen is not None:
+            sheet = self._sheet_of(screen["rank"])
+            frame, rows = sheet.classes() if screen["byClass"] else sheet.df, screen["rows"]
+        else:
+            # No browser has reported yet, so these are the rows that it will start with.
+            sheet = self._sheet_of(self.rank)
+            opened = sheet.opened(self.view, self._depth)
+            if self.selected in sheet.outline.position:
+                opened[sheet.outline.ancestors(sheet.outline.position[self.selected])] = True
+            frame, rows = sheet.df, sheet.outline.visible(opened)
+        return frame.take(rows).reset_index(drop=True)
+
+    def _sheet_of(self, rank: int | None) -> Sheet:
+        return self._sheet if rank is None else Sheet(self._sheet.result, rank)
+
+    @traitlets.validate("view")
+    def _check_view(self, proposal: dict[str, Any]) -> str:
+        return check_view(proposal["value"])
+
+    @traitlets.validate("selected")
+    def _check_selected(self, proposal: dict[str, Any]) -> str | None:
+        path: str | None = proposal["value"]
+        if path:
+            self._sheet.outline.find(path)
+        return path or None
+
+    @traitlets.validate("rank")
+    def _check_rank(self, proposal: dict[str, Any]) -> int | None:
+        rank: int | None = proposal["value"]
+        self._sheet_of(rank)
+        return rank
+
+    def close(self) -> None:
+        if self.comm is not None:
+            super().close()
+            self.layout.close()
+
+    def _ipython_display_(self) -> None:
+        if self.comm is None:
+            self._model_id = self._on_screen = None
+            self.layout = ipywidgets.Layout()
+            self.open()
+            cells.adopt(self)
+        show_static(self._sheet_of(self.rank), self.view, self._depth, paired=True)
+        if cells.in_kernel():
+            data, metadata = anywidget.AnyWidget._repr_mimebundle_(self) or ({}, {})
+            display({**data, "text/plain": ""}, metadata=metadata, raw=True)
+
+    def __repr__(self) -> str:
+        return f"Explorer(view={self.view!r}, selected={self.selected!r})"
+
+
+def _answer(explorer: Explorer, message: dict[str, Any], buffers: list[bytes]) -> None:
+    """Take a report of the rows on screen, or send a resource. Neither is saved as state."""
+    if "onScreen" in message:
+        explorer._on_screen = message["onScreen"]
+        return
+    name = message["resource"]
+    try:
+        data = payload.resources(explorer._sheet)[name]()
+    except (ImportError, ProfileError) as error:
+        explorer.send({"resource": name, "error": str(error)})
+    else:
+        explorer.send({"resource": name}, [data])

@@ -1,0 +1,1 @@
+"""Charts as the plain dictionaries that plotly takes."""

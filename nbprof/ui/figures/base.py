@@ -1,0 +1,44 @@
+"""What every chart shares."""
+
+from __future__ import annotations
+
+import textwrap
+from html import escape
+from typing import Any
+
+Spec = dict[str, Any]
+
+
+def plain(text: str) -> str:
+    """`text` in a form that plotly reads as neither markup nor a formula."""
+    return escape(text, quote=False).replace("$", "&#36;")
+
+
+def figure(title: str, traces: list[Spec], **layout: Any) -> Spec:
+    base = {
+        "title": {"text": plain(title), "font": {"size": 12}, "x": 0.01, "xanchor": "left"},
+        "height": 340,
+        "margin": {"l": 8, "r": 8, "t": 34, "b": 8},
+        "font": {"size": 11},
+        "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
+        "hoverlabel": {"align": "left"},
+    }
+    return {"data": traces, "layout": base | layout}
+
+
+def blank(reason: str) -> Spec:
+    """A chart that says why there is nothing to draw."""
+    text = "<br>".join(plain(line) for line in textwrap.wrap(reason, 90))
+    note = {"text": text, "showarrow": False, "xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
+    hidden = {"visible": False}
+    return figure("", [], annotations=[note], xaxis=hidden, yaxis=hidden, height=120)
+
+
+def axis(unit: str, largest: float) -> tuple[float, Spec]:
+    """The divisor that puts values up to `largest` in a readable unit, and an axis for them."""
+    if unit == "bytes":
+        steps = [(1024.0**power, name) for power, name in enumerate(("B", "KiB", "MiB", "GiB"))]
+    else:
+        steps = [(1e-3, "µs"), (1.0, "ms"), (1e3, "s")]
+    size, name = max((step for step in steps if 2 * step[0] <= largest), default=steps[0])
+    return size, {"ticksuffix": f" {name}", "automargin": True, "zeroline": False}

@@ -1,0 +1,105 @@
+"""The shape of a table's tree: which rows start open, and which are worth their space."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from numbers import Integral
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from nbprof.errors import ProfileError
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+#: A branch beside the hottest one also opens when it holds this share of the whole.
+_NOTABLE_SHARE = 0.1
+
+
+def check_depth(depth: int | None) -> None:
+    if depth is not None and (not isinstance(depth, Integral) or depth < 0):
+        raise ProfileError(f"depth must be a whole number of 0 or more, not {depth!r}.")
+
+
+class Outline:
+    """Links between the rows of a table in tree order. Rows are named by position."""
+
+    def __init__(self, df: pd.DataFrame) -> None:
+        self.position = {path: row for row, path in enumerate(df["path"].tolist())}
+        self.depths = df["depth"].to_numpy(dtype=np.int64)
+        self.parents = [self.position.get(path, -1) for path in df["parent"].tolist()]
+        self.children: list[list[int]] = [[] for _ in self.parents]
+        for row, parent in enumerate(self.parents):
+            if parent >= 0:
+                self.children[parent].append(row)
+
+    def find(self, path: str) -> int:
+        if path not in self.position:
+            raise ProfileError(f"No row has the path {path!r}. The paths are in `df.path`.")
+        return self.position[path]
+
+    def ancestors(self, row: int) -> list[int]:
+        """From the parent up to the root."""
+        found = []
+        while (row := self.parents[row]) >= 0:
+            found.append(row)
+        return found
+
+    def subtree(self, row: int) -> range:
+        later = np.flatnonzero(self.depths[row + 1 :] <= self.depths[row])
+        return range(row, row + 1 + int(later[0]) if len(later) else len(self.parents))
+
+    def without_children(self, values: Floats) -> Floats:
+        """Each row's own part of a figure that includes children."""
+        below = np.bincount(
+            np.add(self.parents, 1), np.nan_to_num(values), minlength=len(values) + 1
+        )[1:]
+        own = values - below
+        # Rounding leaves crumbs where the true answer is zero.
+        return np.where(own < 1e-9 * values, 0.0, own)
+
+    def covering(self, values: Floats) -> Floats:
+        """`values`, raised where needed so that every row covers the sum of its children."""
+        sizes = np.nan_to_num(values, posinf=0.0).tolist()
+        below = [0.0] * (len(sizes) + 1)
+        for row in reversed(range(len(sizes))):
+            sizes[row] = max(sizes[row], below[row])
+            below[self.parents[row]] += sizes[row]
+        return np.array(sizes)
+
+    def opened(self, weights: Floats, depth: int | None, reveal: Iterable[int] = ()) -> Mask:
+        """Rows that show their children: down to `depth`, or else along the hottest path."""
+        opened = self._hottest(weights) if depth is None else self.depths < depth
+        for row in reveal:
+            opened[self.ancestors(row)] = True
+        return opened
+
+    def _hottest(self, weights: Floats) -> Mask:
+        opened = np.zeros(len(self.parents), dtype=bool)
+        notable = _NOTABLE_SHARE * weights[0]
+        waiting = [0]
+        while waiting:
+            row = waiting.pop()
+            opened[row] = True
+            children = sorted(self.children[row], key=lambda child: -weights[child])
+            branches = [child for child in children if self.children[child]]
+            if row == 0:
+                waiting += branches[:1] + [b for b in branches[1:] if weights[b] > notable]
+            elif branches and (branches[0] == children[0] or weights[branches[0]] > notable):
+                waiting.append(branches[0])
+        return opened
+
+    def visible(self, opened: Mask) -> list[int]:
+        """Rows whose ancestors are all open."""
+        shown: list[bool] = []
+        for parent in self.parents:
+            shown.append(parent < 0 or (shown[parent] and bool(opened[parent])))
+        return [row for row, is_shown in enumerate(shown) if is_shown]
+
+    def largest(self, weights: Floats, limit: int, among: Iterable[int] | None = None) -> list[int]:
+        """The `limit` heaviest rows, in tree order. With covering weights they form a tree."""
+        rows = np.arange(len(weights)) if among is None else np.fromiter(among, dtype=np.int64)
+        heaviest = rows[np.argsort(-weights[rows], kind="stable")[:limit]]
+        return sorted(heaviest.tolist())

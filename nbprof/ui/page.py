@@ -1,0 +1,50 @@
+"""The explorer as one HTML file."""
+
+from __future__ import annotations
+
+import os
+from base64 import b64encode
+
+from nbprof.formats.atomic import replacing
+from nbprof.ui import assets, payload
+from nbprof.ui.sheet import Result, Sheet
+from nbprof.ui.static import render_html
+
+_PAGE = """<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>nbprof {subject}</title>
+<link rel="icon" href="data:,">
+<style>{style}</style>
+</head>
+<body>
+<main data-view="{view}">{static}</main>
+{resources}
+<script type="module">{script}</script>
+</body>
+</html>
+"""
+
+
+def write_page(result: Result, path: str | os.PathLike[str]) -> None:
+    """Write the tree, the charts and plotly.js. Where scripts are off, a static tree shows."""
+    sheet = Sheet(result)
+    view = sheet.resolve(None)
+    with replacing(path) as file:
+        packed = {name: make() for name, make in payload.resources(sheet).items()}
+        packed["main"] = payload.main(sheet, None)
+        page = _PAGE.format(
+            subject="comparison" if sheet.is_comparison else "profile",
+            style=assets.style("explorer.css") + assets.style("page.css"),
+            view=view,
+            static=render_html(sheet, view, None),
+            # In base64, no name in the profile can close the script element.
+            resources="\n".join(
+                f'<script type="application/gzip" id="{name}">{b64encode(data).decode()}</script>'
+                for name, data in packed.items()
+            ),
+            script=assets.script("page.js"),
+        )
+        file.write(page.encode())

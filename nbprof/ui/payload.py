@@ -1,0 +1,162 @@
+"""What the browser is sent, as gzipped JSON.
+
+The tree needs only `main`. The other resources are large and seldom used, so the widget asks the
+kernel for each when it is first needed, which also keeps them out of the saved notebook.
+"""
+
+from __future__ import annotations
+
+import gzip
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.ui import assets, briefing, colours
+from nbprof.ui.figures import base, of_rows, over_time
+from nbprof.ui.sheet import Sheet
+
+#: Beyond this, the least costly entries of `Profile.ops` stay in Python.
+MAX_OPS = 100_000
+
+
+def main(sheet: Sheet, depth: int | None) -> bytes:
+    """The table and all that is shown around it."""
+    profile = sheet.profile
+    return _pack(
+        {
+            "isComparison": sheet.is_comparison,
+            "depth": None if depth is None else int(depth),
+            "facts": briefing.header(sheet),
+            "banner": briefing.banner(sheet),
+            "findings": [
+                {**vars(finding), "saving": briefing.saving(finding)}
+                for finding in briefing.findings(sheet)
+            ],
+            "budgets": {device: briefing.budget(sheet, device) for device in schema.DEVICES},
+            "ranks": sheet.ranks,
+            "rankSpread": _rank_spread(sheet),
+            "table": _table(sheet),
+            "details": _frame(profile.details),
+            "ops": _ops(sheet),
+            "whyNoOps": profile.summary.missing.get("flops"),
+            "chartStyle": {
+                "layout": base.figure("", [])["layout"],
+                "named": colours.NAMED,
+                "otherClasses": colours.OTHER_CLASSES,
+                "ink": colours.INK,
+                "changeScale": colours.CHANGE_SCALE,
+                "changeRange": colours.CHANGE_RANGE,
+                "icicleRows": of_rows.ICICLE_ROWS,
+                "icicleLevels": of_rows.ICICLE_LEVELS,
+                "topRows": of_rows.TOP_ROWS,
+                "labelLength": of_rows.LABEL_LENGTH,
+            },
+        }
+    )
+
+
+def resources(sheet: Sheet) -> dict[str, Callable[[], bytes]]:
+    """How to make each of the other resources, by the name that the browser asks for."""
+    makers: dict[str, Callable[[], Any]] = {}
+    for device in schema.DEVICES:
+        makers[f"timeline:{device}"] = partial(over_time.timeline, sheet, device)
+        makers[f"memory:{device}"] = partial(over_time.memory, sheet, device)
+    for rank in sheet.ranks:
+        makers[f"rank:{rank}"] = partial(_rank_table, sheet, rank)
+    packed = {name: partial(_pack_result_of, make) for name, make in makers.items()}
+    return {"plotly": assets.plotly_gzipped, **packed}
+
+
+def _pack_result_of(make: Callable[[], Any]) -> bytes:
+    return _pack(make())
+
+
+def _pack(value: Any) -> bytes:
+    # msgspec writes NaN as null, which is how the browser knows a missing value.
+    return gzip.compress(msgspec.json.encode(value, enc_hook=_native), compresslevel=1, mtime=0)
+
+
+def _native(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise NotImplementedError(f"Cannot send a {type(value).__name__} to the browser")
+
+
+def _rank_table(sheet: Sheet, rank: int) -> dict[str, Any]:
+    return _table(Sheet(sheet.result, rank))
+
+
+def _table(sheet: Sheet) -> dict[str, Any]:
+    views = {}
+    needed: dict[str, Any] = {}
+    for view in schema.VIEWS:
+        lenses = sheet.lenses(view)
+        views[view] = {
+            "lenses": [
+                {
+                    **vars(lens),
+                    "colour": colours.of_bar(lens.measure),
+                    "classColours": list(sheet.class_colours(lens).items()),
+                }
+                for lens in lenses
+            ],
+            "whyEmpty": None if lenses else sheet.why_empty(view),
+            "notes": briefing.notes(sheet, view),
+            "hotPath": np.flatnonzero(sheet.opened(view, None)).tolist(),
+        }
+        needed |= {key: sheet.values(key) for lens in lenses for key in sheet.keys(lens.own)}
+
+    derived = {key: values for key, values in needed.items() if key not in sheet.df}
+    classes = sheet.classes(derived)
+    return {
+        "views": views,
+        "parents": sheet.outline.parents,
+        "rows": _frame(sheet.df, derived),
+        "classes": _frame(
+            classes.drop(columns=list(derived)), {key: classes[key] for key in derived}
+        ),
+    }
+
+
+def _frame(df: pd.DataFrame, derived: dict[str, Any] | None = None) -> dict[str, Any]:
+    """`exported` lists the frame's own columns for CSV. `columns` leaves out empty ones."""
+    columns = {key: values.tolist() for key, values in (derived or {}).items()}
+    exported = []
+    for key, series in df.items():
+        kind = {"i": "int", "u": "int", "f": "float"}.get(series.dtype.kind, "text")
+        exported.append({"key": key, "kind": kind})
+        if series.notna().any():
+            values = series if kind != "text" else series.astype(object).where(series.notna(), None)
+            columns[str(key)] = values.tolist()
+    return {"size": len(df), "columns": columns, "exported": exported}
+
+
+def _ops(sheet: Sheet) -> dict[str, Any]:
+    """`Profile.ops`, with each name sent once: a kernel's can run to thousands of characters."""
+    ops = sheet.profile.ops.iloc[: 0 if sheet.is_comparison else None]
+    if len(ops) > MAX_OPS:
+        cost = ops["cpu_self_ms"].fillna(0) + ops["cuda_ms"].fillna(0)
+        ops = ops.iloc[np.argsort(-cost.to_numpy())[:MAX_OPS]]
+    codes, names = pd.factorize(ops["op"])
+    return {**_frame(ops.assign(op=codes)), "names": names.tolist()}
+
+
+def _rank_spread(sheet: Sheet) -> dict[str, Any]:
+    """For each device, every row's fastest and slowest rank."""
+    spread = {}
+    for device in schema.DEVICES if sheet.ranks else ():
+        key = f"{device}_ms"
+        measured = sheet.profile.ranks[["path", "rank", key]].dropna().sort_values(key)
+        ends = measured.groupby("path", as_index=False).agg(
+            fastest=("rank", "first"),
+            least=(key, "first"),
+            slowest=("rank", "last"),
+            most=(key, "last"),
+        )
+        spread[device] = _frame(ends)
+    return spread

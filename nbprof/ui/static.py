@@ -1,0 +1,136 @@
+"""The tree as HTML with no script, for a notebook that is read without its kernel.
+
+JupyterLab strips style sheets and `var()` colours from an untrusted notebook, so every style is
+inline and text takes the page's own colour.
+"""
+
+from __future__ import annotations
+
+import math
+from html import escape
+
+from nbprof.ui import briefing, colours
+from nbprof.ui.lenses import Column, Lens
+from nbprof.ui.sheet import Sheet, format_value
+
+#: A larger table is cut down to its largest rows, to keep the notebook small.
+MAX_ROWS = 200
+_GREY = "rgba(128,128,128,0.35)"
+_CLIPPED = "overflow:hidden;text-overflow:ellipsis;text-align:left"
+
+# A trusted notebook prefers a widget to any fallback in the same output, even when it cannot draw
+# it. So the two are adjacent outputs, and this shows whichever works.
+_PAIR_STYLE = """<style>
+.jp-OutputArea-child:has(.nbprof-paired):has(+ .jp-OutputArea-child .nbprof-live),
+.jp-OutputArea-child:has(.nbprof-paired) + .jp-OutputArea-child:not(:has(.nbprof-live)) {
+  display: none !important;
+}
+</style>"""
+
+
+def render_html(sheet: Sheet, view: str, depth: int | None, *, paired: bool = False) -> str:
+    """With `paired`, the tree gives way to a live explorer in the next output."""
+    facts = [
+        f"<b>{escape(fact.text)}</b>" if fact.lead else escape(fact.text)
+        for fact in briefing.header(sheet)
+    ]
+    parts = [f'<div style="margin-bottom:6px">{" &nbsp;·&nbsp; ".join(facts)}</div>']
+    if banner := briefing.banner(sheet):
+        parts.append(_remark(escape(str(banner)), colours.NAMED["worse"]))
+    for finding in briefing.findings(sheet):
+        rest = f"{finding.path}, {briefing.saving(finding)}. {finding.evidence} {finding.action}"
+        text = f"<b>{escape(finding.title)}</b>: {escape(rest)}"
+        parts.append(_remark(text, colours.NAMED["backward"]))
+    if lenses := sheet.lenses(view):
+        if view == "memory":
+            parts.append(f"<div>{briefing.budget_line(sheet, lenses[0].device)}</div>")
+        parts.append(_tree(sheet, lenses[0], depth))
+    else:
+        parts.append(_remark(escape(sheet.why_empty(view)), _GREY))
+    parts += [_remark(escape(note), _GREY) for note in briefing.notes(sheet, view)]
+
+    # The ignore classes keep MathJax from reading a name between dollar signs as a formula.
+    classes = "nbprof-static tex2jax_ignore mathjax_ignore" + " nbprof-paired" * paired
+    return (
+        f'<div class="{classes}" style="font-size:13px;line-height:22px;overflow-x:auto">'
+        f"{_PAIR_STYLE * paired}{''.join(parts)}</div>"
+    )
+
+
+def _remark(html: str, colour: str) -> str:
+    style = f"border-left:3px solid {colour};padding-left:8px;margin:6px 0;line-height:18px"
+    return f'<div style="{style}">{html}</div>'
+
+
+def _tree(sheet: Sheet, lens: Lens, depth: int | None) -> str:
+    outline = sheet.outline
+    opened = sheet.opened(lens.view, depth)
+    # Rows that start on screen have the first claim to the space.
+    weights = sheet.weights(lens).copy()
+    weights[outline.visible(opened)] += weights[0] + 1
+    rows = outline.largest(weights, MAX_ROWS)
+
+    columns = [column for column in lens.columns if column.spare < 3]
+    widths = " ".join("110px" if column.key == "type" else "70px" for column in columns)
+    grid = f"display:grid;grid-template-columns:1fr {widths} 90px 44px;text-align:right"
+    cells = [[_cell(column, text) for text in sheet.cells(column, rows)] for column in columns]
+    names, shares = sheet.texts("name"), sheet.shares(lens)
+
+    headings = "".join(_cell(column, column.label, column.help) for column in columns)
+    html = [
+        f'<div style="{grid};font-weight:600;border-bottom:1px solid {_GREY};margin-left:14px">'
+        f'<span style="text-align:left">Module</span>{headings}'
+        f'<span style="text-align:left;padding-left:10px">{lens.title}</span></div>'
+    ]
+    depths = [int(outline.depths[row]) for row in rows]
+    for at, (row, below) in enumerate(zip(rows, [*depths[1:], 0], strict=True)):
+        share = "" if sheet.is_comparison else format_value(100 * shares[row], "percent")
+        line = (
+            f'<div style="{grid}"><span style="{_CLIPPED}">{escape(names[row])}</span>'
+            f"{''.join(column[at] for column in cells)}"
+            f"{_bar(sheet, lens, row, shares[row])}<span>{share}</span></div>"
+        )
+        if below > depths[at]:
+            html.append(
+                f'<details{" open" * bool(opened[row])} style="margin:0 0 0 14px">'
+                '<summary style="display:list-item;list-style-position:outside;cursor:pointer">'
+                f"{line}</summary>"
+            )
+        else:
+            html.append(f'<div style="margin-left:14px">{line}</div>')
+            html.append("</details>" * (depths[at] - below))
+    if lens.parts:
+        forward, backward = (
+            f'<span style="color:{colours.NAMED[phase]}">■</span> {phase}'
+            for phase in ("forward", "backward")
+        )
+        html.append(f'<div style="text-align:right">{forward} &nbsp;{backward}</div>')
+    if len(rows) < len(names):
+        html.append(f"<div>These are the largest {len(rows):,} of {len(names):,} rows.</div>")
+    width = 320 + 75 * len(columns)
+    return f'<div style="white-space:nowrap;min-width:{width}px">{"".join(html)}</div>'
+
+
+def _cell(column: Column, text: str, title: str = "") -> str:
+    attributes = f' title="{escape(title)}"' if title else ""
+    if column.key == "type":
+        attributes += f' style="{_CLIPPED}"'
+    return f"<span{attributes}>{escape(text)}</span>"
+
+
+def _bar(sheet: Sheet, lens: Lens, row: int, share: float) -> str:
+    """The bar's pieces, each as a colour and a percentage of the cell's width."""
+    if not math.isfinite(share) or share == 0:
+        return "<span></span>"
+    pieces = [(colours.of_bar(lens.measure), 100 * share)]
+    if sheet.is_comparison:
+        colour = colours.NAMED["worse" if share > 0 else "better"]
+        pieces = [("transparent", 50 + 50 * min(share, 0)), (colour, 50 * abs(share))]
+    elif lens.parts and (backward := sheet.values(lens.parts[1])[row]) > 0:
+        later = 100 * share * backward / sheet.values(lens.measure)[row]
+        pieces = [(pieces[0][0], 100 * share - later), (colours.NAMED["backward"], later)]
+    spans = "".join(
+        f'<span style="width:{width:.1f}%;background-color:{colour}"></span>'
+        for colour, width in pieces
+    )
+    return f'<span style="display:flex;margin:6px 0 6px 10px">{spans}</span>'

@@ -1,0 +1,138 @@
+"""The tree as plain text, for terminals and logs."""
+
+from __future__ import annotations
+
+import math
+import unicodedata
+from typing import TYPE_CHECKING
+
+from nbprof.ui import briefing
+from nbprof.ui.lenses import Lens
+from nbprof.ui.outline import check_depth
+from nbprof.ui.sheet import Sheet, format_value
+
+if TYPE_CHECKING:
+    from nbprof.comparison import Comparison
+    from nbprof.result import Profile
+
+#: Without a depth, a larger table is cut down to its largest rows.
+MAX_ROWS = 400
+_BAR_WIDTH = 10
+_NAME_WIDTH = 60
+
+
+def render(profile: Profile, view: str | None = None, depth: int | None = None) -> str:
+    """The header, the tree down to `depth`, then findings and notes."""
+    return render_sheet(Sheet(profile), view, depth)
+
+
+def render_comparison(
+    comparison: Comparison, view: str | None = None, depth: int | None = None
+) -> str:
+    """The tree with each row's figure before and after, its change and its status."""
+    return render_sheet(Sheet(comparison), view, depth)
+
+
+def render_sheet(sheet: Sheet, view: str | None, depth: int | None, *, capped: bool = False) -> str:
+    """With `capped`, the limit on rows also holds when a depth is given."""
+    view = sheet.resolve(view)
+    check_depth(depth)
+    lines = [_printable("  ·  ".join(fact.text for fact in briefing.header(sheet)))]
+    if banner := briefing.banner(sheet):
+        lines.append(_prose(str(banner)))
+    if lenses := sheet.lenses(view):
+        if view == "memory":
+            lines.append(briefing.budget_line(sheet, lenses[0].device))
+        lines += _table(sheet, lenses[0], depth, capped or depth is None)
+    else:
+        lines.append(_prose(sheet.why_empty(view)))
+    remarks = [
+        f"Finding: {finding} This {briefing.saving(finding)}."
+        for finding in briefing.findings(sheet)
+    ] + [f"Note: {note}" for note in briefing.notes(sheet, view)]
+    blocks = ["\n".join(filter(None, lines)), "\n".join(map(_prose, remarks))]
+    return "\n\n".join(filter(None, blocks))
+
+
+def _table(sheet: Sheet, lens: Lens, depth: int | None, capped: bool) -> list[str]:
+    depths = sheet.outline.depths
+    wanted = [row for row in range(len(depths)) if depth is None or depths[row] <= depth]
+    rows = sheet.outline.largest(sheet.weights(lens), MAX_ROWS, wanted) if capped else wanted
+
+    columns = [_aligned(["Module", *_branches(sheet, rows)], left=True)]
+    for column in lens.columns:
+        cells = [_clipped(cell) for cell in sheet.cells(column, rows)]
+        columns.append(_aligned([column.label, *cells], left=column.unit == "text"))
+    bars = _change_bars if sheet.is_comparison else _share_bars
+    legend = " (█ forward ▒ backward)" if lens.parts else ""
+    columns.append([lens.title + legend, *bars(sheet, lens, rows)])
+
+    lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+    if len(rows) < len(wanted):
+        lines.append(f"These are the largest {len(rows):,} of {len(wanted):,} rows; .df has all.")
+    return lines
+
+
+def _branches(sheet: Sheet, rows: list[int]) -> list[str]:
+    """Each row's name behind the lines that tie it to its parent."""
+    parents, names = sheet.outline.parents, sheet.texts("name")
+    last_child = {parents[row]: row for row in rows}
+    indents: dict[int, str] = {}
+    labels = []
+    for row in rows:
+        parent = parents[row]
+        is_last = last_child[parent] == row
+        branch, trunk = ("", "") if parent < 0 else ("└─ ", "   ") if is_last else ("├─ ", "│  ")
+        indent = indents.get(parent, "")
+        indents[row] = indent + trunk
+        labels.append(indent + branch + _clipped(names[row]))
+    return labels
+
+
+def _share_bars(sheet: Sheet, lens: Lens, rows: list[int]) -> list[str]:
+    shares, totals = sheet.shares(lens), sheet.values(lens.measure)
+    bars = []
+    for row in rows:
+        length = round(_BAR_WIDTH * shares[row]) if math.isfinite(shares[row]) else 0
+        backward = sheet.values(lens.parts[1])[row] if lens.parts else 0
+        shaded = round(length * backward / totals[row]) if length and backward > 0 else 0
+        bar = "█" * (length - shaded) + "▒" * shaded
+        bars.append(f"{format_value(100 * shares[row], 'percent'):>5} {bar}")
+    return bars
+
+
+def _change_bars(sheet: Sheet, lens: Lens, rows: list[int]) -> list[str]:
+    half = _BAR_WIDTH // 2
+    shares = sheet.shares(lens)[rows].tolist()
+    lengths = [round(half * share) if math.isfinite(share) else 0 for share in shares]
+    return [f"{'█' * -length:>{half}}│{'█' * length}" for length in lengths]
+
+
+def _aligned(cells: list[str], *, left: bool) -> list[str]:
+    widths = [_width(cell) for cell in cells]
+    widest = max(widths)
+    gaps = [" " * (widest - width) for width in widths]
+    return [cell + gap if left else gap + cell for cell, gap in zip(cells, gaps, strict=True)]
+
+
+def _width(text: str) -> int:
+    """Columns on a terminal, where East Asian characters take two."""
+    return sum(
+        0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
+        for char in text
+    )
+
+
+def _printable(text: str) -> str:
+    """Spell out line breaks and terminal escapes, which would otherwise act on the screen."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _clipped(text: str) -> str:
+    text = _printable(text)
+    return text if len(text) <= _NAME_WIDTH else text[: _NAME_WIDTH - 1] + "…"
+
+
+def _prose(text: str) -> str:
+    """One line for each remark, so that a log can be searched for it."""
+    return _printable(" ".join(text.split()))

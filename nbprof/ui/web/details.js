@@ -1,0 +1,240 @@
+// The panel that describes the selected row.
+
+import { fill, h, meter, pathLink, watch } from "./dom.js";
+import { formatCount, formatValue, MISSING } from "./format.js";
+import { operatorList } from "./operators.js";
+import { sparkline } from "./row.js";
+
+const INSTANCES_SHOWN = 6;
+const SPREAD_BARS = 120;
+
+const asTime = (value) => formatValue(value, "ms");
+const asSize = (value) => formatValue(value, "bytes");
+const joined = (...parts) => parts.filter(Boolean).join("  ·  ");
+
+/** The entries for `path` in a frame from Python, as an object. */
+function recordOf(frame, path) {
+  const at = frame?.columns.path?.indexOf(path) ?? -1;
+  if (at < 0) return {};
+  return Object.fromEntries(Object.entries(frame.columns).map(([key, all]) => [key, all[at]]));
+}
+
+export function detailsPanel(store) {
+  const element = h("section", { class: "details", "aria-label": "Details" });
+  watch(
+    store,
+    () => [store.selection, store.lens],
+    () => {
+      fill(element, store.selection && store.lens && describe(store, store.selection));
+    },
+  );
+  return element;
+}
+
+function describe(store, node) {
+  const isRow = Boolean(node.path) && !node.members;
+  const extra = recordOf(store.data.details, node.path);
+  const figures = store.data.isComparison ? changeFacts(node) : figureFacts(node);
+  const facts = [
+    ...identityFacts(node, extra),
+    ...figures,
+    ...(isRow ? [...callFacts(node, extra), ...rankFacts(store, node)] : []),
+    ...(node.members ? spreadFacts(store, node) : []),
+  ].filter(([, value]) => value);
+  const lists = [!isRow && instanceList(store, node), operatorList(store, node)].filter(Boolean);
+  const hint = !lists.length && store.data.whyNoOps;
+
+  const title = node.members ? `${node.path} and ${node.members.length - 1} repeats` : node.path;
+  const onclick = () => store.select(null);
+  return [
+    h(
+      "div",
+      { class: "title" },
+      h("b", {}, title || node.name),
+      h("button", { class: "close", type: "button", "aria-label": "Close details", onclick }, "×"),
+    ),
+    h(
+      "div",
+      { class: "panes" },
+      h(
+        "dl",
+        {},
+        facts.map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]),
+      ),
+      lists,
+    ),
+    hint && h("div", { class: "muted" }, hint),
+  ];
+}
+
+function identityFacts(node, extra) {
+  const code = (text) => text && h("span", { class: "code" }, text);
+  const line = extra.source_line ? `:${extra.source_line}` : "";
+  const source = extra.source_file && extra.source_file + line;
+  const tensors = (side) => code(joined(node.text(`${side}_shapes`), extra[`${side}_dtypes`]));
+  const remark = {
+    uncalled: "It was never called.",
+    container: "Only its children ran.",
+    compiled: "It ran compiled, as one piece.",
+    scripted: "It ran as TorchScript, as one piece.",
+  }[node.text("kind")];
+  return [
+    ["Class", node.path && code(node.type + (extra.extra_repr ? `(${extra.extra_repr})` : ""))],
+    [
+      "Source",
+      source &&
+        h(
+          "span",
+          { class: "code", title: source },
+          source.replace(/^.*[/\\](site|dist)-packages[/\\]/, ""),
+        ),
+    ],
+    ["Input", tensors("input")],
+    ["Output", tensors("output")],
+    ["Note", remark],
+  ];
+}
+
+function figureFacts(node) {
+  const labelled = (label, key, format) =>
+    node.value(key) > 0 && `${label} ${format(node.value(key))}`;
+  const time = (device) =>
+    node.value(`${device}_ms`) > 0 &&
+    joined(
+      asTime(node.value(`${device}_ms`)),
+      labelled("self", `${device}_self_ms`, asTime),
+      node.value(`${device}_bwd_ms`) > 0 && labelled("forward", `${device}_fwd_ms`, asTime),
+      labelled("backward", `${device}_bwd_ms`, asTime),
+      labelled("±", `${device}_ms_std`, asTime),
+    );
+  const memory = (device) =>
+    joined(
+      ...Object.entries({
+        alloc: "allocated",
+        freed: "freed",
+        peak: "peak",
+        at_peak: "at peak",
+        held: "held",
+      }).map(([part, label]) => labelled(label, `${device}_${part}_bytes`, asSize)),
+    );
+  const [params, flops] = [node.value("params"), node.value("flops")];
+  const seconds = (node.value("cuda_ms") || node.value("cpu_ms")) / 1000;
+  const inFlops = (value, unit) => formatValue(value, "count").replace(/^[\d.]+$/, "$& ") + unit;
+  return [
+    [
+      "Parameters",
+      params >= 0 && joined(formatCount(params), params && asSize(node.value("param_bytes"))),
+    ],
+    ["CPU time", time("cpu")],
+    ["CUDA time", time("cuda")],
+    ["CPU memory", memory("cpu")],
+    ["CUDA memory", memory("cuda")],
+    [
+      "Compute",
+      flops > 0 && joined(inFlops(flops, "FLOP"), seconds && inFlops(flops / seconds, "FLOP/s")),
+    ],
+  ];
+}
+
+function changeFacts(node) {
+  const metrics = [
+    ["Calls", "calls", "calls"],
+    ["Parameters", "params", "count"],
+    ...[
+      ["CPU", "cpu"],
+      ["CUDA", "cuda"],
+    ].flatMap(([name, device]) => [
+      [`${name} time`, `${device}_ms`, "ms"],
+      [`${name} self`, `${device}_self_ms`, "ms"],
+      [`${name} peak`, `${device}_peak_bytes`, "bytes"],
+      [`${name} held`, `${device}_held_bytes`, "bytes"],
+    ]),
+    ["FLOPs", "flops", "count"],
+  ];
+  return metrics.map(([label, metric, unit]) => {
+    const [before, after] = [node.value(`${metric}_before`), node.value(`${metric}_after`)];
+    const percent = formatValue(node.value(`${metric}_percent`), "percent", true);
+    const change = before !== after && percent !== MISSING ? ` (${percent})` : "";
+    const text = `${formatValue(before, unit)} → ${formatValue(after, unit)}${change}`;
+    return [label, (before || after) && text];
+  });
+}
+
+function callFacts(node, extra) {
+  const { first_call_ms: first, later_call_ms: later, launches, syncs } = extra;
+  const calls = node.value("calls");
+  const communication = (name, value) => value > 0 && `${name} ${asTime(value)}`;
+  return [
+    [
+      "Calls",
+      calls > 0 &&
+        joined(
+          formatCount(calls),
+          first != null && `first ${asTime(first)}`,
+          later != null && `later ${asTime(later)} each`,
+        ),
+    ],
+    [
+      "With modules inside",
+      node.text("kind") === "section" && extra.span_ms > 0 && asTime(extra.span_ms),
+    ],
+    ["GPU launches", launches > 0 && formatCount(launches)],
+    ["Waits for GPU", syncs > 0 && joined(formatCount(syncs), asTime(extra.sync_ms))],
+    [
+      "Communication",
+      joined(communication("CPU", extra.cpu_comm_ms), communication("CUDA", extra.cuda_comm_ms)),
+    ],
+  ];
+}
+
+function rankFacts(store, node) {
+  const { slowest, most, fastest, least } = recordOf(
+    store.data.rankSpread[store.lens.device],
+    node.path,
+  );
+  return [
+    [
+      "Ranks",
+      most > 0 && `${asTime(least)} on rank ${fastest} to ${asTime(most)} on rank ${slowest}`,
+    ],
+  ];
+}
+
+function spreadFacts(store, node) {
+  const spread = store.spread(node.members);
+  const amount = (value) => formatValue(value, store.lens.unit);
+  const bars = sparkline(node.members, spread, SPREAD_BARS);
+  for (const bar of bars.children) {
+    bar.title = bar.dataset.path;
+    bar.onclick = () => store.selectPath(bar.dataset.path);
+  }
+  const range = joined(
+    `${amount(spread.least)} to ${amount(spread.most)}`,
+    `median ${amount(spread.median)}`,
+  );
+  return [["Each", [range, bars]]];
+}
+
+/** For a class or for folded repeats, the largest of the rows that it stands for. */
+function instanceList(store, node) {
+  const { lens } = store;
+  const key = store.keyOf(lens.measure);
+  const magnitude = (row) => Math.abs(row.value(key)) || 0;
+  const rows = store.table.instances(node).sort((a, b) => magnitude(b) - magnitude(a));
+  const entry = (row) =>
+    h(
+      "li",
+      {},
+      pathLink(store, row.path),
+      h("span"),
+      h("span", {}, formatValue(row.value(key), lens.unit, store.data.isComparison)),
+      meter(magnitude(row) / magnitude(rows[0]), lens.colour),
+    );
+  const shown = rows.slice(0, INSTANCES_SHOWN);
+  const heading = h(
+    "div",
+    { class: "muted" },
+    `Largest, ${shown.length} of ${formatCount(rows.length)}`,
+  );
+  return h("div", { class: "ranking" }, heading, h("ol", {}, shown.map(entry)));
+}

@@ -1,0 +1,53 @@
+// Making elements. Strings always go in as text, so no name in a profile can become markup.
+
+/** An element with `attributes` (listeners start with "on"; null and false are left out). */
+export function h(tag, attributes = {}, ...children) {
+  const element = document.createElement(tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
+    else if (name === "class") element.className = classNames(value);
+    else if (name === "style") element.style.cssText = value;
+    else if (value != null && value !== false) element.setAttribute(name, value);
+  }
+  return fill(element, children);
+}
+
+/** Replace the children of `element`, skipping absent ones. */
+export function fill(element, ...children) {
+  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  return element;
+}
+
+// The prefix keeps the explorer's classes apart from those of the page around it.
+function classNames(names) {
+  return names
+    .split(" ")
+    .filter(Boolean)
+    .map((name) => `nbprof-${name}`)
+    .join(" ");
+}
+
+/** A button that reads as a link and selects the row at `path`. */
+export function pathLink(store, path, text = path) {
+  const onclick = () => store.selectPath(path);
+  return h("button", { class: "link", type: "button", title: path, onclick }, text);
+}
+
+/** A track filled to `share` of its width. */
+export function meter(share, colour) {
+  const style = `width:${100 * Math.max(0, share || 0)}%;background:${colour}`;
+  return h("span", { class: "meter" }, h("span", { style }));
+}
+
+/** Call `draw` now, and again after a change to the store that alters the values from `inputs`. */
+export function watch(store, inputs, draw) {
+  let last = null;
+  const check = () => {
+    const now = inputs();
+    if (last?.every((value, at) => value === now[at])) return;
+    last = now;
+    draw();
+  };
+  store.subscribe(check);
+  check();
+}

@@ -1,0 +1,71 @@
+// The CSV button, with a menu for the choice between all rows and those on screen.
+
+import { toCsv } from "./csv.js";
+import { fill, h } from "./dom.js";
+import { formatCount } from "./format.js";
+
+const frameOf = (store) => (store.byClass ? store.table.classFrame : store.table.frame);
+const allRows = (store) => [...Array(frameOf(store).size).keys()];
+
+function saveCsv(store, rows) {
+  const parts = [
+    store.data.isComparison ? "comparison" : "profile",
+    store.rank !== null && `rank${store.rank}`,
+    store.byClass && "by-class",
+  ];
+  const href = URL.createObjectURL(new Blob([toCsv(frameOf(store), rows)], { type: "text/csv" }));
+  h("a", { href, download: `${parts.filter(Boolean).join("-")}.csv` }).click();
+  // The browser reads the blob after the click has returned.
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+export function downloadButton(store) {
+  const menu = h("div", { role: "menu", class: "menu", hidden: "" });
+  const show = (shown) => {
+    menu.hidden = !shown;
+    more.setAttribute("aria-expanded", shown);
+  };
+  const item = (label, rows) => {
+    const onclick = () => {
+      saveCsv(store, rows);
+      more.focus();
+      show(false);
+    };
+    const text = `${label} (${formatCount(rows.length)})`;
+    return h("button", { role: "menuitem", type: "button", onclick }, text);
+  };
+  const more = h("button", {
+    class: "more",
+    type: "button",
+    "aria-label": "Choose rows to download",
+    "aria-haspopup": "menu",
+    "aria-expanded": "false",
+    onclick: () => {
+      fill(menu, item("All rows", allRows(store)), item("Rows on screen", store.rowsOnScreen()));
+      show(menu.hidden);
+      menu.firstChild.focus();
+    },
+  });
+  // Safari moves the focus away on a press, which would close the menu before the click.
+  menu.addEventListener("mousedown", (event) => event.preventDefault());
+  const onkeydown = (event) => {
+    if (event.key === "Escape") {
+      more.focus();
+      show(false);
+    } else if (!menu.hidden && ["ArrowDown", "ArrowUp"].includes(event.key)) {
+      event.preventDefault();
+      (document.activeElement === menu.firstChild ? menu.lastChild : menu.firstChild).focus();
+    }
+  };
+  const onfocusout = ({ currentTarget, relatedTarget }) => {
+    if (!currentTarget.contains(relatedTarget)) show(false);
+  };
+  const onclick = () => saveCsv(store, allRows(store));
+  return h(
+    "div",
+    { class: "segments download", onkeydown, onfocusout },
+    h("button", { type: "button", title: "Download all rows", onclick }, "CSV"),
+    more,
+    menu,
+  );
+}

@@ -1,0 +1,43 @@
+// The explorer, put together from its parts. The widget and the exported page both mount this.
+
+import {
+  failureBanner,
+  findingList,
+  headerLine,
+  memoryBudget,
+  noteList,
+  statusLine,
+} from "./briefing.js";
+import { Charts } from "./charts.js";
+import { detailsPanel } from "./details.js";
+import { h } from "./dom.js";
+import { Grid } from "./grid.js";
+import { toolbar } from "./toolbar.js";
+
+/** Draw `store` as the only child of `parent`, with the chart `kind` open. Returns the clean-up. */
+export function mount(parent, store, kind = null) {
+  const grid = new Grid(store);
+  const charts = new Charts(store, kind);
+  const element = h(
+    "div",
+    // Without this, JupyterLab would take arrow keys and letters for its own commands.
+    { class: "live", "data-lm-suppress-shortcuts": "true" },
+    headerLine(store),
+    failureBanner(store),
+    findingList(store),
+    toolbar(store),
+    memoryBudget(store),
+    statusLine(store),
+    grid.element,
+    charts.element,
+    detailsPanel(store),
+    noteList(store),
+  );
+  element.classList.add("nbprof", "tex2jax_ignore", "mathjax_ignore");
+  parent.replaceChildren(element);
+  return () => {
+    grid.destroy();
+    charts.destroy();
+    element.remove();
+  };
+}

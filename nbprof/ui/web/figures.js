@@ -1,0 +1,147 @@
+// The icicle and the top rows, drawn from the rows in the browser so that they follow every choice
+// at once. They match nbprof/ui/figures/of_rows.py, and a test holds the two together.
+
+import { axisUnit, formatCount, formatValue } from "./format.js";
+
+const ENTITIES = { "&": "&amp;", "<": "&lt;", ">": "&gt;", $: "&#36;" };
+const plain = (text) => text.replace(/[&<>$]/g, (char) => ENTITIES[char]);
+const outOf = (shown, all) =>
+  `the largest ${formatCount(shown.length)} of ${formatCount(all.length)} rows`;
+
+function figure(store, title, trace, layout) {
+  const base = store.data.chartStyle.layout;
+  return {
+    data: [trace],
+    layout: { ...base, title: { ...base.title, text: plain(title) }, ...layout },
+  };
+}
+
+function amountOf(store, node, metric) {
+  return formatValue(node.value(store.keyOf(metric)), store.lens.unit, store.data.isComparison);
+}
+
+function hoverOf(store, node) {
+  const [total, own] = [store.lens.measure, store.lens.own].map((m) => amountOf(store, node, m));
+  return `<b>${plain(node.path)}</b><br>${plain(node.type)}<br>total ${total}, self ${own}`;
+}
+
+/** The selected row or, for one with no children, its parent. Folded repeats give theirs. */
+function focusOf({ table, selection }) {
+  let node = selection?.path ? selection : table.root;
+  while (node.parent && (node.members || !node.children.length)) node = node.parent;
+  return table.nodes[node.rows[0]];
+}
+
+// A comparison draws the larger of before and after. Every row must cover its children.
+function areas({ table, lens, data }) {
+  const sides = data.isComparison ? ["_before", "_after"] : [""];
+  const sizes = new Map();
+  for (const node of table.nodes.toReversed()) {
+    const below = node.children.reduce((sum, child) => sum + sizes.get(child), 0);
+    sizes.set(node, Math.max(below, ...sides.map((side) => node.value(lens.measure + side) || 0)));
+  }
+  return sizes;
+}
+
+function icicleMarker({ lens, data }, nodes) {
+  const { changeScale, changeRange, otherClasses } = data.chartStyle;
+  if (!data.isComparison) {
+    const palette = new Map(lens.classColours);
+    return { colors: nodes.map((node) => palette.get(node.type) ?? otherClasses) };
+  }
+  const change = (node) =>
+    node.value(`${lens.measure}_percent`) ||
+    100 * Math.sign(node.value(`${lens.measure}_delta`) || 0);
+  return {
+    colors: nodes.map(change),
+    colorscale: changeScale,
+    cmin: -changeRange,
+    cmax: changeRange,
+    colorbar: { thickness: 8, ticksuffix: "%", outlinewidth: 0 },
+  };
+}
+
+/** A figure, or a sentence that says why there is none. */
+export function icicleFigure(store, background) {
+  const { lens, data } = store;
+  const { icicleRows, icicleLevels, ink, named } = data.chartStyle;
+  const [focus, sizes] = [focusOf(store), areas(store)];
+  const within = focus.subtree().filter((node) => sizes.get(node) > 0);
+  if (!within.length) return `${focus.path} has no ${lens.title}.`;
+  const largest = new Set(
+    within.toSorted((a, b) => sizes.get(b) - sizes.get(a)).slice(0, icicleRows),
+  );
+  const drawn = within.filter((node) => largest.has(node));
+  const nodes = [...focus.ancestors().reverse(), ...drawn];
+
+  const selected = new Set(store.selection ? store.table.instances(store.selection) : []);
+  const line = {
+    color: nodes.map((node) => (selected.has(node) ? named.worse : background)),
+    width: nodes.map((node) => (selected.has(node) ? 2.5 : 1)),
+  };
+  const trace = {
+    type: "icicle",
+    ids: nodes.map((node) => node.path),
+    customdata: nodes.map((node) => node.path),
+    parents: nodes.map((node) => node.parent?.path ?? ""),
+    labels: nodes.map((node) => plain(node.name)),
+    values: nodes.map((node) => sizes.get(node)),
+    text: nodes.map((node) => amountOf(store, node, lens.measure)),
+    hovertext: nodes.map((node) => hoverOf(store, node)),
+    hoverinfo: "text",
+    textinfo: "label+text",
+    textfont: { color: ink },
+    marker: { ...icicleMarker(store, nodes), line },
+    leaf: { opacity: 1 },
+    pathbar: { textfont: { color: ink } },
+    branchvalues: "total",
+    level: focus.path,
+    maxdepth: icicleLevels,
+    sort: false,
+    tiling: { orientation: "v" },
+  };
+  let title = `${data.isComparison ? "Change in " : ""}${lens.title} of ${focus.path}`;
+  if (drawn.length < within.length) title += `: ${outOf(drawn, within)}`;
+  const margin = { ...data.chartStyle.layout.margin, t: focus.parent ? 54 : 34 };
+  return figure(store, title, trace, { margin, uniformtext: { minsize: 10, mode: "hide" } });
+}
+
+export function topFigure(store) {
+  const { lens, data } = store;
+  const { topRows, labelLength, named } = data.chartStyle;
+  const focus = focusOf(store);
+  const own = (node) => node.value(store.keyOf(lens.own)) || 0;
+  const within = focus.subtree().filter(own);
+  const what = `${data.isComparison ? "Change in self" : "Self"} ${lens.title} in ${focus.path}`;
+  if (!within.length) return `${what}: none.`;
+  const nodes = within.toSorted((a, b) => Math.abs(own(b)) - Math.abs(own(a))).slice(0, topRows);
+
+  const [unit, size] = axisUnit(lens.unit, Math.abs(own(nodes[0])));
+  const colourOf = (node) =>
+    data.isComparison ? named[own(node) > 0 ? "worse" : "better"] : lens.colour;
+  const tail = (path) => (path.length <= labelLength ? path : `…${path.slice(1 - labelLength)}`);
+  const trace = {
+    type: "bar",
+    orientation: "h",
+    x: nodes.map((node) => own(node) / size),
+    y: [...nodes.keys()],
+    customdata: nodes.map((node) => node.path),
+    text: nodes.map((node) => amountOf(store, node, lens.own)),
+    hovertext: nodes.map((node) => hoverOf(store, node)),
+    hoverinfo: "text",
+    marker: { color: nodes.map(colourOf) },
+    unselected: { marker: { opacity: 0.4 } },
+  };
+  return figure(store, `${what}: ${outOf(nodes, within)}`, trace, {
+    xaxis: { ticksuffix: ` ${unit}`, automargin: true, zeroline: false },
+    yaxis: {
+      tickvals: trace.y,
+      ticktext: nodes.map((node) => plain(tail(node.path))),
+      autorange: "reversed",
+      automargin: true,
+      showgrid: false,
+      zeroline: false,
+    },
+    height: 70 + 18 * Math.max(nodes.length, 3),
+  });
+}

@@ -1,0 +1,49 @@
+// Numbers as people read them. This follows nbprof/units.py, and a test holds the two together.
+
+export const MISSING = "–";
+
+const SCALES = {
+  ms: [
+    ["ns", 1e-6],
+    ["µs", 1e-3],
+    ["ms", 1],
+    ["s", 1e3],
+  ],
+  bytes: ["B", "KiB", "MiB", "GiB", "TiB"].map((name, power) => [name, 1024 ** power]),
+  count: ["", "k", "M", "G", "T", "P"].map((name, power) => [name, 1000 ** power]),
+};
+
+const fixedFormats = [0, 1, 2].map(
+  (digits) =>
+    new Intl.NumberFormat("en-US", {
+      minimumFractionDigits: digits,
+      maximumFractionDigits: digits,
+      roundingMode: "halfEven",
+    }),
+);
+
+// Through a long decimal, so that rounding sees the double's exact value, as Python's does.
+const fixed = (value, digits) => fixedFormats[digits].format(value.toFixed(20));
+
+/** `unit` is "ms", "bytes", "count", "calls" or "percent". */
+export function formatValue(value, unit, signed = false) {
+  if (!Number.isFinite(value)) return MISSING;
+  const sign = signed && value > 0 ? "+" : "";
+  if (unit === "calls") return sign + fixed(value, Number.isInteger(value) ? 0 : 1);
+  if (unit === "percent") return `${sign}${fixed(value, value && Math.abs(value) < 9.95 ? 1 : 0)}%`;
+  if (value === 0) return "0";
+  const scale = SCALES[unit];
+  const step = scale.find(([, size]) => Math.abs(value) / size < 999.5) ?? scale.at(-1);
+  const number = value / step[1];
+  const whole = step === scale[0] && Number.isInteger(number);
+  const digits = whole || Math.abs(number) >= 99.95 ? 0 : Math.abs(number) >= 9.995 ? 1 : 2;
+  return `${sign}${fixed(number, digits).replaceAll(",", "")} ${step[0]}`.trimEnd();
+}
+
+export const formatCount = (count) => formatValue(count, "calls");
+
+/** The unit, as a name and a size, that suits an axis reaching `largest`. */
+export function axisUnit(unit, largest) {
+  const steps = unit === "ms" ? SCALES.ms.slice(1) : SCALES.bytes.slice(0, 4);
+  return steps.findLast(([, size]) => 2 * size <= largest) ?? steps[0];
+}

@@ -1,0 +1,264 @@
+// The tree grid. Rows have a fixed height, and only those near the viewport are in the DOM.
+
+import { fill, h, watch } from "./dom.js";
+import { pressKey } from "./keyboard.js";
+import { rowCells, SPREAD_COLUMN } from "./row.js";
+
+const ROW_HEIGHT = 22;
+const VISIBLE_LINES = 22;
+// A table of ordinary size is all in the DOM, where the browser's own search can find it.
+const ALWAYS_DRAWN = 120;
+const OVERSCAN = 12;
+const WIDTHS = { name: 190, bar: 130, type: 130, status: 68, spread: 120, calls: 56, other: 72 };
+
+const widthOf = ({ key, unit }) => WIDTHS[key] ?? WIDTHS[unit] ?? WIDTHS.other;
+const uniqueId = () => `nbprof-${Math.random().toString(36).slice(2)}`;
+
+export class Grid {
+  #store;
+  #id = uniqueId();
+  #head = h("div", { role: "row", class: "row head", "aria-rowindex": 1 });
+  #body = h("div", { role: "rowgroup", class: "body" });
+  #columns = [];
+  #whole = 1;
+  #squeeze = 1;
+  #width = 0;
+  /** Row elements in the DOM, by line. */
+  #drawn = new Map();
+  #observer = new ResizeObserver(() => this.#resized());
+
+  constructor(store) {
+    this.#store = store;
+    this.element = h(
+      "div",
+      {
+        role: "treegrid",
+        class: "grid",
+        tabindex: 0,
+        "aria-label": "Profile",
+        style: `--nbprof-row:${ROW_HEIGHT}px;max-height:${(VISIBLE_LINES + 1.5) * ROW_HEIGHT}px`,
+        onscroll: () => this.#drawRows(),
+        onkeydown: (event) => this.#key(event),
+      },
+      h("div", { role: "rowgroup", class: "sticky" }, this.#head),
+      this.#body,
+    );
+    this.#body.addEventListener("click", (event) => this.#click(event));
+    this.#observer.observe(this.element);
+    watch(
+      store,
+      () => [store.query, store.sort, store.byClass],
+      () => this.element.scrollTo(0, 0),
+    );
+    watch(
+      store,
+      () => [store.lines],
+      () => this.#layOut(),
+    );
+    watch(
+      store,
+      () => [store.selection],
+      () => this.#markSelection(),
+    );
+    watch(
+      store,
+      () => [store.reveals],
+      () => this.#reveal(),
+    );
+  }
+
+  destroy() {
+    this.#observer.disconnect();
+  }
+
+  #resized() {
+    const wasHidden = !this.#width;
+    if (this.element.clientWidth === this.#width) return this.#drawRows();
+    this.#width = this.element.clientWidth;
+    this.#layOut();
+    if (wasHidden) this.#reveal();
+  }
+
+  #layOut() {
+    const store = this.#store;
+    this.element.hidden = !store.lens;
+    this.#drawn.clear();
+    fill(this.#body);
+    if (!store.lens) return;
+
+    const key = store.keyOf(store.lens.measure);
+    const largest = (most, node) => Math.max(most, Math.abs(node.value(key)) || 0);
+    this.#whole = store.table.nodes.reduce(largest, 0) || 1;
+    const deepest = store.lines.reduce((most, { level }) => Math.max(most, level), 0);
+    this.#squeeze = Math.min(1, (this.#width > 900 ? 14 : 8) / (deepest || 1));
+    this.#columns = this.#fittingColumns();
+    const widths = this.#columns.map((column) => {
+      const width = widthOf(column);
+      return column.key === "type" ? `minmax(${width}px,2fr)` : `${width}px`;
+    });
+    const template = `minmax(${WIDTHS.name}px,4fr) ${widths.join(" ")} minmax(${WIDTHS.bar}px,2.5fr)`;
+    this.element.style.setProperty("--nbprof-columns", template);
+    this.element.setAttribute("aria-rowcount", store.lines.length + 1);
+    this.#body.style.height = `${Math.max(1, store.lines.length) * ROW_HEIGHT}px`;
+    if (!store.lines.length) {
+      const why = store.query ? "No name or class matches the filter." : "No module ran.";
+      fill(this.#body, h("div", { class: "nothing" }, why));
+    }
+    this.#drawHead();
+    this.#drawRows();
+  }
+
+  #fittingColumns() {
+    const store = this.#store;
+    let columns = store.columns;
+    if (store.lines.some(({ node }) => node.members)) columns = [...columns, SPREAD_COLUMN];
+    const needed = () => columns.reduce((sum, c) => sum + widthOf(c), WIDTHS.name + WIDTHS.bar);
+    for (let spare = 3; spare > 0 && this.#width && needed() > this.#width; spare--) {
+      columns = columns.filter((c) => c.spare !== spare || c.key === store.sort?.key);
+    }
+    return columns;
+  }
+
+  #drawHead() {
+    const store = this.#store;
+    const { lens, byClass } = store;
+    const name = {
+      key: "name",
+      label: byClass ? "Class" : "Module",
+      unit: "text",
+      help: byClass
+        ? "Totals for each class. A module inside one of its own class counts once."
+        : "Each module under its caller, beside optimizers, data loaders and sections.",
+    };
+    const swatch = (part) => h("span", { class: `key ${part}` }, part);
+    let legend = lens.parts.length ? [swatch("forward"), swatch("backward")] : lens.title;
+    let help = `${lens.title}, as a share of the whole.`;
+    if (store.data.isComparison) {
+      legend = [
+        h("span", { class: "key better" }, "less"),
+        h("span", { class: "key worse" }, "more"),
+      ];
+      help = `The change in ${lens.title}, against the largest change.`;
+    }
+    const bar = { key: store.keyOf(lens.measure), label: legend, unit: "bar", help };
+    const focused = [...this.#head.children].indexOf(document.activeElement);
+    fill(
+      this.#head,
+      [name, ...this.#columns, bar].map((column) => this.#heading(column)),
+    );
+    this.#head.children[focused]?.focus();
+  }
+
+  #heading(column) {
+    const store = this.#store;
+    const { key, label, unit, help } = column;
+    const align = unit === "text" || unit === "bar" ? `text heading-${unit}` : "number";
+    const attributes = { role: "columnheader", class: `cell ${align}`, title: help };
+    if (unit === "spread") return h("div", attributes, label);
+    const isSorted = store.sort?.key === key && unit !== "bar";
+    const onkeydown = (event) => {
+      if (event.key !== "Enter" && event.key !== " ") return;
+      event.preventDefault();
+      store.cycleSort(column);
+    };
+    return h(
+      "div",
+      {
+        ...attributes,
+        tabindex: 0,
+        "aria-sort": isSorted ? (store.sort.descending ? "descending" : "ascending") : "none",
+        onclick: () => store.cycleSort(column),
+        onkeydown,
+      },
+      label,
+    );
+  }
+
+  #drawRows() {
+    const { lines, lens } = this.#store;
+    if (!lens) return;
+    let [first, end] = [0, lines.length];
+    if (lines.length > ALWAYS_DRAWN) {
+      const top = Math.floor(this.element.scrollTop / ROW_HEIGHT);
+      first = Math.max(0, top - OVERSCAN);
+      end = Math.min(end, top + VISIBLE_LINES + OVERSCAN);
+    }
+    for (const [at, element] of this.#drawn) {
+      if (at >= first && at < end) continue;
+      element.remove();
+      this.#drawn.delete(at);
+    }
+    // Backwards, so that each row can go in before the next and the DOM keeps the screen's order.
+    for (let at = end - 1; at >= first; at--) {
+      if (this.#drawn.has(at)) continue;
+      this.#drawn.set(at, this.#row(lines[at], at));
+      this.#body.insertBefore(this.#drawn.get(at), this.#drawn.get(at + 1) ?? null);
+    }
+    this.#markSelection();
+  }
+
+  #row(line, at) {
+    const { node, level, open, dimmed, place, among } = line;
+    const idle = node.text("kind") === "uncalled" && !node.members;
+    const attributes = {
+      role: "row",
+      id: `${this.#id}-${at}`,
+      class: dimmed || idle ? "row dimmed" : "row",
+      style: `top:${at * ROW_HEIGHT}px`,
+      "data-path": node.path || null,
+      "aria-rowindex": at + 2,
+      "aria-level": level + 1,
+      "aria-posinset": place,
+      "aria-setsize": among,
+      "aria-expanded": node.children.length ? String(open) : null,
+    };
+    const cells = rowCells(this.#store, line, this.#columns, this.#whole, this.#squeeze);
+    return h("div", attributes, cells);
+  }
+
+  #markSelection() {
+    this.element.removeAttribute("aria-activedescendant");
+    for (const [at, element] of this.#drawn) {
+      const isSelected = this.#store.isSelected(this.#store.lines[at].node);
+      element.setAttribute("aria-selected", isSelected);
+      if (isSelected) this.element.setAttribute("aria-activedescendant", element.id);
+    }
+  }
+
+  #selectedLine() {
+    return this.#store.lines.findIndex(({ node }) => this.#store.isSelected(node));
+  }
+
+  #reveal(margin = 3) {
+    const at = this.#selectedLine();
+    if (at < 0) return;
+    const { scrollTop, clientHeight } = this.element;
+    const lowest = (at + 1 + margin) * ROW_HEIGHT + this.#head.offsetHeight - clientHeight;
+    this.element.scrollTop = Math.min(Math.max(scrollTop, lowest), (at - margin) * ROW_HEIGHT);
+    this.#drawRows();
+  }
+
+  #click({ target, detail: clicks }) {
+    const row = target.closest("[role=row]");
+    if (!row || target.closest(".nbprof-link")) return;
+    const { node } = this.#store.lines[row.getAttribute("aria-rowindex") - 2];
+    if (target.closest(".nbprof-twisty") || clicks === 2) this.#store.toggle(node);
+    else this.#store.select(node);
+    this.element.focus({ preventScroll: true });
+  }
+
+  #key(event) {
+    const store = this.#store;
+    const modified = event.ctrlKey || event.metaKey || event.altKey || event.shiftKey;
+    if (event.target !== this.element || modified || !store.lines.length) return;
+    if (event.key === "Escape") return store.select(null);
+    const from = this.#selectedLine();
+    const entering = from < 0 && event.key === "ArrowDown";
+    const to = entering ? 0 : pressKey(store, event.key, Math.max(from, 0), VISIBLE_LINES - 1);
+    if (to === null) return;
+    event.preventDefault();
+    event.stopPropagation();
+    store.select(store.lines[to].node);
+    this.#reveal(0);
+  }
+}

@@ -1,0 +1,51 @@
+// The operators or kernels that cost a row the most, its children's included.
+
+import { h, meter } from "./dom.js";
+import { formatCount, formatValue } from "./format.js";
+
+const OPERATORS_SHOWN = 6;
+
+function totalsWithin(ops, paths, key, phase) {
+  const { columns, names } = ops;
+  const totals = new Map();
+  columns[key]?.forEach((ms, at) => {
+    if (!ms || !paths.has(columns.path[at]) || (phase && columns.phase[at] !== phase)) return;
+    const id = `${columns.op[at]} ${columns.phase[at]}`;
+    const blank = { name: names[columns.op[at]], phase: columns.phase[at], ms: 0, calls: 0 };
+    const total = totals.get(id) ?? blank;
+    total.ms += ms;
+    total.calls += columns.calls[at];
+    totals.set(id, total);
+  });
+  return [...totals.values()].sort((a, b) => b.ms - a.ms);
+}
+
+export function operatorList(store, node) {
+  const { ops } = store.data;
+  if (!ops.size) return null;
+  const paths = store.table.pathsWithin(node);
+  const phase = { Forward: "forward", Backward: "backward" }[store.lens.label];
+  const kinds = [
+    ["cpu_self_ms", "Top operators"],
+    ["cuda_ms", "Top kernels"],
+  ];
+  if (store.lens.device === "cuda") kinds.reverse();
+  for (const [key, title] of kinds) {
+    const totals = totalsWithin(ops, paths, key, phase);
+    if (!totals.length) continue;
+    const entry = ({ name, phase: pass, ms, calls }) =>
+      h(
+        "li",
+        { title: `${name} (${pass})` },
+        h("span", { class: "code" }, name.replace(/^void /, "")),
+        h("span", { class: "muted" }, `×${formatCount(calls)}`),
+        h("span", {}, formatValue(ms, "ms")),
+        meter(ms / totals[0].ms, `var(--nbprof-${pass === "backward" ? pass : "forward"})`),
+      );
+    const shown = totals.slice(0, OPERATORS_SHOWN);
+    const scope = shown.length < totals.length ? `, ${shown.length} of ${totals.length}` : "";
+    const heading = h("div", { class: "muted" }, title + scope);
+    return h("div", { class: "ranking" }, heading, h("ol", {}, shown.map(entry)));
+  }
+  return null;
+}

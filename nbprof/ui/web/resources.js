@@ -1,0 +1,51 @@
+// Unpacking what Python sends: gzipped JSON, and plotly.js.
+
+function unzipped(bytes) {
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")));
+}
+
+export const unpack = (bytes) => unzipped(bytes).json();
+
+/** Loads each of a host's resources once. `fetchBytes(name)` gives a promise of the packed form. */
+export class Resources {
+  #fetchBytes;
+  #loaded = new Map();
+
+  constructor(fetchBytes) {
+    this.#fetchBytes = fetchBytes;
+  }
+
+  json(name) {
+    if (!this.#loaded.has(name)) {
+      const loading = this.#fetchBytes(name).then(unpack);
+      loading.catch(() => this.#loaded.delete(name));
+      this.#loaded.set(name, loading);
+    }
+    return this.#loaded.get(name);
+  }
+
+  /** plotly.js, which every explorer on the page shares once one of them has it. */
+  async plotly() {
+    const shared = Symbol.for("nbprof.plotly");
+    if (!globalThis[shared]) {
+      const source = await unzipped(await this.#fetchBytes("plotly")).text();
+      globalThis[shared] ??= importBundle(source);
+    }
+    return globalThis[shared];
+  }
+}
+
+// The bundle exports itself CommonJS-style when it sees `module`, and would otherwise register
+// with a RequireJS that the page may have.
+async function importBundle(source) {
+  const parts = ["const module = { exports: {} }; let define;\n", source];
+  const blob = new Blob([...parts, "\nexport default module.exports;"], {
+    type: "text/javascript",
+  });
+  const url = URL.createObjectURL(blob);
+  try {
+    return (await import(url)).default;
+  } finally {
+    URL.revokeObjectURL(url);
+  }
+}

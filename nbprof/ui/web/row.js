@@ -1,0 +1,135 @@
+// The cells of one line of the tree.
+
+import { h, pathLink } from "./dom.js";
+import { formatCount, formatValue } from "./format.js";
+
+const INDENT = 14;
+const SPARK_BARS = 32;
+
+export const SPREAD_COLUMN = {
+  key: "spread",
+  label: "Each",
+  unit: "spread",
+  help: "Folded repeats one by one, in order, and their median. An outlier is red.",
+};
+
+const times = (ratio) => `${ratio.toFixed(ratio < 9.95 ? 1 : 0)}×`;
+const cell = (name, title, ...children) =>
+  h("div", { role: "gridcell", class: `cell ${name}`, title }, children);
+
+/** `whole` is the figure that fills a bar, and `squeeze` narrows the indent of a deep tree. */
+export function rowCells(store, line, columns, whole, squeeze) {
+  const { node } = line;
+  const bar = store.data.isComparison ? changeBar : shareBar;
+  return [
+    nameCell(store, line, squeeze),
+    columns.map((column) => valueCell(store, node, column)),
+    bar(store.lens, node, whole),
+  ];
+}
+
+function nameCell(store, { node, level, open }, squeeze) {
+  const label = open ? "Collapse" : "Expand";
+  const twisty = node.children.length
+    ? h("button", { class: "twisty", type: "button", tabindex: -1, "aria-label": label })
+    : h("span", { class: "leaf" });
+  const name = cell(
+    "name",
+    node.path || node.name,
+    twisty,
+    h("span", { class: "label" }, node.name),
+  );
+  name.style.paddingLeft = `${level * INDENT * squeeze}px`;
+  name.append(...badges(store, node).filter(Boolean));
+  return name;
+}
+
+function badges(store, node) {
+  const ratio = store.outlierRatio(node);
+  const failed = node.path && node.path === store.data.banner?.path;
+  const kind = node.text("kind");
+  const found = [
+    ratio &&
+      h("span", { class: "badge alert", title: "Against its repeats" }, `${times(ratio)} median`),
+    failed && h("span", { class: "badge alert" }, "stopped here"),
+    ["compiled", "scripted"].includes(kind) && h("span", { class: "badge" }, kind),
+  ];
+  if (!node.members) return found;
+  found.push(h("span", { class: "badge" }, `×${formatCount(node.members.length)}`));
+  const [worst] = store.spread(node.members).outliers;
+  if (worst && !node.parent.members) {
+    const [{ path, name }, worstRatio] = worst;
+    const link = pathLink(store, path, `${name}: ${times(worstRatio)}`);
+    link.tabIndex = -1;
+    found.push(h("span", { class: "badge alert" }, link));
+  }
+  return found;
+}
+
+function valueCell(store, node, { key, unit, signed }) {
+  if (unit === "spread") return spreadCell(store, node);
+  if (key === "status") {
+    const statuses = new Set((node.members ?? [node]).map((member) => member.text(key)));
+    const status = statuses.size > 1 ? "mixed" : node.text(key);
+    return cell(`text status-${status}`, null, status);
+  }
+  if (unit === "text") return cell("text muted", node.text(key), node.text(key));
+  const value = node.value(key);
+  return cell(value ? "number" : "number faint", null, formatValue(value, unit, signed));
+}
+
+function spreadCell(store, node) {
+  if (!node.members) return cell("spread", null);
+  const spread = store.spread(node.members);
+  const [least, middle, most] = [spread.least, spread.median, spread.most].map((value) =>
+    formatValue(value, store.lens.unit),
+  );
+  const title = `From ${least} to ${most}, median ${middle}`;
+  return cell("spread", title, sparkline(node.members, spread, SPARK_BARS), middle);
+}
+
+/** One bar for each repeat or, past `limit`, for the largest of each stretch of them. */
+export function sparkline(members, { values, most, outliers }, limit) {
+  const step = Math.ceil(members.length / limit);
+  const bars = [];
+  for (let start = 0; start < members.length; start += step) {
+    let at = start;
+    for (let next = start; next < start + step; next++) if (values[next] > values[at]) at = next;
+    const style = `height:${(100 * values[at]) / most || 0}%`;
+    const name = outliers.has(members[at]) ? "outlier" : "";
+    bars.push(h("span", { class: name, style, "data-path": members[at].path }));
+  }
+  return h("span", { class: "spark" }, bars);
+}
+
+function piece(name, share, style = "") {
+  return share > 0 && h("span", { class: name, style: `width:${100 * share}%;${style}` });
+}
+
+function shareBar(lens, node, whole) {
+  const total = node.value(lens.measure);
+  const [forward, backward] = lens.parts.map((key) => node.value(key));
+  const isSplit = backward >= 0;
+  const pieces = isSplit
+    ? [piece("forward", (total - backward) / whole), piece("backward", backward / whole)]
+    : piece("whole", total / whole, `background:${lens.colour}`);
+  const title = isSplit
+    ? `forward ${formatValue(forward, "ms")}, backward ${formatValue(backward, "ms")}`
+    : formatValue(total, lens.unit);
+  const percent = formatValue((100 * total) / whole, "percent");
+  const share = h("span", { class: total ? "share" : "share faint" }, percent);
+  return cell("bar", title, h("span", { class: "track" }, pieces), share);
+}
+
+function changeBar(lens, node, whole) {
+  const change = node.value(`${lens.measure}_delta`);
+  const share = Math.min(1, Math.abs(change) / whole) / 2;
+  // A change in time that is within the noise is drawn pale.
+  const pale = lens.unit === "ms" && !node.members && node.text("status") === "same" ? " pale" : "";
+  const bar =
+    change < 0
+      ? piece(`better${pale}`, share, `margin-left:${50 - 100 * share}%`)
+      : piece(`worse${pale}`, share, "margin-left:50%");
+  const title = formatValue(change, lens.unit, true);
+  return cell("bar", title, h("span", { class: "track diverging" }, bar));
+}

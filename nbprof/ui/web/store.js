@@ -1,0 +1,286 @@
+// The explorer's state, and every way to change it. It knows nothing of the DOM.
+
+import { flatten, search, sorter } from "./lines.js";
+import { Table } from "./nodes.js";
+import { folded, repeatsIn, spreadOf } from "./repeats.js";
+
+// A run of repeats this long would fill the screen, so it starts folded.
+const FOLD_AT_START = 16;
+
+const MODULES = { key: "modules", label: "Modules", unit: "calls", help: "Rows of this class." };
+
+export class Store {
+  query = "";
+  sort = null;
+  byClass = false;
+  rank = null;
+  /** The selected node. */
+  selection = null;
+  /** Counts requests to scroll to the selection. */
+  reveals = 0;
+  /** A sentence about something that is loading or failed to. */
+  status = null;
+  lines = [];
+
+  #listeners = [];
+  #lensLabels = new Map();
+  #mean;
+  #wantedRank = null;
+  #folded = null;
+  /** Nodes whose repeats stay unfolded, so that a row inside can be seen. */
+  #kept = new Set();
+  #open = new Set();
+  #openInSearch = new Set();
+  #found = null;
+  #spreads = new WeakMap();
+  /** Whether the open rows are still the hottest path, which then follows the view. */
+  #untouched = true;
+
+  constructor(data, resources, view) {
+    this.data = data;
+    this.resources = resources;
+    this.view = view;
+    this.table = this.#mean = new Table(data.table);
+    this.#openTo(data.depth);
+    const isLong = (group) => group.length >= FOLD_AT_START;
+    const opened = [...this.#open].map((row) => this.table.nodes[row]);
+    this.fold =
+      data.depth === null && !data.banner && opened.some((node) => repeatsIn(node).some(isLong));
+    this.#changed();
+  }
+
+  subscribe(listener) {
+    this.#listeners.push(listener);
+  }
+
+  get lenses() {
+    return this.table.views[this.view].lenses;
+  }
+
+  /** Undefined when the view has no figures. */
+  get lens() {
+    const label = this.#lensLabels.get(this.view === "memory");
+    return this.lenses.find((lens) => lens.label === label) ?? this.lenses[0];
+  }
+
+  get columns() {
+    const columns = this.lens?.columns ?? [];
+    if (!this.byClass) return columns;
+    return [MODULES, ...columns.filter((column) => column.unit !== "text")];
+  }
+
+  /** The column that holds `metric`: in a comparison, its change. */
+  keyOf(metric) {
+    return this.data.isComparison ? `${metric}_delta` : metric;
+  }
+
+  get selectedPath() {
+    return this.selection?.path || null;
+  }
+
+  /** The positions, in the table or in the by-class table, of the rows on screen. */
+  rowsOnScreen() {
+    return this.lines.flatMap(({ node }) => node.rows);
+  }
+
+  isSelected(node) {
+    return node.frame === this.selection?.frame && node.rows[0] === this.selection.rows[0];
+  }
+
+  /** How the lens's figure varies over a set of repeats. */
+  spread(members) {
+    if (!this.#spreads.has(members)) {
+      const key = this.data.isComparison ? `${this.lens.measure}_after` : this.lens.measure;
+      this.#spreads.set(members, spreadOf(members, key, this.table.root.value(key)));
+    }
+    return this.#spreads.get(members);
+  }
+
+  /** How many times the median of its repeats a row is, if that makes it an outlier. */
+  outlierRatio(node) {
+    if (node.members || !node.parent) return undefined;
+    const row = this.table.nodes[node.rows[0]];
+    const ratios = repeatsIn(row.parent).map((group) => this.spread(group).outliers.get(row));
+    return ratios.find(Boolean);
+  }
+
+  setView(view) {
+    if (view === this.view) return;
+    this.#keepingSort(() => (this.view = view));
+    if (this.#untouched) this.#openTo(this.depth);
+    this.#changed();
+  }
+
+  setLens(label) {
+    this.#keepingSort(() => this.#lensLabels.set(this.view === "memory", label));
+    this.#changed();
+  }
+
+  /** Sort by `column`, then the other way, then not at all. Numbers start with the largest. */
+  cycleSort({ key, unit }) {
+    const isText = unit === "text";
+    if (this.sort?.key !== key) this.sort = { key, isText, descending: !isText };
+    else if (this.sort.descending !== isText) this.sort = { key, isText, descending: isText };
+    else this.sort = null;
+    this.#changed();
+  }
+
+  setQuery(text) {
+    this.query = text.trim().toLowerCase();
+    this.#search();
+    this.#changed();
+  }
+
+  /** Open the tree to `depth`, or along the hottest path for null. */
+  setDepth(depth) {
+    this.#openTo(depth);
+    if (this.#found) this.#openInSearch = new Set(this.#open);
+    this.#changed();
+  }
+
+  setFold(fold) {
+    this.fold = fold;
+    this.#kept.clear();
+    this.#reshape();
+    this.#changed();
+  }
+
+  setByClass(byClass) {
+    this.byClass = byClass;
+    this.sort = null;
+    this.#reshape();
+    this.#changed();
+  }
+
+  async setRank(rank) {
+    if (rank === this.#wantedRank) return;
+    this.#wantedRank = rank;
+    let table = this.#mean;
+    try {
+      if (rank !== null) {
+        this.#report(`Loading rank ${rank}, once the kernel is free…`);
+        table = new Table(await this.resources.json(`rank:${rank}`));
+      }
+    } catch (error) {
+      this.#wantedRank = this.rank;
+      return this.#report(`Rank ${rank} could not be loaded: ${error.message}`);
+    }
+    if (rank !== this.#wantedRank) return;
+    const moved = [...this.#open].map((row) => table.byPath.get(this.table.nodes[row].path));
+    this.#open = new Set(moved.filter(Boolean).map((node) => node.rows[0]));
+    Object.assign(this, { table, rank, status: null });
+    this.#kept.clear();
+    this.#reshape();
+    this.#changed();
+  }
+
+  toggle(node, open = !this.#isOpen(node)) {
+    const rows = this.#found ? this.#openInSearch : this.#open;
+    if (open) rows.add(node.rows[0]);
+    else for (const row of node.rows) rows.delete(row);
+    this.#untouched = false;
+    this.#changed();
+  }
+
+  /** Select a node that is on screen, or nothing. */
+  select(node) {
+    this.selection = node;
+    this.#notify();
+  }
+
+  /** Select the row at `path`, and undo whatever hides it. */
+  selectPath(path) {
+    const row = this.table.byPath.get(path);
+    if (!row) return this.select(null);
+    if (this.byClass) this.sort = null;
+    this.byClass = false;
+    for (const node of [row, ...row.ancestors()]) this.#kept.add(node);
+    for (const node of row.ancestors()) this.#open.add(node.rows[0]);
+    this.selection = row;
+    this.#reshape();
+    this.#layOut();
+    if (!this.lines.some(({ node }) => this.isSelected(node))) {
+      this.query = "";
+      this.#search();
+    }
+    this.#untouched = false;
+    this.reveals += 1;
+    this.#changed();
+  }
+
+  #report(status) {
+    this.status = status;
+    this.#notify();
+  }
+
+  // The sort stays with its heading: Self on the CPU becomes Self on CUDA.
+  #keepingSort(change) {
+    const label = this.columns.find(({ key }) => key === this.sort?.key)?.label;
+    change();
+    this.#spreads = new WeakMap();
+    if (!label) return;
+    const column = this.columns.find((other) => other.label === label);
+    this.sort = column ? { ...this.sort, key: column.key } : null;
+  }
+
+  #openTo(depth) {
+    const { depths, views } = this.table;
+    const rows = depth === null ? views[this.view].hotPath : [...depths.keys()];
+    this.#open = new Set(rows.filter((row) => depth === null || depths[row] < depth));
+    this.depth = depth;
+    this.#untouched = true;
+  }
+
+  /** Whether rows were opened or closed since `depth` was chosen. */
+  get isCustom() {
+    return !this.#untouched;
+  }
+
+  #isOpen(node) {
+    const rows = this.#found ? this.#openInSearch : this.#open;
+    return node.rows.some((row) => rows.has(row));
+  }
+
+  #roots() {
+    if (this.byClass) return this.table.classes;
+    if (!this.fold) return [this.table.root];
+    return [(this.#folded ??= folded(this.table.root, this.#kept))];
+  }
+
+  // The nodes are about to be different ones, so find the selection among them again.
+  #reshape() {
+    this.#folded = null;
+    const { selection, table } = this;
+    if (this.byClass) {
+      this.selection = table.classes.find((node) => node.type === selection?.type) ?? null;
+    } else {
+      const row = table.byPath.get(selection?.path);
+      const holds = (node) => node.rows.includes(row.rows[0]);
+      this.selection = (row && this.fold ? this.#roots()[0].subtree().find(holds) : row) ?? null;
+    }
+    this.#search();
+  }
+
+  #search() {
+    this.#found = this.query ? search(this.#roots(), this.query) : null;
+    this.#openInSearch = new Set([...(this.#found?.leading ?? [])].map((node) => node.rows[0]));
+  }
+
+  #layOut() {
+    const byMeasure = this.lens && { key: this.keyOf(this.lens.measure), descending: true };
+    this.lines = flatten(this.#roots(), {
+      isOpen: (node) => this.#isOpen(node),
+      order: sorter(this.sort ?? (this.byClass ? byMeasure : null)),
+      found: this.#found,
+    });
+  }
+
+  #changed() {
+    this.#layOut();
+    this.#notify();
+  }
+
+  #notify() {
+    for (const listener of this.#listeners) listener();
+  }
+}

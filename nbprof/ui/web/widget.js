@@ -1,0 +1,85 @@
+// The anywidget entry point: ties the store to the traits of nbprof/ui/explorer.py.
+
+import { watch } from "./dom.js";
+import { mount } from "./explorer.js";
+import { Resources, unpack } from "./resources.js";
+import { Store } from "./store.js";
+
+// While the user types a filter, the kernel needs only the last result.
+const REPORT_DELAY_MS = 50;
+
+function askKernel(model, name) {
+  return new Promise((resolve, reject) => {
+    const onMessage = (message, buffers) => {
+      if (message.resource !== name) return;
+      model.off("msg:custom", onMessage);
+      if (message.error) reject(new Error(message.error));
+      else resolve(buffers[0]);
+    };
+    model.on("msg:custom", onMessage);
+    model.send({ resource: name });
+  });
+}
+
+/** Keep a trait and its value in the store the same, whichever of them changes. */
+function link(model, store, trait, read, write) {
+  const pull = () => model.get(trait) !== read() && write(model.get(trait));
+  let last = read();
+  store.subscribe(() => {
+    if (read() === last) return;
+    last = read();
+    if (model.get(trait) === last) return;
+    model.set(trait, last);
+    model.save_changes();
+  });
+  model.on(`change:${trait}`, pull);
+  pull();
+}
+
+async function render({ model, el }) {
+  const data = await unpack(model.get("_payload"));
+  const store = new Store(data, new Resources((name) => askKernel(model, name)), model.get("view"));
+  const unmount = mount(el, store);
+
+  link(
+    model,
+    store,
+    "view",
+    () => store.view,
+    (view) => store.setView(view),
+  );
+  link(
+    model,
+    store,
+    "selected",
+    () => store.selectedPath,
+    (path) => store.selectPath(path),
+  );
+  link(
+    model,
+    store,
+    "rank",
+    () => store.rank,
+    (rank) => store.setRank(rank),
+  );
+
+  let timer;
+  const report = () => {
+    const { rank, byClass } = store;
+    model.send({ onScreen: { rank, byClass, rows: store.rowsOnScreen() } });
+  };
+  watch(
+    store,
+    () => [store.lines],
+    () => {
+      clearTimeout(timer);
+      timer = setTimeout(report, REPORT_DELAY_MS);
+    },
+  );
+  return () => {
+    clearTimeout(timer);
+    unmount();
+  };
+}
+
+export default { render };

@@ -1,0 +1,185 @@
+"""A private JupyterLab on loopback, and Chromium to drive it."""
+
+import json
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+
+REPOSITORY = Path(__file__).parents[2]
+TIMEOUT_MS = 90_000
+
+_SETTINGS = {
+    "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+    "@jupyterlab/apputils-extension/themes": {"adaptive-theme": True},
+    "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
+    "@jupyter-widgets/jupyterlab-manager/plugin": {"saveState": True},
+}
+
+
+def find_chromium():
+    return shutil.which("chromium") or shutil.which("chromium-browser")
+
+
+@contextmanager
+def chromium():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium())
+        yield browser
+        browser.close()
+
+
+def new_page(browser, origin, width=1100, height=1400, **options):
+    """A page that can reach only `origin`, and a list that gathers whatever goes wrong in it."""
+    page = browser.new_context(viewport={"width": width, "height": height}, **options).new_page()
+    problems = []
+
+    def refuse(route):
+        problems.append(f"asked for {route.request.url}")
+        route.abort()
+
+    page.route(lambda url: not url.startswith((origin, "blob:", "data:")), refuse)
+    page.on("console", lambda entry: entry.type == "error" and problems.append(entry.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
+    return page, problems
+
+
+def jupyter_environment(folder):
+    """Keeps Jupyter away from the user's own settings, and makes this Python its kernel."""
+    kernel = folder / "data" / "kernels" / "python3"
+    kernel.mkdir(parents=True, exist_ok=True)
+    argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    spec = {"argv": argv, "display_name": "Python 3", "language": "python"}
+    (kernel / "kernel.json").write_text(json.dumps(spec))
+    return {
+        "JUPYTER_PATH": str(folder / "data"),
+        "JUPYTER_DATA_DIR": str(folder / "data"),
+        "JUPYTER_CONFIG_DIR": str(folder / "config"),
+        "JUPYTER_RUNTIME_DIR": str(folder / "runtime"),
+        "IPYTHONDIR": str(folder / "ipython"),
+        "PYTHONPATH": str(REPOSITORY),
+    }
+
+
+class Lab:
+    def __init__(self, folder, port):
+        self.folder = folder
+        self.origin = f"http://127.0.0.1:{port}"
+        self.token = secrets.token_hex(16)
+
+    def request(self, path, method="GET"):
+        headers = {"Authorization": f"token {self.token}"}
+        request = urllib.request.Request(self.origin + path, method=method, headers=headers)
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(request, timeout=60) as reply:
+            return json.loads(reply.read() or "null")
+
+    def stop_kernels(self):
+        for session in self.request("/api/sessions"):
+            self.request(f"/api/sessions/{session['id']}", "DELETE")
+
+    def create(self, name, sources):
+        kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        cells = [nbformat.v4.new_code_cell(source) for source in sources]
+        notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+        nbformat.write(notebook, self.folder / name)
+
+    def open(self, page, name):
+        workspace = secrets.token_hex(4)
+        page.set_default_timeout(TIMEOUT_MS)
+        page.goto(f"{self.origin}/lab/workspaces/{workspace}/tree/{name}?token={self.token}")
+        page.wait_for_function(
+            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+            "?.status === 'idle'"
+        )
+        page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        return Notebook(page)
+
+
+class Notebook:
+    def __init__(self, page):
+        self.page = page
+
+    def cell(self, index):
+        return self.page.locator(".jp-Notebook .jp-Cell").nth(index)
+
+    def command(self, name):
+        self.page.evaluate("name => jupyterapp.commands.execute(name).then(() => {})", name)
+
+    def run(self, index):
+        """Run a cell, wait for it to finish, and return it."""
+        activate = "index => { jupyterapp.shell.currentWidget.content.activeCellIndex = index }"
+        self.page.evaluate(activate, index)
+        self.command("notebook:run-cell")
+        return self.cell(index)
+
+    def evaluate(self, expression, code=""):
+        """Run `code` in the kernel, then return the value of `expression`, through JSON."""
+        reply = self.page.evaluate(
+            """async ([code, value]) => {
+              const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
+              const request = kernel.requestExecute({ code, user_expressions: { value } });
+              return (await request.done).content;
+            }""",
+            [code, f"__import__('json').dumps({expression}).encode().hex()"],
+        )
+        result = reply.get("user_expressions", {}).get("value", reply)
+        assert result["status"] == "ok", result
+        return json.loads(bytes.fromhex(result["data"]["text/plain"].strip("'")))
+
+
+@contextmanager
+def jupyter_lab(folder):
+    """Serve `folder`/notebooks until the block ends."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    lab = Lab(folder / "notebooks", port)
+    lab.folder.mkdir(exist_ok=True)
+    for plugin, values in _SETTINGS.items():
+        file = folder / "config" / "lab" / "user-settings" / f"{plugin}.jupyterlab-settings"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(values))
+    command = [
+        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+        *("--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"),
+        f"--IdentityProvider.token={lab.token}",
+        "--LabApp.expose_app_in_browser=True",
+        "--LabApp.extension_manager=readonly",
+    ]
+    log = folder / "lab.log"
+    with log.open("w") as output:
+        environment = os.environ | jupyter_environment(folder)
+        server = subprocess.Popen(
+            command, cwd=lab.folder, env=environment, stdout=output, stderr=output
+        )
+    try:
+        _wait_until_up(lab, server, log)
+        yield lab
+    finally:
+        server.terminate()
+        try:
+            server.wait(30)
+        except subprocess.TimeoutExpired:
+            server.kill()
+
+
+def _wait_until_up(lab, server, log):
+    deadline = time.monotonic() + TIMEOUT_MS / 1000
+    while server.poll() is None and time.monotonic() < deadline:
+        try:
+            return lab.request("/api/status")
+        except OSError:
+            time.sleep(0.2)
+    raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
