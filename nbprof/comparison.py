@@ -10,7 +10,7 @@ import pandas as pd
 from nbprof import schema
 from nbprof.analysis.align import align
 from nbprof.analysis.changes import judge
-from nbprof.analysis.conditions import differences
+from nbprof.analysis.conditions import differing_settings, differing_work
 from nbprof.errors import ProfileError
 from nbprof.result import Profile, StrPath
 
@@ -27,9 +27,10 @@ class Comparison:
         self.before = before
         self.after = after
         rows, old, new = align(before, after)
+        settings = differing_settings(before, after)
         #: Whatever makes the comparison unfair or uncertain, as sentences.
-        self.notes = differences(rows, old, new)
-        status, remarks = judge(rows, old, new)
+        self.notes = settings + differing_work(rows, old, new)
+        status, remarks = judge(rows, old, new, alike=not settings)
         self.notes += remarks
 
         columns: dict[str, Any] = {"status": status}

@@ -1,16 +1,113 @@
-"""Telling real changes from noise and from the machine's drift."""
+"""The status of each row of a comparison."""
 
 from __future__ import annotations
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from nbprof.analysis.align import Side
+from nbprof.analysis.align import Floats, Side
+from nbprof.analysis.noise import LOAD_GAP, MIN_RATIO, Runs, find_changes
+
+#: With fewer runs than this, finding no change says little.
+ENOUGH_RUNS = 5
+#: Changes below a row cancel when what remains is under this share of their sum.
+CANCELLED = 0.25
 
 
-def judge(rows: pd.DataFrame, old: Side, new: Side) -> tuple[list[str], list[str]]:
-    """Each row's status, and notes on how far it can be trusted."""
-    status = [
-        "added" if not was else "removed" if not now else "unknown"
-        for was, now in zip(old.present, new.present, strict=True)
-    ]
-    return status, []
+def judge(rows: pd.DataFrame, old: Side, new: Side, alike: bool) -> tuple[list[str], list[str]]:
+    """Each row's status, and notes on how far to trust it.
+
+    `alike` says that both sides ran under the same conditions, so that a change shared by all
+    rows is more likely the machine's doing than the user's.
+    """
+    runs = [len(side.samples("cpu_ms")) for side in (old, new)]
+    if min(runs) < 2:
+        status = np.full(len(rows), "unknown", dtype=object)
+        notes = [
+            "A single run cannot tell a change from noise, so the status is unknown. "
+            "Measure both sides with --repeat 10 or nbprof.measure()."
+        ]
+    else:
+        status, notes = _from_repeats(rows, old, new, alike, min(runs))
+    status[~old.present] = "added"
+    status[~new.present] = "removed"
+    return status.tolist(), notes
+
+
+def _from_repeats(
+    rows: pd.DataFrame, old: Side, new: Side, alike: bool, runs: int
+) -> tuple[NDArray[np.object_], list[str]]:
+    witnesses = _same_work(old, new) & alike
+    calls = np.nan_to_num(np.fmax(old.values("calls"), new.values("calls")))
+    parents = pd.Index(rows["path"]).get_indexer(pd.Index(rows["parent"]))
+    loads = _load(old), _load(new)
+    status = np.full(len(rows), "same", dtype=object)
+    notes = []
+    if abs(loads[1] - loads[0]) > LOAD_GAP:
+        notes.append(
+            f"The machine was busier {'after' if loads[1] > loads[0] else 'before'}: threads "
+            f"waited for a core for {loads[0]:.0%} of the time before and {loads[1]:.0%} after. "
+            "Changes that the waiting can explain are not flagged, so measure again."
+        )
+    if runs < ENOUGH_RUNS:
+        notes.append(f"With only {runs} runs, a row is unknown unless its change is plain.")
+        was, now = old.values("cpu_ms"), new.values("cpu_ms")
+        status[(now > was * MIN_RATIO) | (was > now * MIN_RATIO)] = "unknown"
+
+    # Kernel time is judged last, so that it decides wherever it changed.
+    for device in ("cpu", "cuda"):
+        sides = [_runs(side, device, load) for side, load in zip((old, new), loads, strict=True)]
+        if not all(len(side.total) > 1 and side.total[:, 0].all() for side in sides):
+            continue
+        verdicts = find_changes(*sides, calls if device == "cpu" else calls * 0, witnesses)
+        direction = _directions(verdicts.total, verdicts.own, parents)
+        status[direction > 0], status[direction < 0] = "slower", "faster"
+        if verdicts.excused and status[0] == "same":
+            status[0] = "unknown"
+        if max(verdicts.drift, 1 / verdicts.drift) > MIN_RATIO:
+            notes.append(
+                f"The {device.upper()} time of most rows moved together, by "
+                f"{verdicts.drift - 1:+.0%}. That is taken for the machine's drift and is not "
+                "flagged. Measure both sides again to see if it holds."
+            )
+    return status, notes
+
+
+def _runs(side: Side, device: str, load: float) -> Runs:
+    total, own = (np.nan_to_num(side.samples(f"{device}{part}_ms")) for part in ("", "_self"))
+    return Runs(total, own, load if device == "cpu" else 0.0)
+
+
+def _load(side: Side) -> float:
+    summary = side.profile.summary
+    if not (getattr(summary, "cpu_wait_ms", None) and summary.wall_ms):
+        return 0.0
+    return float(np.mean(summary.cpu_wait_ms)) / summary.wall_ms
+
+
+def _same_work(old: Side, new: Side) -> NDArray[np.bool_]:
+    same = old.present & new.present
+    for metric in ("calls", "cpu_alloc_bytes", "cuda_alloc_bytes", "flops"):
+        was, now = old.values(metric), new.values(metric)
+        same &= np.isclose(was, now, rtol=0.01) | np.isnan(was) | np.isnan(now)
+    for frame, column in (("df", "type"), ("df", "input_shapes"), ("details", "output_dtypes")):
+        texts = (side.texts(getattr(side.profile, frame)[column]) for side in (old, new))
+        same &= np.array([a == b for a, b in zip(*texts, strict=True)])
+    return same
+
+
+def _directions(total: Floats, own: Floats, parents: NDArray[np.intp]) -> Floats:
+    """+1, -1 or 0 for each row: its own verdict or, failing that, the balance of those below.
+
+    A real change deep in a model is a real change of its ancestors, also where it is too small
+    a part of their time to be seen there.
+    """
+    net, gross = own.copy(), np.abs(own)
+    for row in range(len(parents) - 1, -1, -1):
+        if total[row]:
+            net[row], gross[row] = total[row], abs(total[row])
+        if row:
+            net[parents[row]] += net[row]
+            gross[parents[row]] += gross[row]
+    return np.where(np.abs(net) > CANCELLED * gross, np.sign(net), 0.0)

@@ -11,15 +11,19 @@ from nbprof.analysis.align import Side
 from nbprof.result import Profile
 
 
-def differences(rows: pd.DataFrame, old: Side, new: Side) -> list[str]:
+def differing_settings(before: Profile, after: Profile) -> list[str]:
     """A sentence for each way in which the two sides were not measured alike."""
-    first, second = _conditions(old.profile), _conditions(new.profile)
-    notes = [
+    first, second = _conditions(before), _conditions(after)
+    return [
         f"The {what} differs: {first[what]} before, {second[what]} after."
         for what in first
         if None not in (first[what], second[what]) and first[what] != second[what]
     ]
 
+
+def differing_work(rows: pd.DataFrame, old: Side, new: Side) -> list[str]:
+    """A sentence for each way in which the two sides did not run, or show, the same work."""
+    notes = []
     shapes = (side.texts(side.profile.df["input_shapes"]) for side in (old, new))
     for path, was, now in zip(rows["path"], *shapes, strict=True):
         if was and now and was != now:
