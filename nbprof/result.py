@@ -47,6 +47,10 @@ class Profile:
         self.summary = summary or Summary()
         self._frames = frames
 
+    def _become(self, other: Profile) -> None:
+        """Take on a finished profile, so that `with profile() as p` can hand out `p` first."""
+        self.__dict__.update(other.__dict__)
+
     def _frame(self, name: str) -> pd.DataFrame:
         if "df" not in self._frames:
             raise ProfileError("The profile is not ready: read it after the `with` block ends.")

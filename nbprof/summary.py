@@ -47,6 +47,8 @@ class Summary:
     steps: int = 0
     #: How many runs the table is the mean of.
     runs: int = 1
+    #: For repeats on Linux, how long each run's threads were ready to run but had no core.
+    cpu_wait_ms: list[float] = field(default_factory=list)
     #: Time that torch.compile spent compiling.
     compile_ms: float = 0.0
     #: Keyed by "cpu" and "cuda", for those that were measured.

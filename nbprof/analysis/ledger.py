@@ -1,0 +1,141 @@
+"""Folds recordings into totals by row, so that memory stays flat however long a cell runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from nbprof.analysis.hierarchy import Hierarchy, grown
+from nbprof.analysis.intervals import Union
+from nbprof.analysis.memory import MemoryLedger
+from nbprof.analysis.operators import OperatorLedger
+from nbprof.analysis.origins import Origins
+from nbprof.analysis.ownership import Ownership
+from nbprof.analysis.timeline import SpanSample
+from nbprof.recording import (
+    COMMUNICATION_KERNEL,
+    HOST,
+    MAIN_THREAD,
+    OPEN,
+    UNKNOWN,
+    Bools,
+    Floats,
+    Ints,
+    Recording,
+)
+from nbprof.rows import RowTree
+
+# Rows of these types do nothing but wait while their children run on other threads.
+_DISPATCHERS = ("DataParallel",)
+
+
+class Ledger:
+    """The one attribution behind live profiles and imported traces."""
+
+    def __init__(self, tree: RowTree) -> None:
+        self.tree = tree
+        self._origins = Origins()
+        self._sums: dict[str, Floats] = {}
+        self.wall_ns = 0
+        self.gpu_busy_ns: Counter[int] = Counter()
+        self.memory = {"cpu": MemoryLedger(False), "cuda": MemoryLedger(True)}
+        self.operators = OperatorLedger()
+        self.timeline = {device: SpanSample(device) for device in ("cpu", "cuda")}
+        #: The row of the backward node that started last.
+        self.last_node_row: int | None = None
+
+    def own(self, name: str, size: int) -> Floats:
+        """A running sum for each of `size` rows, without children. Times are nanoseconds."""
+        return grown(self._sums.get(name, np.zeros(0)), size)[:size]
+
+    def add(self, recording: Recording) -> Ownership:
+        """Fold in the recording that follows the last one."""
+        shape = Hierarchy(self.tree)
+        owners = Ownership(recording, self._origins)
+        self.wall_ns += recording.end - recording.start
+
+        idles = (shape.kind == "root") | (shape.kind == "section")
+        if (owners.spans["thread"] != MAIN_THREAD).any():
+            idles |= [row.type in _DISPATCHERS for row in self.tree.rows[: shape.size]]
+        index, length = owners.host_time(idles)
+        self._add_by_phase("cpu", *owners.owner_of_span(index), length)
+        self._add_calls(owners, shape)
+        self._add_waits(recording, owners)
+        if len(recording.ops):
+            self._add("flops", *self.operators.add_operators(recording, owners))
+        if len(recording.kernels):
+            self._add_kernels(recording, owners)
+        on_host = recording.memory["device"] == HOST
+        self.memory["cpu"].add(recording.memory[on_host], owners, shape)
+        self.memory["cuda"].add(recording.memory[~on_host], owners, shape)
+        return owners
+
+    def _add(self, name: str, rows: Ints, amounts: Ints | Bools | None = None) -> None:
+        if len(rows):
+            sums = np.bincount(rows, amounts, len(self._sums.get(name, ())))
+            self._sums[name] = self.own(name, len(sums)) + sums
+
+    def _add_by_phase(self, device: str, rows: Ints, phases: Ints, time: Ints) -> None:
+        self._add(f"{device}_fwd", rows, time * (1 - phases))
+        self._add(f"{device}_bwd", rows, time * phases)
+
+    def _add_calls(self, owners: Ownership, shape: Hierarchy) -> None:
+        spans = owners.spans
+        closed = spans["end"] != OPEN
+        shown = closed & (spans["row"] != RowTree.ROOT_INDEX)
+        shown &= owners.is_node | (spans["is_pass"] == 0)
+        start, end, rows, thread = (spans[n][shown] for n in ("start", "end", "row", "thread"))
+        self.timeline["cpu"].add(start, end, rows, owners.is_backward[shown], thread, thread)
+        if len(owners.nodes):
+            self.last_node_row = int(owners.nodes["row"][owners.nodes["start"].argmax()])
+
+        calls = spans[owners.is_call]
+        rows, closed = calls["row"], closed[owners.is_call]
+        self._add("calls", rows[closed])
+        self._add("calls_elsewhere", rows[closed & (calls["thread"] != MAIN_THREAD)])
+        self._add("nodes", owners.nodes["row"])
+        passes = spans[(spans["is_pass"] == 1) & ~owners.is_node]
+        self._add("passes", passes["row"])
+
+        # A call inside another of the same row is recursion, and counts once in time.
+        order = np.argsort(rows, kind="stable")
+        calls, closed = calls[order], closed[order]
+        rows = calls["row"]
+        ends = np.unique(owners.extent(calls)[1], return_inverse=True)[1] + rows * len(calls)
+        outermost = np.diff(np.maximum.accumulate(ends), prepend=-1) > 0
+        self._add(
+            "graph_nodes", rows[outermost], (calls["end_seq"] - calls["first_seq"])[outermost]
+        )
+        calls = calls[outermost & closed]
+        rows, duration = calls["row"], calls["end"] - calls["start"]
+        by_start = np.argsort(calls["start"], kind="stable")
+        first = by_start[np.unique(rows[by_start], return_index=True)[1]]
+        first = first[self.own("timed_calls", shape.size)[rows[first]] == 0]
+        self._add("first_call", rows[first], duration[first])
+        self._add("timed_calls", rows)
+        self._add("span", rows, duration)
+
+    def _add_waits(self, recording: Recording, owners: Ownership) -> None:
+        for name, waits in (("sync", recording.syncs), ("cpu_comm", recording.collectives)):
+            if len(waits):
+                rows, _ = owners.owner(waits["thread"], (waits["start"] + waits["end"]) // 2)
+                self._add(name, rows, waits["end"] - waits["start"])
+                self._add(f"{name}_calls", rows)
+        tails = owners.reductions
+        self._add("cpu_comm", tails["row"], tails["end"] - tails["start"])
+
+    def _add_kernels(self, recording: Recording, owners: Ownership) -> None:
+        kernels = recording.kernels
+        start, end, device = kernels["start"], kernels["end"], kernels["device"]
+        launched = kernels["thread"] != UNKNOWN
+        rows, phases = owners.owner(kernels["thread"], kernels["launch"])
+        rows, phases = np.where(launched, rows, RowTree.UNATTRIBUTED_INDEX), phases * launched
+        self._add_by_phase("cuda", rows, phases, end - start)
+        self._add("launches", rows)
+        talks = np.array([bool(COMMUNICATION_KERNEL.search(name)) for name in recording.names])
+        self._add("cuda_comm", rows, (end - start) * talks[kernels["name"]])
+        self.operators.add_kernels(recording, rows, phases)
+        self.timeline["cuda"].add(start, end, rows, phases, device, kernels["stream"])
+        for gpu in np.unique(device).tolist():
+            self.gpu_busy_ns[gpu] += Union(start[device == gpu], end[device == gpu]).length

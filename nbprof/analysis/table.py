@@ -1,0 +1,256 @@
+"""Turns a ledger's totals into the frames of a `Profile`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from nbprof import schema
+from nbprof.analysis.hierarchy import Hierarchy
+from nbprof.analysis.ledger import Ledger
+from nbprof.analysis.timeline import KEPT_SPANS
+from nbprof.recording import Bools, Floats
+from nbprof.rows import RowTree
+from nbprof.summary import MemoryBudget, Summary
+from nbprof.units import format_ms
+
+Columns = dict[str, Any]
+_MS = 1e6
+
+
+class Table:
+    """The finished rows. Groups of columns named in `summary.missing` are left missing.
+
+    `unseen` marks rows whose memory and operators were not recorded.
+    """
+
+    def __init__(self, ledger: Ledger, summary: Summary) -> None:
+        self._ledger, self.summary = ledger, summary
+        self._shape = shape = Hierarchy(ledger.tree)
+        self._rows = ledger.tree.rows[: shape.size]
+        paths = {i: path for i, path in ledger.tree.paths().items() if i < shape.size}
+        #: By row index.
+        self.paths = np.array([paths[i] for i in range(shape.size)], dtype=object)
+        self.calls = self._own("calls").astype(np.int64)
+        self.calls -= np.array([row.uncounted for row in self._rows])
+        self.calls[RowTree.ROOT_INDEX] = 1
+
+        active = self._own("calls") + self._own("nodes") + self._own("launches")
+        self.ran: Bools = shape.total(active + self._own("cpu_fwd") + self._own("cpu_bwd")) > 0
+        self.ran[RowTree.ROOT_INDEX] = True
+        self.unseen: Bools = np.zeros(shape.size, dtype=bool)
+        self._kinds = shape.kind.copy()
+        idle = (shape.kind == "module") & (self.calls == 0)
+        self._kinds[idle] = np.where(self.ran[idle], "container", "uncalled")
+
+        # The inside of a compiled module was not seen, which is not the same as not called.
+        inside = shape.inherited(np.array([row.sealed for row in self._rows]))[shape.parent]
+        shown = self.ran | ((shape.kind == "module") & ~inside)
+        order = [i for i in paths if shown[i] and i != RowTree.UNATTRIBUTED_INDEX]
+        self._order = np.array(order + [RowTree.UNATTRIBUTED_INDEX] * int(shown[1]))
+
+    def _own(self, name: str) -> Floats:
+        return self._ledger.own(name, self._shape.size)
+
+    def total(self, name: str) -> Floats:
+        """One of the ledger's sums, with children, by row index."""
+        return self._shape.total(self._own(name))
+
+    def frames(self, has_params: bool) -> dict[str, Columns]:
+        """Every frame's columns. Also completes the summary."""
+        missing, ledger = self.summary.missing, self._ledger
+        rows, order = self._rows, self._order
+        figures = self._times() | self._memory() | self._parameters(has_params)
+        figures["flops"] = self._if("flops" not in missing, self.total("flops"), self.unseen)
+        parents = self.paths[self._shape.parent]
+        parents[RowTree.ROOT_INDEX] = None
+        table = {
+            "path": self.paths,
+            "parent": parents,
+            "name": _texts([row.name for row in rows]),
+            "depth": self._shape.depth,
+            "type": _texts([row.type for row in rows]),
+            "kind": self._kinds,
+            "calls": self.calls,
+            "input_shapes": _texts([row.inputs and row.inputs[0] for row in rows]),
+            "output_shapes": _texts([row.outputs and row.outputs[0] for row in rows]),
+            **figures,
+        }
+        place = np.zeros(len(rows), dtype=np.int64)
+        place[order] = np.arange(len(order))
+        self._summarise()
+        frames = {
+            "df": {name: table[name][order] for name in schema.TABLE},
+            "details": {name: values[order] for name, values in self._details().items()},
+            "ops": ledger.operators.columns(
+                self.paths, place, "flops" not in missing, "cuda" not in missing
+            ),
+            "timeline": _stacked(
+                [s.columns(self.paths) for s in ledger.timeline.values() if s.kept]
+            ),
+            "memory_timeline": _stacked([self._curve(device) for device in self.summary.memory]),
+        }
+        return {name: columns for name, columns in frames.items() if columns}
+
+    def notes(self) -> list[str]:
+        """What the figures themselves show may mislead. Call it after `frames`."""
+        notes = []
+        charged = float((self._own("cpu_fwd") + self._own("cpu_bwd")).sum())
+        if charged > self._ledger.wall_ns * 1.001:
+            notes.append(
+                f"Threads overlapped, so the rows add up to {format_ms(charged / _MS)} of host "
+                f"time, more than the {format_ms(self._ledger.wall_ns / _MS)} of wall time."
+            )
+        if self._own("nodes")[RowTree.UNATTRIBUTED_INDEX]:
+            notes.append(
+                "Some backward work belongs to a forward pass that was not recorded, such as one "
+                "made before profiling began. It is in the unattributed row."
+            )
+        if self._own("cuda_fwd")[RowTree.UNATTRIBUTED_INDEX]:
+            notes.append(
+                "Some GPU work has no launch call, most likely because it was launched before "
+                "recording began. It is in the unattributed row."
+            )
+        routine = [*self.summary.missing.values(), self.summary.timeline_note]
+        return notes + [note for note in dict.fromkeys(routine) if note]
+
+    def _if(self, measured: bool, values: Floats, unseen: Bools | None = None) -> Floats:
+        if not measured:
+            return np.full(self._shape.size, np.nan)
+        return values if unseen is None else np.where(unseen, np.nan, values)
+
+    def _times(self) -> Columns:
+        columns = {}
+        for device in schema.DEVICES:
+            own = np.stack([self._own(f"{device}_fwd"), self._own(f"{device}_bwd")], axis=1)
+            total = self._shape.total(own)
+            parts = {
+                "": total.sum(1),
+                "_self": own.sum(1),
+                "_fwd": total[:, 0],
+                "_bwd": total[:, 1],
+            }
+            for part, values in parts.items():
+                measured = device not in self.summary.missing
+                columns[f"{device}{part}_ms"] = self._if(measured, values / _MS)
+        return columns
+
+    def _has_memory(self, device: str) -> bool:
+        return not {"memory", f"{device}_memory"} & self.summary.missing.keys()
+
+    def _memory(self) -> Columns:
+        columns, shape = {}, self._shape
+        for device, memory in self._ledger.memory.items():
+            memory.grow(shape.size)
+            measured = self._has_memory(device)
+            peak = np.where(self.calls > 0, memory.peak, shape.highest(memory.peak))
+            peak[RowTree.ROOT_INDEX] = memory.peak_bytes
+            sums = shape.total(np.stack([memory.alloc, memory.freed, memory.at_peak], axis=1))
+            for part, values, known in (
+                ("alloc", sums[:, 0], True),
+                ("freed", sums[:, 1], True),
+                ("peak", peak, True),
+                ("at_peak", sums[:, 2], memory.has_owners),
+                ("held", shape.highest(memory.held), memory.has_owners),
+            ):
+                columns[f"{device}_{part}_bytes"] = self._if(
+                    measured and known, values, self.unseen
+                )
+        return columns
+
+    def _parameters(self, measured: bool) -> Columns:
+        holders = defaultdict(list)
+        for row in self._rows:
+            for param in row.params:
+                holders[param].append(row)
+        single = [(rows[0].index, *p[1:3]) for p, rows in holders.items() if len(rows) == 1]
+        index, *sizes = np.array(single, dtype=np.int64).reshape(-1, 3).T
+        own = np.stack([np.bincount(index, size, self._shape.size) for size in sizes], axis=1)
+        total = self._shape.total(own.astype(np.float64))
+        for param, rows in holders.items():
+            if len(rows) > 1:
+                total[list({above.index for row in rows for above in row.lineage()})] += param[1:3]
+        return {
+            "params": self._if(measured, total[:, 0]),
+            "param_bytes": self._if(measured, total[:, 1]),
+        }
+
+    def _details(self) -> Columns:
+        rows, has_cuda = self._rows, "cuda" not in self.summary.missing
+        timed, span, first = (self._own(name) for name in ("timed_calls", "span", "first_call"))
+        timed = timed * (self._shape.depth > 0)
+        graph = self._own("graph_nodes")
+        graph = np.maximum(graph, self._shape.total(graph * self._shape.outermost(timed > 0)))
+        later = (span - first) / np.maximum(timed - 1, 1)
+        return {
+            "path": self.paths,
+            "extra_repr": _texts([row.extra_repr for row in rows]),
+            "source_file": _texts([row.source and row.source[0] for row in rows]),
+            "source_line": np.array([row.source[1] if row.source else np.nan for row in rows]),
+            "input_dtypes": _texts([row.inputs and row.inputs[1] for row in rows]),
+            "output_dtypes": _texts([row.outputs and row.outputs[1] for row in rows]),
+            "first_call_ms": np.where(timed > 0, first / _MS, np.nan),
+            "later_call_ms": np.where(timed > 1, later / _MS, np.nan),
+            "span_ms": np.where(timed > 0, span / _MS, np.nan),
+            "graph_nodes": graph,
+            "launches": self._if(has_cuda, self.total("launches")),
+            "syncs": self._if(has_cuda, self.total("sync_calls")),
+            "sync_ms": self._if(has_cuda, self.total("sync") / _MS),
+            "cpu_comm_ms": self.total("cpu_comm") / _MS,
+            "cuda_comm_ms": self._if(has_cuda, self.total("cuda_comm") / _MS),
+        }
+
+    def _summarise(self) -> None:
+        summary, ledger = self.summary, self._ledger
+        summary.wall_ms = ledger.wall_ns / _MS
+        summary.steps = count_steps(self._shape, self.calls)
+        if "cuda" not in summary.missing:
+            busy = sorted(ledger.gpu_busy_ns.items())
+            summary.gpu_busy_ms = {f"cuda:{gpu}": time / _MS for gpu, time in busy}
+        for device, memory in ledger.memory.items():
+            if self._has_memory(device):
+                summary.memory[device] = MemoryBudget(
+                    peak_bytes=float(memory.peak_bytes),
+                    peak_ms=memory.peak_time / _MS,
+                    peak_path=self.paths[memory.peak_row],
+                    activation_bytes=float(memory.activation_bytes) if memory.has_owners else None,
+                )
+        seen, kept = np.sum([(s.seen, s.kept) for s in ledger.timeline.values()], axis=0)
+        if seen > kept:
+            summary.timeline_note = (
+                f"The timeline keeps {kept:,} of {seen:,} spans: the first {KEPT_SPANS:,} and the "
+                f"{KEPT_SPANS:,} longest others, for the host and the GPUs each. The table counts "
+                "them all."
+            )
+
+    def _curve(self, device: str) -> Columns:
+        curve = self._ledger.memory[device].curve
+        time, level, rows = np.concatenate([np.zeros((3, 1), dtype=np.int64), curve], axis=1)
+        return {
+            "device": np.full(len(time), device, dtype=object),
+            "time_ms": time / _MS,
+            "bytes": level.astype(np.float64),
+            "path": self.paths[rows],
+        }
+
+
+def count_steps(shape: Hierarchy, calls: Any) -> int:
+    """Optimizer steps or, without any, the calls of the most-called outermost module."""
+    optimizers = shape.kind == "optimizer"
+    if optimizers.any():
+        return int(calls[optimizers].max())
+    called = (calls > 0) & np.isin(shape.kind, schema.MODULE_KINDS)
+    return int(calls[shape.outermost(called)].max(initial=0))
+
+
+def _texts(values: list[Any]) -> Any:
+    texts = np.empty(len(values), dtype=object)
+    texts[:] = values
+    return texts
+
+
+def _stacked(parts: list[Columns]) -> Columns:
+    names = parts[0] if parts else ()
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}

@@ -1,0 +1,258 @@
+"""The points at which nbprof enters torch for the length of a capture. All are undone after it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from nbprof.capture._torch.state import hidden_from_dynamo, next_seq, skipped_by_dynamo
+from nbprof.capture.clock import now
+from nbprof.capture.frames import local_variables
+
+if TYPE_CHECKING:
+    from nbprof.capture.calls import CallLog
+
+_SLOT = "_compiled_call_impl"
+_ABSENT = object()
+
+
+def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute of a class or module until `undo` closes."""
+    before = vars(owner).get(name, _ABSENT)
+    setattr(owner, name, value)
+    if before is _ABSENT:
+        undo.callback(delattr, owner, name)
+    else:
+        undo.callback(setattr, owner, name, before)
+
+
+def install(undo: ExitStack, log: CallLog, *, use_slot: bool) -> None:
+    """Report module calls, named ranges, backward passes and collectives to `log`."""
+    if use_slot:
+        replace(undo, nn.Module, _SLOT, module_call(log))
+    else:
+        _install_global_hooks(undo, log)
+    _watch_ranges(undo, log)
+    _watch_backward(undo, log)
+    _watch_collectives(undo, log)
+    _when_dynamo_loads(undo, lambda eval_frame: _watch_compiled(undo, log, eval_frame))
+
+
+class Probe(nn.Module):
+    """A module that does nothing, and that no hook of the user's sees."""
+
+    def forward(self) -> bool:
+        return False
+
+    _call_impl = forward
+
+    def _compiled_call_impl(self) -> bool:  # type: ignore[override]
+        return True
+
+
+def has_call_slot() -> bool:
+    """Whether `Module.__call__` still defers to the class attribute that `install` sets."""
+    return hasattr(nn.Module, "_call_impl") and Probe()() is True
+
+
+def module_call(log: CallLog) -> Callable[..., Any]:
+    """The wrapper around every module call. This is the hot path, so it is written out flat."""
+    local = log.local
+    resolve, returned = hidden_from_dynamo(log.resolve), hidden_from_dynamo(log.returned)
+    overdue = hidden_from_dynamo(log.overdue)
+
+    @skipped_by_dynamo
+    def profiled_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if is_dynamo_compiling():
+            return module._call_impl(*args, **kwargs)
+        lane = local.lane
+        outer = lane.top
+        row = outer[0].callees.get(id(module))
+        first = row is None or row.ref() is not module
+        if first:
+            row = None if outer[0].opaque else resolve(module, args, kwargs)
+            if row is None:
+                return module._call_impl(*args, **kwargs)
+            lane = local.lane
+            outer = lane.top
+        start = now()
+        if start > lane.due:
+            start = overdue()
+        seq = next_seq()
+        try:
+            lane.top = (row, start, seq, outer)
+            output = module._call_impl(*args, **kwargs)
+        finally:
+            lane.record((row.code, start, now(), seq, next_seq()))
+            lane.top = outer
+        if first:
+            returned(row, output)
+        return output
+
+    return profiled_call
+
+
+def row_of_frame(frame: FrameType) -> Any:
+    """The row that a frame of one of these wrappers was running, or `None`."""
+    return local_variables(frame).get("row") if frame.f_globals is globals() else None
+
+
+def _install_global_hooks(undo: ExitStack, log: CallLog) -> None:
+    enter, leave = hidden_from_dynamo(log.enter_module), hidden_from_dynamo(log.leave_module)
+
+    @skipped_by_dynamo
+    def before(module: nn.Module, args: Any) -> None:
+        if not is_dynamo_compiling():
+            enter(module, args)
+
+    @skipped_by_dynamo
+    def after(module: nn.Module, _args: Any, output: Any) -> None:
+        if not is_dynamo_compiling():
+            leave(module, output)
+
+    registry = nn.modules.module
+    undo.callback(registry.register_module_forward_pre_hook(before).remove)
+    undo.callback(registry.register_module_forward_hook(after, always_call=True).remove)
+
+
+def _watch_ranges(undo: ExitStack, log: CallLog) -> None:
+    # Kineto could report these, but a range that is open while it restarts is cut short, and then
+    # writes its end into a freed buffer.
+    ranges = torch.autograd.profiler.record_function
+    enter, leave = ranges.__enter__, ranges.__exit__
+    close = hidden_from_dynamo(log.close)
+    tokens: dict[int, Any] = {}
+
+    @hidden_from_dynamo
+    def begin(label: Any, caller: FrameType) -> Any:
+        label = str(label)
+        stepping = label.startswith("Optimizer.step#")
+        return log.open_range(label, local_variables(caller).get("self") if stepping else None)
+
+    # `wraps` also lets TorchScript find the real source when it compiles this class.
+    @functools.wraps(enter)
+    @skipped_by_dynamo
+    def profiled_enter(self: Any) -> Any:
+        if not is_dynamo_compiling():
+            tokens[id(self)] = begin(self.name, sys._getframe(1))
+        return enter(self)
+
+    @functools.wraps(leave)
+    @skipped_by_dynamo
+    def profiled_exit(self: Any, exc_type: Any, exc_value: Any, traceback: Any) -> Any:
+        try:
+            return leave(self, exc_type, exc_value, traceback)
+        finally:
+            if not is_dynamo_compiling():
+                close(tokens.pop(id(self), None), exc_type is not StopIteration)
+
+    replace(undo, ranges, "__enter__", profiled_enter)
+    replace(undo, ranges, "__exit__", profiled_exit)
+
+
+def _watch_backward(undo: ExitStack, log: CallLog) -> None:
+    run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    begin, close = hidden_from_dynamo(log.open_pass), hidden_from_dynamo(log.close)
+
+    @functools.wraps(run)
+    @skipped_by_dynamo
+    def profiled_backward(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if is_dynamo_compiling():
+            return run(*args, **kwargs)
+        token = begin()
+        row = token[1][0]  # noqa: F841  (`row_of_frame` reads it)
+        try:
+            return run(*args, **kwargs)
+        finally:
+            close(token)
+
+    replace(undo, torch.autograd, "_engine_run_backward", profiled_backward)
+
+
+def _watch_collectives(undo: ExitStack, log: CallLog) -> None:
+    if not torch.distributed.is_available():
+        return
+    waited = hidden_from_dynamo(log.waited)
+
+    def watch(owner: Any, name: str) -> None:
+        wait = getattr(owner, name)
+
+        @skipped_by_dynamo
+        def profiled_wait(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if is_dynamo_compiling():
+                return wait(*args, **kwargs)
+            start = now()
+            try:
+                return wait(*args, **kwargs)
+            finally:
+                waited(start)
+
+        replace(undo, owner, name, profiled_wait)
+
+    watch(torch.distributed.Work, "wait")
+    watch(torch.distributed, "_broadcast_coalesced")
+
+
+def _watch_compiled(undo: ExitStack, log: CallLog, eval_frame: Any) -> None:
+    # Every compiled module and function switches dynamo on and off through this one function.
+    switch = eval_frame._maybe_set_eval_frame
+    running: dict[int, Any] = {}
+
+    @hidden_from_dynamo
+    def switched(frame: FrameType, callback: Any) -> None:
+        if id(frame) in running:
+            log.close(running.pop(id(frame)))
+        elif callback is not None:
+            variables = local_variables(frame)
+            function = inspect.unwrap(variables["fn"], stop=_is_module_call)
+            if token := log.open_compiled(function, variables["args"], variables["kwargs"]):
+                running[id(frame)] = token
+
+    @skipped_by_dynamo
+    def profiled_switch(callback: Any) -> Any:
+        frame = sys._getframe(1)
+        # `torch.compiler.disable` uses it too, from a wrapper that has no clean-ups.
+        if "cleanups" in frame.f_code.co_varnames:
+            switched(frame, callback)
+        return switch(callback)
+
+    replace(undo, eval_frame, "_maybe_set_eval_frame", profiled_switch)
+
+
+def _is_module_call(function: Any) -> bool:
+    return isinstance(getattr(function, "__self__", function), nn.Module)
+
+
+def _when_dynamo_loads(undo: ExitStack, action: Callable[[Any], None]) -> None:
+    """Importing dynamo takes seconds, so wait for the profiled code to do it."""
+
+    class Watcher:
+        done = False
+
+        def find_spec(self, *_: Any, **__: Any) -> None:
+            eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+            if not self.done and hasattr(eval_frame, "_maybe_set_eval_frame"):
+                self.done = True
+                action(eval_frame)
+
+    def remove() -> None:
+        with suppress(ValueError):
+            sys.meta_path.remove(watcher)
+
+    watcher = Watcher()
+    watcher.find_spec()
+    if not watcher.done:
+        sys.meta_path.insert(0, watcher)
+        undo.callback(remove)

@@ -1,0 +1,149 @@
+"""Starting and stopping Kineto, torch's event recorder."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbprof.capture._torch.hooks import replace
+
+_autograd: Any = torch._C._autograd
+_profiler: Any = torch._C._profiler
+
+#: The classes of Kineto's event tree.
+TreeEvent = _profiler._ProfilerEvent
+Allocation = _profiler._ExtraFields_Allocation
+Operator = _profiler._ExtraFields_TorchOp
+
+_LOG_LINE = re.compile(rb"^(STAGE|USDT|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d .*\n?", re.MULTILINE)
+
+
+def is_running() -> bool:
+    """Whether some profiler is recording, on this thread or through torch.profiler on another."""
+    return bool(_autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+
+
+def can_time_kernels() -> bool:
+    """Whether there is a CUDA or ROCm device that Kineto can trace."""
+    supported = _autograd._supported_activities()
+    return torch.cuda.is_available() and _profiler.ProfilerActivity.CUDA in supported
+
+
+def gave_up() -> bool:
+    """Whether Kineto stopped early because its GPU buffers were full. Older torch cannot tell."""
+    return bool(getattr(_autograd, "_is_kineto_stopped", bool)())
+
+
+class Kineto:
+    """Records backward nodes and, on request, allocations, operators and kernels."""
+
+    def __init__(self, *, memory: bool, ops: bool, gpu: bool) -> None:
+        self.running = False
+        self._config = _profiler.ProfilerConfig(
+            _profiler.ProfilerState.KINETO,
+            ops,  # input shapes
+            memory,
+            False,  # Python stacks
+            False,  # its own FLOP counts
+            False,  # TorchScript module names
+            _profiler._ExperimentalConfig(),
+        )
+        activity, scope = _profiler.ProfilerActivity, _profiler.RecordScope
+        self._activities = {activity.CPU, activity.CUDA} if gpu else {activity.CPU}
+        self._scopes = {scope.BACKWARD_FUNCTION, *([scope.FUNCTION] if ops else [])}
+
+    def start(self) -> None:
+        with _quiet():
+            _autograd._prepare_profiler(self._config, self._activities)
+            _autograd._enable_profiler(self._config, self._activities, self._scopes)
+        self.running = True
+
+    def stop(self) -> Any:
+        """Stop, and return the raw result."""
+        self.running = False
+        with _quiet():
+            return _autograd._disable_profiler()
+
+    def abandon(self) -> None:
+        """Stop recording in a forked child, without calling into the parent's GPU tracer."""
+        if self.running and _autograd._profiler_enabled():
+            _autograd._disable_profiler_legacy(_autograd._ProfilerDisableOptions(True, False))
+        self.running = False
+
+
+def give_way(undo: ExitStack, step_aside: Callable[[], None]) -> None:
+    """Call `step_aside` before torch.profiler takes Kineto, which serves one user at a time."""
+    profiler: Any = torch.autograd.profiler
+    prepare, enable = profiler._prepare_profiler, profiler._enable_profiler
+    prepared = False
+
+    def prepare_alone(*args: Any, **kwargs: Any) -> None:
+        nonlocal prepared
+        step_aside()
+        prepared = True
+        prepare(*args, **kwargs)
+
+    def enable_alone(config: Any, activities: Any, *args: Any) -> None:
+        # A scheduled profiler may have been prepared before the capture, which undid that.
+        if not prepared:
+            prepare_alone(config, activities)
+        enable(config, activities, *args)
+
+    replace(undo, profiler, "_prepare_profiler", prepare_alone)
+    replace(undo, profiler, "_enable_profiler", enable_alone)
+
+
+def mute_allocator(undo: ExitStack) -> None:
+    """Hide the warning that torch's C++ log gives when a tensor older than the capture is freed."""
+    if (level := _log_level()) is not None:
+        undo.callback(setattr, level, "value", level.value)
+        level.value = max(level.value, 2)
+
+
+@functools.cache
+def _log_level() -> ctypes.c_int | None:
+    name = {"darwin": "libc10.dylib", "win32": "c10.dll"}.get(sys.platform, "libc10.so")
+    with suppress(OSError, ValueError):
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
+        return ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+    return None
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep Kineto's log lines out of stderr, and let any other output through.
+
+    Kineto reads its log level once, so the variable alone fails if torch.profiler ran before.
+    """
+    with ExitStack() as undo:
+        if "KINETO_LOG_LEVEL" not in os.environ:
+            os.environ["KINETO_LOG_LEVEL"] = "6"
+            undo.callback(os.environ.pop, "KINETO_LOG_LEVEL")
+            with suppress(OSError):
+                undo.enter_context(_filtered_stderr())
+        yield
+
+
+@contextmanager
+def _filtered_stderr() -> Iterator[None]:
+    with tempfile.TemporaryFile(buffering=0) as spool:
+        stderr = os.dup(2)
+        try:
+            os.dup2(spool.fileno(), 2)
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            spool.seek(0)
+            if other := _LOG_LINE.sub(b"", spool.read()):
+                os.write(2, other)

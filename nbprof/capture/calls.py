@@ -1,0 +1,289 @@
+"""The log of module calls, named ranges and backward passes, kept for each thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from nbprof.capture import shapes
+from nbprof.capture._torch import state
+from nbprof.capture.clock import CellClock, now
+from nbprof.capture.models import Models
+from nbprof.capture.state_sizes import OptimizerSizes
+from nbprof.capture.structure import PASS, SILENT, LiveRow, source_of
+from nbprof.capture.threads import Threads
+from nbprof.recording import CALL, OPEN, WAIT, Events, events, from_columns, join
+
+#: A running call: its row, start, first sequence number, and the frame it was made from.
+Frame = tuple[LiveRow, int, int, Any]
+Token = tuple["Lane", Frame]
+_FIELDS = 5
+_MAX_CALLEES = 4096
+
+
+class Lane:
+    """One thread's running calls, and its log of those that have ended."""
+
+    def __init__(self, thread: int, base: LiveRow) -> None:
+        self.thread = thread
+        self.python_thread = threading.current_thread()
+        self.top: Frame = (base, 0, 0, None)
+        #: For each call its row's code, start, end, and first and next sequence number.
+        self.log: list[int] = []
+        self.record = self.log.extend
+        self.waits: list[int] = []
+        #: When the next call should stop to fold the log.
+        self.due = OPEN
+        self.folded_seq = state.next_seq()
+        #: Ranges that were closed while something inside them was still open.
+        self.closing: list[Frame] = []
+        self.hooked: list[Token | None] = []
+
+    def frames(self) -> list[Frame]:
+        """The running calls, innermost first."""
+        frames, frame = [], self.top
+        while frame[3] is not None:
+            frames.append(frame)
+            frame = frame[3]
+        return frames
+
+
+class CallLog:
+    """Receives what torch's hooks report. Nothing here may raise into the user's code."""
+
+    def __init__(self, models: Models, fold: Callable[[], None]) -> None:
+        self.models, self.tree = models, models.tree
+        self.threads = Threads()
+        self.optimizers = OptimizerSizes()
+        self._fold = fold
+        self._lock = threading.RLock()
+        #: The first fault in nbprof's own bookkeeping.
+        self.fault: Exception | None = None
+        #: Time spent meeting new modules.
+        self.slow_ns = 0
+        self.reducer: int | None = None
+        #: Whether a thread other than the main one has recorded an autograd graph.
+        self.graphs_elsewhere = False
+        self._nowhere = Lane(-1, LiveRow(0, None, "", "", ""))
+        self.local: Any = type("Local", (threading.local,), {"lane": self._nowhere})()
+        self._lanes: list[Lane] = []
+        self.main = self._lane()
+
+    def _lane(self) -> Lane:
+        lane: Lane = self.local.lane
+        if lane is self._nowhere:
+            engine = bool(self._lanes) and state.in_backward()
+            base = self.tree.root.stand_in(PASS) if engine else self.tree.root
+            with self._lock:
+                lane = self.local.lane = Lane(self.threads.claim(fresh=not engine), base)
+                self._lanes.append(lane)
+        return lane
+
+    def _around(self, lane: Lane) -> list[LiveRow]:
+        return [self.tree.rows[frame[0].index] for frame in lane.frames()]
+
+    def resolve(self, module: nn.Module, args: Any, kwargs: Any) -> LiveRow | None:
+        """Find the row for a module that the running frame has not called before."""
+        began = now()
+        try:
+            lane = self._lane()
+            top = lane.top[0]
+            rows = self.models.structure.rows_of(module)
+            row: LiveRow | None
+            if state.in_backward():
+                # Recomputation goes to the row of the forward call.
+                row = next((row for row in rows if row.called), None)
+                if top.code < PASS:
+                    return row
+            elif len(rows) == 1 and rows[0].parent is top:
+                row = rows[0]
+            else:
+                with self._lock:
+                    row = self.models.row_for(module, self.tree.caller(self._around(lane)))
+            if row is None:
+                return None
+            if not row.called:
+                row.called = True
+                row.inputs = shapes.describe(args, kwargs)
+                if isinstance(module, nn.parallel.DistributedDataParallel):
+                    self.reducer = row.index
+            if len(top.callees) % _MAX_CALLEES == _MAX_CALLEES - 1:
+                top.callees = {k: r for k, r in list(top.callees.items()) if r.module_id == k}
+            top.callees[id(module)] = row
+            return row
+        except Exception as error:
+            self.fault = self.fault or error
+            return None
+        finally:
+            self.slow_ns += now() - began
+
+    def returned(self, row: LiveRow, output: Any) -> None:
+        """Take note of what a first call returned."""
+        began = now()
+        try:
+            row.outputs = row.outputs or shapes.describe(output)
+            if row.params and not row.params[0][1]:  # A lazy module has now made its parameters.
+                with self._lock:
+                    self.models.structure.read(row, row.ref())
+        except Exception as error:
+            self.fault = self.fault or error
+        self.slow_ns += now() - began
+
+    def overdue(self) -> int:
+        """Fold the log if that is safe now, and return the time."""
+        self._fold()
+        return now()
+
+    def _open(self, lane: Lane, row: LiveRow) -> Token:
+        start = now()
+        if start > lane.due:
+            start = self.overdue()
+        lane.top = (row, start, state.next_seq(), lane.top)
+        return lane, lane.top
+
+    def close(self, token: Token | None, is_call: bool = True) -> None:
+        """End what one of the `open_` methods began."""
+        if token is None:
+            return
+        lane, frame = token
+        frame[0].uncounted += not is_call and frame[0].kind == "data"
+        lane.closing.append(frame)
+        while any(lane.top is waiting for waiting in lane.closing):
+            row, start, seq, outer = frame = lane.top
+            lane.closing = [waiting for waiting in lane.closing if waiting is not frame]
+            lane.record((row.code, start, now(), seq, state.next_seq()))
+            lane.top = outer
+            if row.kind == "optimizer":
+                self.optimizers.stepped()
+
+    def open_range(self, label: str, optimizer: Any = None) -> Token | None:
+        """Begin a `record_function` range, if it gets a row."""
+        lane = self._lane()
+        if state.in_backward():
+            return None
+        with self._lock:
+            row = self.tree.range_row(label, self._around(lane))
+        if row is None:
+            return None
+        self.optimizers.watch(optimizer)
+        return self._open(lane, row.stand_in(0, opaque=True) if lane.top[0].opaque else row)
+
+    def open_pass(self) -> Token:
+        """Begin a call of the autograd engine."""
+        lane = self._lane()
+        top = lane.top[0]
+        return self._open(lane, self.tree.rows[top.index].stand_in(PASS, top.opaque))
+
+    def open_compiled(self, function: Any, args: Any, kwargs: Any) -> Token | None:
+        """Begin a call into a compiled module or function."""
+        lane = self._lane()
+        top = lane.top[0]
+        if top.opaque:
+            return None
+        name = getattr(function, "__name__", type(function).__name__)
+        module = getattr(function, "__self__", args[0] if args and name == "forward" else function)
+        running = top.ref()
+        is_forward = name in ("forward", "_call_impl", "_wrapped_call_impl", "__call__")
+        row: LiveRow | None
+        if running is not None and (
+            state.sealed_kind(type(running)) or (running is module and is_forward)
+        ):
+            row, mark = top, SILENT
+        elif isinstance(module, nn.Module) and (is_forward or module is function):
+            row, mark = self.resolve(module, args, kwargs), 0
+        else:
+            row, mark = self._function_row(lane, name, function), 0
+            if row is not None and row.inputs is None:
+                row.inputs = shapes.describe(args, kwargs)
+        if row is None:
+            return None
+        row.kind, row.sealed = "compiled", True
+        return self._open(lane, row.stand_in(mark, opaque=True))
+
+    def _function_row(self, lane: Lane, name: str, function: Any) -> LiveRow | None:
+        source = source_of(function)
+        if state.in_backward():
+            return next((r for r in self.tree.rows if r.sealed and r.source == source), None)
+        with self._lock:
+            caller = self.tree.caller(self._around(lane))
+            row: LiveRow = self.tree.child(caller, name, "function", "compiled")
+        row.source = source
+        return row
+
+    def enter_module(self, module: nn.Module, args: Any) -> None:
+        """Begin a module call that a global hook reported."""
+        lane = self._lane()
+        row = None if lane.top[0].opaque else self.resolve(module, args, {})
+        lane.hooked.append(row and self._open(lane, row))
+
+    def leave_module(self, _module: nn.Module, output: Any) -> None:
+        """End the call that `enter_module` began."""
+        hooked = self._lane().hooked
+        if token := hooked and hooked.pop():
+            self.close(token)
+            self.returned(token[1][0], output)
+
+    def waited(self, start: int) -> None:
+        """Take note of a wait for other ranks that has just ended."""
+        lane = self._lane()
+        lane.waits += (lane.thread, start, now())
+
+    def calls(self, clock: CellClock, end: int, *, drain: bool, final: bool = False) -> Events:
+        """The calls since the last drain, with running ones open or, if `final`, ended."""
+        parts = []
+        for lane in self._lanes[:]:
+            running = lane.frames()
+            values = lane.log[:]
+            if drain:
+                del lane.log[: len(values)]
+            ended = len(values) // _FIELDS
+            seq = max([lane.folded_seq, *values[-1:], *(frame[2] for frame in running)])
+            if lane.python_thread is threading.current_thread():
+                seq = state.next_seq()
+            for row, start, first_seq, _ in running:
+                values += (row.code, start, end, first_seq, seq)
+            # A call of no length gives the cell the nodes that were made outside any other.
+            values += (0, clock.origin - 1, clock.origin - 1, lane.folded_seq, seq)
+            table = np.array(values, dtype=np.int64).reshape(-1, _FIELDS)
+            table[:, 1:3] = clock.convert(np.minimum(table[:, 1:3], end))
+            table[:, 3:] = np.maximum(table[:, 3:], lane.folded_seq)
+            if not final:
+                table[ended:-1, 2] = OPEN
+            # Reversed, an outer call comes before the inner ones that it ties with.
+            code, start, stop, first, last = table[table[:, 0] < SILENT][::-1].T
+            parts.append(
+                from_columns(
+                    CALL,
+                    thread=lane.thread,
+                    row=code % PASS,
+                    start=start,
+                    end=stop,
+                    first_seq=first,
+                    end_seq=last,
+                    is_pass=code // PASS,
+                )
+            )
+            if drain:
+                self.graphs_elsewhere |= lane is not self.main and seq > lane.folded_seq
+                lane.folded_seq = seq
+                if not (lane.log or running or lane.python_thread.is_alive()):
+                    self._lanes.remove(lane)
+        return join(*parts)
+
+    def collectives(self, clock: CellClock) -> Events:
+        """Drain the waits for other ranks."""
+        values: list[int] = []
+        for lane in self._lanes[:]:
+            values += (taken := lane.waits[:])
+            del lane.waits[: len(taken)]
+        waits = events(WAIT, values)
+        if values:
+            waits["start"], waits["end"] = (
+                clock.convert(waits["start"]),
+                clock.convert(waits["end"]),
+            )
+        return waits

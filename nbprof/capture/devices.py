@@ -1,0 +1,78 @@
+"""The machine that the cell runs on: its devices, versions and place in a job."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nbprof.capture._torch import state
+
+
+def used_gpus() -> list[int]:
+    """The CUDA or ROCm devices that this process has started. Asking starts none."""
+    if not torch.cuda.is_initialized():
+        return []
+    return [index for index in range(torch.cuda.device_count()) if state.has_cuda_context(index)]
+
+
+def synchronize() -> None:
+    """Wait for all work on every GPU that is in use."""
+    for index in used_gpus():
+        torch.cuda.synchronize(index)
+
+
+def capturing_graph() -> bool:
+    """Whether a CUDA graph is being captured, which a synchronisation would ruin."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache
+def has_accelerator() -> bool:
+    """Whether tensors can live anywhere but on the host."""
+    return (
+        torch.cuda.is_available() or torch.backends.mps.is_available() or torch.xpu.is_available()
+    )
+
+
+def place_in_job() -> tuple[int, int] | None:
+    """This process's rank and the number of ranks, under torch.distributed."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return None
+
+
+def environment() -> dict[str, Any]:
+    """The contents of `Profile.env`."""
+    devices = [dict(_host())]
+    for index in used_gpus():
+        gpu = torch.cuda.get_device_properties(index)
+        devices.append(
+            {"device": f"cuda:{index}", "name": gpu.name, "memory_bytes": gpu.total_memory}
+        )
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda or torch.version.hip,
+        "threads": torch.get_num_threads(),
+        "devices": devices,
+    }
+
+
+@functools.cache
+def _host() -> dict[str, Any]:
+    name, memory = None, None
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        name = next(
+            (x.partition(":")[2].strip() for x in lines if x.startswith("model name")), None
+        )
+    with suppress(AttributeError, OSError, ValueError):
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    name = name or platform.processor() or platform.machine()
+    return {"device": "cpu", "name": name, "memory_bytes": memory}

@@ -1,0 +1,116 @@
+"""Reads backward nodes, allocations and operators out of Kineto's event tree.
+
+Every attribute of an event costs a call into C++, which is most of the time to a table. So this
+reads as few as it can, and builds no Python object per event.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from nbprof.capture._torch import kineto
+from nbprof.recording import HOST, NODE_PREFIX, UNKNOWN, Names
+
+_OTHER_DEVICE = -2
+
+
+def _getters(cls: type, *names: str) -> list[Callable[[Any], Any]]:
+    return [getattr(cls, name).fget for name in names]
+
+
+class HostEvents:
+    """Flat lists of the fields of `NODE`, `MEMORY` and `OP`, with Kineto's times and thread ids.
+
+    With `only_thread`, allocations outside any node or operator are taken to be that thread's, and
+    all are taken to be on the host.
+    """
+
+    def __init__(self, result: Any, names: Names, *, ops: bool, only_thread: int | None) -> None:
+        self.nodes: list[int] = []
+        self.memory: list[int] = []
+        self.ops: list[int] = []
+        #: Heavy operators whose FLOPs are not in the count.
+        self.uncounted: set[str] = set()
+        self._result = result
+        self._read(result.experimental_event_tree(), names, ops, only_thread)
+
+    def _read(self, tree: list[Any], names: Names, with_ops: bool, only_thread: int | None) -> None:
+        allocation, operator = kineto.Allocation, kineto.Operator
+        fields_of, start_of, end_of, thread_of, children_of, name_of = _getters(
+            kineto.TreeEvent,
+            *("extra_fields", "start_time_ns", "end_time_ns", "start_tid", "children", "name"),
+        )
+        size_of, address_of, device_of = _getters(allocation, "alloc_size", "ptr", "device")
+        add_node, add_memory, ops = self.nodes.extend, self.memory.extend, self.ops
+        if with_ops:
+            from nbprof.capture.flops import formula, may_be_heavy
+
+        def walk(events: list[Any], outer_thread: int | None, counted: bool) -> bool:
+            """Return whether anything in `events` was counted or reported as uncounted."""
+            any_counted = False
+            for event in events:
+                fields = fields_of(event)
+                kind = type(fields)
+                if kind is allocation:
+                    thread = outer_thread or only_thread or thread_of(event)
+                    device = HOST if only_thread else _device_number(device_of(fields))
+                    if device != _OTHER_DEVICE:
+                        time = start_of(event)
+                        add_memory((thread, time, size_of(fields), address_of(fields), device))
+                    continue
+                if kind is not operator:
+                    walk(children_of(event), outer_thread, counted)
+                    continue
+                thread = outer_thread or thread_of(event)
+                name = name_of(event) if with_ops else NODE_PREFIX
+                if name.startswith(NODE_PREFIX):
+                    seq = fields.sequence_number
+                    add_node((thread, start_of(event), end_of(event), seq, UNKNOWN))
+                    any_counted |= walk(children_of(event), thread, counted)
+                    continue
+                # An operator with a formula stands for all that it calls.
+                flops = None if counted or not formula(name) else self._flops(name, event, fields)
+                ops.extend((thread, start_of(event), end_of(event), names[name], flops or 0))
+                inner = children_of(event)
+                done = flops is not None
+                done |= bool(inner) and walk(inner, thread, counted or done)
+                if not (done or counted) and may_be_heavy(name):
+                    self.uncounted.add(name)
+                    done = True
+                any_counted |= done
+            return any_counted
+
+        try:
+            walk(tree, None, False)
+        finally:
+            del walk  # It refers to itself, which would leave the lists to the collector.
+
+    def _flops(self, name: str, event: Any, fields: Any) -> int | None:
+        from nbprof.capture.flops import formula, needs_lists
+
+        try:
+            args = [_shape(value) for value in fields.inputs]
+            if needs_lists(name):
+                lists = self._flat_events[event.correlation_id].concrete_inputs()
+                args = [b if a is None else a for a, b in zip(args, lists, strict=True)]
+            count = formula(name)(args)  # type: ignore[misc]
+        except (AssertionError, LookupError, TypeError, ValueError):
+            return None  # A nested tensor has no shape.
+        return count if 0 <= count < 2**63 else None
+
+    @cached_property
+    def _flat_events(self) -> dict[int, Any]:
+        return {e.correlation_id(): e for e in self._result.events() if "convolution" in e.name()}
+
+
+def _shape(value: Any) -> Any:
+    if isinstance(value, list):
+        return [item.sizes for item in value]
+    return getattr(value, "sizes", value) if value is not None else None
+
+
+def _device_number(device: Any) -> int:
+    kind = device.type
+    return HOST if kind == "cpu" else device.index if kind in ("cuda", "hip") else _OTHER_DEVICE

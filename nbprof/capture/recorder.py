@@ -1,0 +1,180 @@
+"""Runs the hooks and Kineto, and folds what they record into a ledger as the cell goes on."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+import numpy as np
+
+from nbprof.analysis.hierarchy import Hierarchy
+from nbprof.analysis.ledger import Ledger
+from nbprof.analysis.origins import Origins
+from nbprof.analysis.ownership import Ownership
+from nbprof.analysis.table import count_steps
+from nbprof.capture import calibration, devices
+from nbprof.capture._torch import hooks, kineto, state
+from nbprof.capture.adapter import Adapter
+from nbprof.capture.calls import CallLog
+from nbprof.capture.clock import CellClock, now
+from nbprof.capture.guard import undisturbed
+from nbprof.capture.models import Models
+from nbprof.errors import ProfileError
+from nbprof.recording import OPEN, Recording
+from nbprof.summary import Progress
+
+#: The time between folds follows the rate of events, to have about this many waiting.
+EVENTS_PER_FOLD = 40_000
+#: Seconds until the first fold, and the least and most between two.
+FIRST_FOLD_S, MIN_FOLD_S, MAX_FOLD_S = 1.0, 0.1, 2.0
+
+
+class Recorder:
+    """The running part of a capture. With `whole`, it never folds and keeps its one recording."""
+
+    def __init__(self, models: Models, *, memory: bool, ops: bool, whole: bool) -> None:
+        self.memory, self.ops, self._whole = memory, ops, whole
+        self.gpu = kineto.can_time_kernels()
+        self.uses_slot = hooks.has_call_slot()
+        self.log = CallLog(models, self._fold_if_safe)
+        self.ledger = Ledger(models.tree)
+        self.costs = calibration.costs() if self.uses_slot else None
+        thread = calibration.warm_up(self.gpu)
+        self.adapter = Adapter(self.log.threads, thread, ops=ops, gpu=self.gpu)
+        self._kineto = kineto.Kineto(memory=memory, ops=ops, gpu=self.gpu)
+        self._undo = ExitStack()
+        self._lock = threading.RLock()
+        self.clock = CellClock()
+        self._folded = 0
+        #: How many calls, nodes, operators and allocations were recorded.
+        self.counts: Counter[str] = Counter()
+        #: Why Kineto's part of the recording is incomplete, as the start of a sentence.
+        self.cut_short: str | None = None
+        self.overflowed = False
+        self.place = devices.place_in_job()
+        self.last: tuple[Recording, Ownership] | None = None
+
+    def start(self) -> None:
+        with ExitStack() as undo:
+            undo.push(self._undo)
+            hooks.install(self._undo, self.log, use_slot=self.uses_slot)
+            kineto.give_way(self._undo, self._step_aside)
+            if self.memory:
+                kineto.mute_allocator(self._undo)
+            devices.synchronize()
+            self._kineto.start()
+            undo.pop_all()
+        self.clock = CellClock()
+        self._schedule(FIRST_FOLD_S)
+
+    def stop(self) -> None:
+        """Leave torch as it was found, and fold what is left."""
+        try:
+            self._fold(final=True)
+        finally:
+            self.log.main.due = OPEN
+            self._undo.close()
+
+    def abandon(self) -> None:
+        """Stop recording in a forked child, such as a DataLoader's worker."""
+        self.log.main.due = OPEN
+        self._undo.close()
+        self._kineto.abandon()
+
+    def _schedule(self, seconds: float) -> None:
+        self.log.main.due = OPEN if self._whole else now() + int(seconds * 1e9)
+
+    def _fold_if_safe(self) -> None:
+        # Kineto must not restart while one of its ranges is open.
+        if state.in_backward() or devices.capturing_graph():
+            return
+        if self.ops and (self.log.main.top[0].opaque or state.inside_operator()):
+            return
+        self._pause(resume=self._kineto.running)
+
+    def _step_aside(self) -> None:
+        if not self._kineto.running:
+            return
+        if threading.current_thread() is not self.log.main.python_thread or state.in_backward():
+            raise ProfileError(
+                "torch.profiler cannot start on another thread, or in a backward pass, while "
+                "nbprof is recording. Use one profiler at a time."
+            )
+        self.cut_short = "torch.profiler started while nbprof was recording"
+        self._pause(resume=False)
+
+    def _pause(self, resume: bool) -> None:
+        with undisturbed(), self._lock:
+            before, counted = self._folded, self.counts.total()
+            end = now()
+            try:
+                end = self._fold(final=False)
+                if resume:
+                    self._kineto.start()
+            except Exception as error:
+                self.log.fault = self.log.fault or error
+                self.cut_short = "Recording failed part of the way"
+            rate = (self.counts.total() - counted + 1) / max(self._folded - before, 1) * 1e9
+            self._schedule(min(max(EVENTS_PER_FOLD / rate, MIN_FOLD_S), MAX_FOLD_S))
+            self.clock.pause(end, now())
+
+    def _fold(self, final: bool) -> int:
+        """Add all that has happened to the ledger, and return the reading at which that ends."""
+        waiting = now()
+        # A GPU that has failed raises here too. That is the user's error, and theirs to see.
+        with suppress(RuntimeError):
+            devices.synchronize()
+        end = now()
+        with self._lock:
+            result = None
+            if self._kineto.running:
+                self.overflowed |= self.gpu and kineto.gave_up()
+                result = self._kineto.stop()
+            log, clock = self.log, self.clock
+            recording = Recording(self._folded, clock.elapsed(end), reducer=log.reducer)
+            self._folded = recording.end
+            recording.collectives = log.collectives(clock)
+            recording.calls = log.calls(clock, end, drain=True, final=final)
+            self.place = self.place or devices.place_in_job()
+            if result is not None:
+                threaded = bool(self.place) or log.graphs_elsewhere or devices.has_accelerator()
+                self.adapter.fill(recording, result, clock.unix_zero(), threaded=threaded)
+                del result
+                theirs = recording.syncs["start"] < clock.elapsed(waiting)
+                recording.syncs = recording.syncs[theirs]
+            for name in ("calls", "nodes", "ops", "memory", "kernels"):
+                self.counts[name] += len(getattr(recording, name))
+            owners = self.ledger.add(recording)
+            self.last = (recording, owners) if self._whole else None
+        return end
+
+    def overhead_ns(self) -> float | None:
+        """An estimate of the profiler's own share of the recorded time."""
+        if self.costs is None:
+            return None
+        counts, costs = self.counts, self.costs
+        ranges = counts["nodes"] + counts["ops"] + counts["kernels"]
+        estimate = counts["calls"] * costs.call + counts["memory"] * costs.allocation
+        return min(estimate + ranges * costs.range + self.log.slow_ns, self.ledger.wall_ns)
+
+    def progress(self, top: int = 3) -> Progress:
+        """The totals so far, with the calls that are not folded yet."""
+        with self._lock:
+            end = now()
+            calls = self.log.calls(self.clock, end, drain=False)
+            shape = Hierarchy(self.ledger.tree)
+            owners = Ownership(Recording(self._folded, self.clock.elapsed(end), calls), Origins())
+            index, length = owners.host_time(shape.kind == "root")
+            rows, phases = owners.owner_of_span(index)
+            time = self.ledger.own("cpu_fwd", shape.size)
+            time = time + np.bincount(rows, length * (1 - phases), shape.size)
+            ended = owners.spans["row"][owners.is_call & (owners.spans["end"] != OPEN)]
+            counts = self.ledger.own("calls", shape.size) + np.bincount(ended, None, shape.size)
+            paths = self.ledger.tree.paths()
+        hottest = [row for row in np.argsort(-time)[: top + 1].tolist() if row and time[row]]
+        return Progress(
+            elapsed_s=(end - self.clock.origin) / 1e9,
+            steps=count_steps(shape, counts),
+            hottest=[(paths[row], time[row] / 1e6) for row in hottest[:top]],
+        )

@@ -1,0 +1,101 @@
+"""Event arrays: what live capture and trace import hand to the analysis.
+
+Times are nanoseconds from the start of the cell. Threads are numbered from `MAIN_THREAD`. Names
+are indexes into `Recording.names`, and rows are indexes into a `RowTree`.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+Bools = NDArray[np.bool_]
+Events = NDArray[np.void]
+
+MAIN_THREAD = 0
+#: A thread, sequence number or time that is not known.
+UNKNOWN = -1
+#: The end of a call that is still running.
+OPEN = 2**62
+#: `MEMORY.device` of host memory. GPUs have their own index.
+HOST = -1
+
+
+def _fields(names: str) -> np.dtype[np.void]:
+    return np.dtype([(name, np.int64) for name in names.split()])
+
+
+#: A module call or a named range. The autograd nodes made in it have the sequence numbers from
+#: `first_seq` up to `end_seq`. With `is_pass` it is a whole `backward()` made from that row.
+CALL = _fields("thread row start end first_seq end_seq is_pass")
+#: A backward node, with the thread and sequence number of the forward that made it.
+NODE = _fields("thread start end seq forward_thread")
+OP = _fields("thread start end name flops")
+#: A kernel, copy or memset. `thread` and `launch` tell where and when it was launched.
+KERNEL = _fields("thread launch start end device stream name")
+#: A positive size is an allocation. `address` is 0 where it was not recorded.
+MEMORY = _fields("thread time size address device")
+#: A stretch in which a thread waited.
+WAIT = _fields("thread start end")
+
+
+def events(dtype: np.dtype[np.void], values: Any = ()) -> Events:
+    """Events from their fields' values, flat or nested, one event after another."""
+    flat = np.ascontiguousarray(values, dtype=np.int64).reshape(-1)
+    return flat.view(dtype)
+
+
+def from_columns(dtype: np.dtype[np.void], **columns: Any) -> Events:
+    """Events from one array or constant for each field."""
+    assert dtype.names is not None
+    return events(dtype, np.stack(np.broadcast_arrays(*(columns[n] for n in dtype.names)), axis=1))
+
+
+def join(*parts: Events) -> Events:
+    """Events of one type, end to end."""
+    flat = np.concatenate([np.ascontiguousarray(part).view(np.int64) for part in parts])
+    return flat.view(parts[0].dtype)
+
+
+class Names(dict[Any, int]):
+    """Numbers its keys in order of first use."""
+
+    def __missing__(self, key: Any) -> int:
+        self[key] = number = len(self)
+        return number
+
+
+@dataclass
+class Recording:
+    """Everything that happened from `start` up to `end`: a whole trace, or part of a cell.
+
+    A call that is running at `end` ends at `OPEN`, and comes again in the next recording.
+    """
+
+    start: int
+    end: int
+    calls: Events = field(default_factory=lambda: events(CALL))
+    nodes: Events = field(default_factory=lambda: events(NODE))
+    ops: Events = field(default_factory=lambda: events(OP))
+    kernels: Events = field(default_factory=lambda: events(KERNEL))
+    memory: Events = field(default_factory=lambda: events(MEMORY))
+    #: Waits for the GPU, and for other ranks.
+    syncs: Events = field(default_factory=lambda: events(WAIT))
+    collectives: Events = field(default_factory=lambda: events(WAIT))
+    names: list[str] = field(default_factory=list)
+    #: The row of the DistributedDataParallel wrapper, which waits for gradients to be reduced
+    #: between the last node of a pass and the pass's end.
+    reducer: int | None = None
+
+
+#: Marks the range around a backward node and its hooks. Recorded only along with operators.
+NODE_PREFIX = "autograd::engine::evaluate_function: "
+#: Runtime calls in which the host waits for the GPU.
+SYNC_CALL = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(WithStream)?$)")
+COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|msccl|all_?reduce|all_?gather|reduce_?scatter", re.I)

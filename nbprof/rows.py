@@ -1,0 +1,130 @@
+"""The tree of rows that time is charged to, as live capture and trace import both build it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from nbprof.schema import ROOT, UNATTRIBUTED
+
+
+class Row:
+    """One future row of the table. Only `index` is fixed: names and parents settle at the end."""
+
+    # Defaults live on the class, so that a row costs little to make.
+    #: Set for a module whose calls are compiled or scripted, so that its inside is not seen.
+    sealed = False
+    #: Range exits that are not calls, such as the end of a DataLoader.
+    uncounted = 0
+    #: The module's own parameters as (identity, elements, bytes, device type).
+    params: tuple[tuple[Any, int, int, str], ...] = ()
+    extra_repr: str | None = None
+    source: tuple[str, int] | None = None
+    #: Shapes and dtypes of the first call, as text.
+    inputs: tuple[str, str] | None = None
+    outputs: tuple[str, str] | None = None
+
+    def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
+        self.index = index
+        self.parent = parent
+        self.name = name
+        self.type = type_name
+        self.kind = kind
+        self.children: list[Any] = []
+
+    def lineage(self) -> Iterator[Any]:
+        """This row, its parent, and so on up to the root."""
+        row = self
+        while row is not None:
+            yield row
+            row = row.parent
+
+    def subtree(self) -> Iterator[Any]:
+        """This row and all below it, in tree order."""
+        pending = [self]
+        while pending:
+            row = pending.pop()
+            yield row
+            pending += row.children[::-1]
+
+
+class RowTree:
+    """Rows by index. Row 0 is the cell, and row 1 takes what no other row can be charged with."""
+
+    ROOT_INDEX = 0
+    UNATTRIBUTED_INDEX = 1
+
+    def __init__(self, row_class: type[Row] = Row) -> None:
+        self._row_class = row_class
+        self._named: dict[tuple[int, str, str], Any] = {}
+        self.root: Any = row_class(0, None, ROOT, "cell", "root")
+        self.rows: list[Any] = [self.root]
+        self.add(self.root, UNATTRIBUTED, "unattributed", "unattributed")
+
+    def add(self, parent: Row, name: str, type_name: str, kind: str) -> Any:
+        """Make a new last child of `parent`."""
+        row = self._row_class(len(self.rows), parent, name, type_name, kind)
+        self.rows.append(row)
+        parent.children.append(row)
+        return row
+
+    def child(self, parent: Row, name: str, type_name: str, kind: str) -> Any:
+        """The child of `parent` with this name and kind, made on first use."""
+        key = parent.index, name, kind
+        if key not in self._named:
+            self._named[key] = self.add(parent, name, type_name, kind)
+        return self._named[key]
+
+    def range_row(self, label: str, around: list[Any]) -> Any:
+        """The row for a `record_function` range, or `None` if it stays part of its surroundings.
+
+        `around` holds the rows that are open, innermost first.
+        """
+        name, type_name, kind = classify_range(label)
+        caller = self.caller(around)
+        if kind == "section":
+            if caller is not self.root:
+                return None
+            parent = next((row for row in around if row.kind == "section"), self.root)
+            return self.child(parent, name, type_name, kind)
+        # An optimizer that calls another, or its own base class, makes one step.
+        if around and around[0].kind == kind:
+            return None
+        return self.child(caller, name, type_name, kind)
+
+    def caller(self, around: list[Any]) -> Any:
+        """The row that a module called now belongs under.
+
+        Sections and optimizers pass modules on, so that a model has one subtree wherever it runs.
+        """
+        return next((row for row in around if row.kind not in ("section", "optimizer")), self.root)
+
+    def paths(self) -> dict[int, str]:
+        """A unique path for every row index, in tree order."""
+        paths: dict[int, str] = {}
+        taken: dict[str, int] = {}
+        for row in self.root.subtree():
+            if row.parent is None or row.parent is self.root:
+                path = row.name
+            else:
+                joint = "/" if row.kind == "section" else "."
+                path = f"{paths[row.parent.index]}{joint}{row.name}"
+            wanted = path
+            while path in taken:
+                taken[wanted] += 1
+                path = f"{wanted}#{taken[wanted]}"
+            taken[path] = 1
+            paths[row.index] = path
+        return paths
+
+
+@lru_cache(maxsize=1024)
+def classify_range(label: str) -> tuple[str, str, str]:
+    """The name, type and kind of the row for a `record_function` label."""
+    if match := re.fullmatch(r"Optimizer\.(step|zero_grad)#((.*)\.\w+)", label):
+        return match[2], match[3], "optimizer" if match[1] == "step" else "section"
+    if label.startswith("enumerate(DataLoader)#"):
+        return "DataLoader", "DataLoader", "data"
+    return re.sub(r"^(ProfilerStep)#\d+$", r"\1", label) or "(unnamed)", "section", "section"
