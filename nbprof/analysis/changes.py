@@ -81,7 +81,7 @@ def _runs(side: Side, device: str, load: float) -> Runs:
 
 def _load(side: Side) -> float:
     summary = side.profile.summary
-    if not (getattr(summary, "cpu_wait_ms", None) and summary.wall_ms):
+    if not (summary.cpu_wait_ms and summary.wall_ms):
         return 0.0
     return float(np.mean(summary.cpu_wait_ms)) / summary.wall_ms
 

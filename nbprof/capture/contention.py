@@ -1,0 +1,30 @@
+"""How long this process was kept from running by others on the machine."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+
+class CpuWait:
+    """The time that threads spend ready to run without a core, from Linux's scheduler."""
+
+    def __init__(self) -> None:
+        self._start = _waits_ns()
+
+    def elapsed_ms(self) -> float | None:
+        """The sum over threads since this was made, or None where the system does not tell."""
+        waits = _waits_ns()
+        if not waits:
+            return None
+        return sum(max(ns - self._start.get(thread, 0), 0) for thread, ns in waits.items()) / 1e6
+
+
+def _waits_ns() -> dict[str, int]:
+    waits = {}
+    # A thread can end between being listed and being read.
+    with suppress(OSError):
+        for thread in Path("/proc/self/task").iterdir():
+            with suppress(OSError, ValueError, IndexError):
+                waits[thread.name] = int((thread / "schedstat").read_bytes().split()[1])
+    return waits

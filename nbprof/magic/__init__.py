@@ -1,0 +1,103 @@
+"""The `%%modprof` cell magic."""
+
+from __future__ import annotations
+
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
+
+from nbprof.magic.body import Body, awaits
+from nbprof.magic.options import make_parser, parse, usage_error
+
+if TYPE_CHECKING:
+    from nbprof.magic.job import Job
+
+
+@magics_class
+class ModprofMagics(Magics):
+    shell: InteractiveShell
+
+    @no_var_expand
+    @cell_magic
+    def modprof(self, line: str, cell: str) -> Any:
+        """Profile the cell's PyTorch models, module by module.
+
+        The cell runs once, as a plain cell does. Time and memory are shown as a tree, and the
+        Profile is stored in `_modprof`, with the table in `_modprof.df`. After an error or an
+        interrupt, it holds what was measured until then.
+        """
+        __tracebackhide__ = True
+        job, body = self._prepare(line, cell)
+        if body.awaits:
+            raise usage_error("top-level await needs %%modprof on the first line of the cell.")
+        with job as runs:
+            for capture in runs:
+                value = None  # The last run's value would stay in memory during this one.
+                with capture:
+                    value = body.run()
+        return value
+
+    async def modprof_async(self, line: str, cell: str) -> Any:
+        """`modprof` for a cell with a top-level `await`."""
+        __tracebackhide__ = True
+        job, body = self._prepare(line, cell)
+        with job as runs:
+            for capture in runs:
+                value = None
+                with capture:
+                    value = await body.run_async()
+        return value
+
+    def _prepare(self, line: str, cell: str) -> tuple[Job, Body]:
+        __tracebackhide__ = True
+        options = parse(line, self.shell.user_ns)
+        from nbprof.magic.job import Job
+
+        return Job(options, self.shell.user_ns), Body(self.shell, cell)
+
+
+ModprofMagics.modprof.__doc__ = f"{ModprofMagics.modprof.__doc__}\n" + textwrap.indent(
+    make_parser().format_help(), " " * 8
+)
+
+
+class _Router:
+    """An input transformer for the two kinds of cell that a magic cannot run as a plain one."""
+
+    #: Keeps IPython from calling this on every key press, to see if the input is complete.
+    has_side_effects = True
+
+    def __init__(self, shell: InteractiveShell) -> None:
+        self._shell = shell
+
+    def __call__(self, lines: list[str]) -> list[str]:
+        name, _, line = lines[0].rstrip().partition(" ") if lines else ("", "", "")
+        if name != "%%modprof":
+            return lines
+        cell = "".join(lines[1:])
+        try:
+            if not awaits(self._shell, cell):
+                return lines
+        except SyntaxError:
+            # Nothing can run, and IPython reports the fault best from the bare body.
+            return [f"# {lines[0]}", *lines[1:]] if cell[:1] not in " \t%" else lines
+        # Magics are synchronous, so the cell itself has to await ours.
+        magics = f"get_ipython().magics_manager.registry[{ModprofMagics.__name__!r}]"
+        return [f"await {magics}.modprof_async({line!r}, {cell!r})\n"]
+
+
+def register(shell: InteractiveShell) -> None:
+    unregister(shell)
+    shell.register_magics(ModprofMagics)
+    shell.input_transformers_cleanup.append(_Router(shell))
+
+
+def unregister(shell: InteractiveShell) -> None:
+    # Routers are told by module, since reloading the extension may have made a new class.
+    transformers = shell.input_transformers_cleanup
+    transformers[:] = [step for step in transformers if type(step).__module__ != __name__]
+    if manager := shell.magics_manager:
+        manager.magics["cell"].pop("modprof", None)
+        manager.registry.pop(ModprofMagics.__name__, None)

@@ -1,0 +1,94 @@
+"""Running the body of a cell magic as IPython runs a plain cell."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import warnings
+from types import CodeType
+from typing import Any
+
+from IPython.core.interactiveshell import InteractiveShell
+
+
+class Body:
+    """A cell's body, compiled once so that compiling stays out of the profile."""
+
+    def __init__(self, shell: InteractiveShell, cell: str) -> None:
+        self._shell = shell
+        source = _source(shell, cell)
+        raw = f"%%modprof\n{cell}"
+        filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=raw)
+        nodes = shell.transform_ast(shell.compile.ast_parse(source, filename)).body
+        shown = _split_off_shown(nodes, shell.ast_node_interactivity)
+        self._silent = shell.displayhook.semicolon_at_end_of_expression(source)
+
+        def build(tree: Any, mode: str) -> CodeType:
+            with shell.compile.extra_flags(_flags(shell)):
+                code: CodeType = shell.compile(ast.fix_missing_locations(tree), filename, mode)
+            return code
+
+        if shell.ast_node_interactivity == "all" and nodes:
+            self._codes = [build(ast.Interactive(nodes), "single")]
+        else:
+            self._codes = [build(ast.Module(nodes, []), "exec")]
+        if shown:
+            self._codes.append(build(ast.Expression(shown), "eval"))
+
+    @property
+    def awaits(self) -> bool:
+        return any(map(_is_async, self._codes))
+
+    def run(self) -> Any:
+        """Run in the user's namespace, and return the value that the cell shows."""
+        __tracebackhide__ = True
+        for code in self._codes:
+            value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+        return None if self._silent else value
+
+    async def run_async(self) -> Any:
+        __tracebackhide__ = True
+        for code in self._codes:
+            value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+            if _is_async(code):
+                value = await value
+        return None if self._silent else value
+
+
+def awaits(shell: InteractiveShell, cell: str) -> bool:
+    """Whether the body has a top-level `await`. Raises SyntaxError if it does not compile."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        code = compile(_source(shell, cell), "<cell>", "exec", _flags(shell), dont_inherit=True)
+    return _is_async(code)
+
+
+def _flags(shell: InteractiveShell) -> int:
+    return ast.PyCF_ALLOW_TOP_LEVEL_AWAIT if shell.autoawait else 0
+
+
+def _is_async(code: CodeType) -> bool:
+    return bool(code.co_flags & inspect.CO_COROUTINE)
+
+
+def _source(shell: InteractiveShell, cell: str) -> str:
+    """Plain Python, with each line at the number that it has in the cell."""
+    lines = cell.splitlines(keepends=True)
+    blank = next((number for number, line in enumerate(lines) if line.strip()), 0)
+    python: str = shell.transform_cell("".join(lines[blank:]))
+    return "# %%modprof\n" + "\n" * blank + python
+
+
+def _split_off_shown(nodes: list[ast.stmt], interactivity: str) -> ast.expr | None:
+    last = nodes[-1] if nodes else None
+    if isinstance(last, ast.Expr):
+        nodes.pop()
+        return last.value
+    if interactivity != "last_expr_or_assign":
+        return None
+    target = getattr(last, "target", None)
+    if isinstance(last, ast.Assign) and len(last.targets) == 1:
+        target = last.targets[0]
+    if isinstance(target, ast.Name) and getattr(last, "value", None):
+        return ast.copy_location(ast.Name(target.id, ast.Load()), target)
+    return None

@@ -1,0 +1,80 @@
+"""One use of `%%modprof`: its runs, and what becomes of their profile."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from types import TracebackType
+from typing import Any
+
+from nbprof.capture.measure import Series
+from nbprof.capture.session import Capture
+from nbprof.comparison import compare
+from nbprof.errors import ProfileError
+from nbprof.magic.live import LiveLine
+from nbprof.magic.options import Options, usage_error
+from nbprof.result import Profile
+from nbprof.status_line import StatusLine, in_kernel
+
+
+class Job:
+    """Yields the runs to make. On exit, also after an error, stores and shows the profile."""
+
+    def __init__(self, options: Options, namespace: dict[str, Any]) -> None:
+        self._options, self._namespace = options, namespace
+
+    def __enter__(self) -> Series:
+        options = self._options
+        new_capture = partial(
+            Capture,
+            options.models,
+            memory=options.memory,
+            ops=options.ops,
+            namespace=self._namespace,
+        )
+        line = None if options.quiet else StatusLine()
+        self._series = Series(new_capture, options.warmup, options.repeat, line)
+        watched = in_kernel() or sys.stderr.isatty()
+        self._live = LiveLine(self._series, line) if line and watched else None
+        return self._series
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._live:
+            self._live.stop()
+        with _reporting("build the profile"):
+            if profile := self._series.finish():
+                self._deliver(profile)
+                return
+        if isinstance(error, ProfileError):
+            # Recording never began, and neither did the cell.
+            raise usage_error(error) from None
+
+    def _deliver(self, profile: Profile) -> None:
+        options = self._options
+        self._namespace[options.output] = profile
+        if options.csv:
+            with _reporting("write the CSV"):
+                profile.to_csv(options.csv)
+        if not options.quiet:
+            with _reporting(f"show the profile, which is in {options.output}"):
+                from nbprof.ui.display import show
+
+                result = compare(options.baseline, profile) if options.baseline else profile
+                show(result, view=options.view, depth=options.depth, static=options.static)
+
+
+@contextmanager
+def _reporting(task: str) -> Iterator[None]:
+    """Report a fault of ours in one line, so that it neither fails the cell nor hides its error."""
+    try:
+        yield
+    except Exception as error:
+        cause = error if isinstance(error, ProfileError) else f"{type(error).__name__}: {error}"
+        print(f"%%modprof could not {task}. {cause}", file=sys.stderr)
