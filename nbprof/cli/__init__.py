@@ -1,0 +1,30 @@
+"""The command line: profile a script, show a file, or compare two."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from nbprof.cli import parsers
+from nbprof.errors import ProfileError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["show"]:
+        command, options = "show", parsers.show_parser().parse_args(words[1:])
+    elif words[:1] == ["compare"]:
+        command, options = "compare", parsers.compare_parser().parse_args(words[1:])
+    else:
+        command, options = "run", parsers.parse_run(words)
+
+    # Importing pandas takes a moment, which --help and a usage error need not wait for.
+    from nbprof.cli import commands
+
+    try:
+        return {"run": commands.run, "show": commands.show, "compare": commands.compare}[command](
+            options
+        )
+    except ProfileError as error:
+        return commands.report(error)

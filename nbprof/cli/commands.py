@@ -1,0 +1,119 @@
+"""What each command does with its parsed arguments."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import ArgumentTypeError, Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import TextIO
+
+from nbprof import comparison
+from nbprof.analysis.regressions import regressions
+from nbprof.arguments import output_file
+from nbprof.cli.parsers import FAULT
+from nbprof.errors import ProfileError
+from nbprof.formats.load import load
+from nbprof.integrations.script import launcher_rank, run_script
+from nbprof.ui.text import render, render_comparison
+
+
+def run(options: Namespace) -> int:
+    job = launcher_rank()
+    rank = job[0] if job else None
+    output = _run_output(options.output, rank) if options.output else None
+    stdout = sys.stdout
+    profile, code = run_script(
+        options.script, options.arguments, memory=options.memory, ops=options.ops
+    )
+    if profile is None:
+        return code
+    fault = _write(
+        (profile.save, output),
+        (profile.to_csv, _of_rank(options.csv, rank)),
+        (profile.to_html, _of_rank(options.html, rank)),
+    )
+    if not options.quiet and not rank:
+        _print(render(profile, view=options.view, depth=options.depth), stdout)
+    return code or fault
+
+
+def show(options: Namespace) -> int:
+    profile = load(options.file)
+    outputs = (
+        (profile.save, options.output),
+        (profile.to_csv, options.csv),
+        (profile.to_html, options.html),
+        (profile.to_chrome_trace, options.trace),
+    )
+    _keep_inputs([options.file], [path for _, path in outputs])
+    if not any(path for _, path in outputs):
+        _print(render(profile, view=options.view, depth=options.depth), sys.stdout)
+    return _write(*outputs)
+
+
+def compare(options: Namespace) -> int:
+    _keep_inputs([options.before, options.after], [options.csv, options.html])
+    result = comparison.compare(options.before, options.after)
+    fault = _write((result.to_csv, options.csv), (result.to_html, options.html))
+    _print(render_comparison(result, view=options.view, depth=options.depth), sys.stdout)
+    if options.fail_over is None:
+        return fault
+    if failure := result.after.summary.failure:
+        raise ProfileError(f"{options.after} ended in {failure.type}, so it cannot pass.")
+    found = regressions(result.df, options.fail_over)
+    for sentence in found:
+        print(f"nbprof: regression: {sentence}", file=sys.stderr)
+    return 1 if found else fault
+
+
+def report(error: ProfileError) -> int:
+    print(f"nbprof: {error}", file=sys.stderr)
+    return FAULT
+
+
+def _run_output(word: str, rank: int | None) -> Path:
+    try:
+        if rank is None:
+            return output_file(word)
+        folder = Path(word).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        return output_file(str(folder / f"rank{rank}.nbprof"))
+    except ArgumentTypeError as error:
+        raise ProfileError(f"Cannot write {word}: {error}.") from error
+    except OSError as error:
+        raise ProfileError(f"Cannot make the folder {word}: {error.strerror}.") from error
+
+
+def _of_rank(path: Path | None, rank: int | None) -> Path | None:
+    return path if path is None or rank is None else path.with_stem(f"{path.stem}.rank{rank}")
+
+
+def _keep_inputs(inputs: list[str], outputs: list[Path | None]) -> None:
+    for given in inputs:
+        if any(path and os.path.realpath(path) == os.path.realpath(given) for path in outputs):
+            raise ProfileError(f"An output would overwrite the input {given}.")
+
+
+def _write(*outputs: tuple[Callable[[Path], object], Path | None]) -> int:
+    """Write each output that was asked for. One that fails does not stop the others."""
+    code = 0
+    for write, path in outputs:
+        try:
+            if path:
+                write(path)
+        except ProfileError as error:
+            code = report(error)
+    return code
+
+
+def _print(text: str, stream: TextIO) -> None:
+    if stream.closed:
+        return
+    encoding = stream.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would fail on the pipe again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,90 @@
+"""The arguments of each command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+from typing import NoReturn
+
+from nbprof._version import __version__
+from nbprof.arguments import add_capture_options, add_view_options, output_file
+
+#: The exit code for a fault in the arguments or the files. A regression exits with 1.
+FAULT = 2
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, usage: str | None = None) -> None:
+        super().__init__(prog, usage, description, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(FAULT, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def _add_outputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--csv", metavar="FILE", type=output_file, help="write the table")
+    parser.add_argument("--html", metavar="FILE", type=output_file, help="write the explorer")
+    add_view_options(parser)
+
+
+def _percentage(word: str) -> float:
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)%", word):
+        raise argparse.ArgumentTypeError(f"{word!r} is not a percentage such as 10%")
+    return float(word[:-1]) / 100
+
+
+def parse_run(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(
+        "nbprof",
+        "Run a script and print its PyTorch models' time and memory, module by module.",
+        usage="nbprof [options] script.py [ARGS ...]\n"
+        "       nbprof show FILE [options]\n"
+        "       nbprof compare BEFORE AFTER [options]",
+    )
+    parser.add_argument("--version", action="version", version=f"nbprof {__version__}")
+    parser.add_argument(
+        "-o",
+        dest="output",
+        metavar="FILE",
+        help="save the profile; under torchrun, the folder that gets one file per rank",
+    )
+    _add_outputs(parser)
+    add_capture_options(parser)
+    parser.add_argument("--quiet", action="store_true", help="do not print the tree")
+    # One remainder for both, as argparse would drop a `--` that follows a separate script.
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args(words)
+    command = options.command[options.command[:1] == ["--"] :]
+    if not command:
+        parser.error("name a script to run, or use show or compare")
+    options.script, *options.arguments = command
+    for target in (options.output, options.csv, options.html):
+        if target and os.path.realpath(target) == os.path.realpath(options.script):
+            parser.error(f"an output would overwrite the script {options.script}")
+    return options
+
+
+def show_parser() -> argparse.ArgumentParser:
+    parser = _Parser("nbprof show", "Print a profile, or convert it to another format.")
+    parser.add_argument("file", help="a .nbprof file, nbprof's CSV, a trace, or a folder of ranks")
+    parser.add_argument("-o", dest="output", metavar="FILE", type=output_file, help="write .nbprof")
+    parser.add_argument(
+        "--trace", metavar="FILE", type=output_file, help="write the timeline for Perfetto"
+    )
+    _add_outputs(parser)
+    return parser
+
+
+def compare_parser() -> argparse.ArgumentParser:
+    parser = _Parser("nbprof compare", "Print what changed between two profiles.")
+    parser.add_argument("before", help="the baseline, in any form that `nbprof show` opens")
+    parser.add_argument("after", help="the profile to judge")
+    parser.add_argument(
+        "--fail-over",
+        metavar="PERCENT",
+        type=_percentage,
+        help="exit with 1 if the total or a model is slower by more than this, such as 10%%",
+    )
+    _add_outputs(parser)
+    return parser

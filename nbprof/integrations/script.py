@@ -1,0 +1,83 @@
+"""Running an unchanged script as `__main__`, inside a capture."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import sys
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType, TracebackType
+
+from nbprof.errors import ProfileError
+from nbprof.result import Profile
+
+_INTERRUPTED = 130
+
+
+def launcher_rank() -> tuple[int, int] | None:
+    """This process's rank and the job's size, if torchrun or its like started it."""
+    rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else None
+
+
+def run_script(
+    script: str, arguments: list[str], *, memory: bool, ops: bool
+) -> tuple[Profile | None, int]:
+    """Run it as Python would, and return its profile and exit code.
+
+    The script takes over `sys.argv`, `sys.path[0]` and `__main__` for the rest of the process.
+    There is no profile if it does not compile.
+    """
+    filename = os.path.abspath(script)
+    try:
+        code = compile(Path(filename).read_bytes(), filename, "exec", dont_inherit=True)
+    except OSError as error:
+        raise ProfileError(f"Cannot run {script}: {error.strerror or error}.") from error
+    except (SyntaxError, ValueError) as error:
+        return None, _exit_code(error, None)
+
+    from nbprof.capture.session import Capture
+
+    main = ModuleType("__main__")
+    vars(main).update(
+        __file__=filename,
+        __cached__=None,
+        __builtins__=builtins,
+        __loader__=SourceFileLoader("__main__", filename),
+    )
+    sys.modules["__main__"] = main
+    sys.argv = [script, *arguments]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = os.path.dirname(os.path.realpath(filename))
+
+    # A script often leaves its process group before it ends, so the environment is asked instead.
+    process, rank = os.getpid(), launcher_rank()
+    capture = Capture(memory=memory, ops=ops, namespace=vars(main))
+    ending: BaseException | None = None
+    capture.start()
+    try:
+        exec(code, vars(main))
+    except BaseException as error:
+        if os.getpid() != process:
+            raise
+        ending = error
+    if os.getpid() != process:
+        sys.exit()  # A forked child must not write over its parent's profile.
+    clean = isinstance(ending, SystemExit) and ending.code in (None, 0)
+    capture.stop(None if clean else ending)
+    if rank:
+        capture.profile.summary.rank, capture.profile.summary.world_size = rank
+    frames = ending.__traceback__.tb_next if ending and ending.__traceback__ else None
+    return capture.profile, 0 if ending is None else _exit_code(ending, frames)
+
+
+def _exit_code(ending: BaseException, frames: TracebackType | None) -> int:
+    """Report how the script ended, as Python would and without our own frames."""
+    if not isinstance(ending, SystemExit):
+        sys.excepthook(type(ending), ending.with_traceback(frames), frames)
+        return _INTERRUPTED if isinstance(ending, KeyboardInterrupt) else 1
+    if ending.code is None or isinstance(ending.code, int):
+        return ending.code or 0
+    print(ending.code, file=sys.stderr)
+    return 1
