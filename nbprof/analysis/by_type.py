@@ -10,6 +10,8 @@ import pandas as pd
 from nbprof import schema
 
 _NOT_MODULES = tuple(kind for kind in schema.KINDS if kind not in schema.MODULE_KINDS)
+# A text column with no values has a numeric dtype, so that is no guide.
+_NOT_FIGURES = {"depth", *schema.SPREAD_COLUMNS} | {k for k, t in schema.TABLE.items() if t is str}
 
 
 def by_type(df: pd.DataFrame) -> pd.DataFrame:
@@ -25,7 +27,7 @@ def by_type(df: pd.DataFrame) -> pd.DataFrame:
 
     totals = {"modules": classes.groupby(classes, sort=False).size()}
     for column in df.select_dtypes("number").columns:
-        if column == "depth" or "_std" in column:
+        if column in _NOT_FIGURES:
             continue
         counts_all = column.startswith("calls") or "_self_" in column
         groups = (df[column] if counts_all else df[column].where(outermost)).groupby(

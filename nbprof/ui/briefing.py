@@ -132,7 +132,7 @@ def _compared_header(sheet: Sheet) -> list[Fact]:
         for status in ("slower", "faster", "added", "removed")
         if statuses[status]
     ]
-    runs = f"{before.summary.runs:,} against {_counted(after.summary.runs, 'run')}"
+    runs = f"{_counted(before.summary.runs, 'run')} before, {after.summary.runs:,} after"
     return [*facts, Fact(runs, "Repeats tell a change from noise.")]
 
 

@@ -41,8 +41,8 @@ class Lens:
     parts: tuple[str, ...] = ()
 
 
-CLASS = Column("type", "Class", "text", "The module's class, or the kind of row.", spare=1)
-_CALLS = Column("calls", "Calls", "calls", "Forward calls. Recomputation is not one.", spare=2)
+CLASS = Column("type", "Class", "text", "The module's class, or the kind of row.", spare=2)
+_CALLS = Column("calls", "Calls", "calls", "Forward calls. Recomputation is not one.", spare=3)
 _STATUS = Column(
     "status",
     "Status",
@@ -59,22 +59,22 @@ _FORWARD_HELP = "Time outside the backward pass."
 
 # Part of the column's name: label, explanation, and how readily it gives up its space.
 _MEMORY = {
-    "alloc": ("Allocated", "Tensor memory taken over all calls, with children.", 0),
-    "freed": ("Freed", "Tensor memory given back over all calls, with children.", 2),
-    "peak": ("Peak", "The highest rise within one call, above that call's starting level.", 0),
+    "alloc": ("Allocated", "Tensor memory taken over all calls, with children.", 1),
+    "freed": ("Freed", "Tensor memory given back over all calls, with children.", 3),
+    "peak": ("Peak", "The highest rise within one call, above that call's starting level.", 1),
     "at_peak": ("At peak", "What the row allocated that was live at the cell's peak.", 0),
     "held": ("Held", "What its forward allocated that was still live when backward began.", 0),
 }
 _PARAMS = Column(
-    "param_bytes", "Params", "bytes", "Size of the parameters, with children.", spare=3
+    "param_bytes", "Params", "bytes", "Size of the parameters, with children.", spare=4
 )
 
 
 def time_lenses(device: str) -> list[Lens]:
     forward, backward = f"{device}_fwd_ms", f"{device}_bwd_ms"
     split = (
-        Column(forward, "Forward", "ms", _FORWARD_HELP, spare=3),
-        Column(backward, "Backward", "ms", _BACKWARD_HELP, spare=3),
+        Column(forward, "Forward", "ms", _FORWARD_HELP, spare=4),
+        Column(backward, "Backward", "ms", _BACKWARD_HELP, spare=4),
     )
     lenses = []
     for label, part in (("Both", ""), ("Forward", "_fwd"), ("Backward", "_bwd")):
@@ -128,11 +128,11 @@ def compared(lens: Lens) -> Lens:
     """The same lens on a comparison, whose columns end in one of `SIDES`."""
     measure, unit, title = lens.measure, lens.unit, lens.title
     columns = (
-        replace(CLASS, spare=2),
-        Column(f"{measure}_before", "Before", unit, f"{title} before the change, with children."),
-        Column(f"{measure}_after", "After", unit, f"{title} after the change, with children."),
+        replace(CLASS, spare=3),
+        Column(f"{measure}_before", "Before", unit, f"{title} before, with children.", spare=1),
+        Column(f"{measure}_after", "After", unit, f"{title} after, with children."),
         Column(f"{measure}_delta", "Change", unit, "After minus before.", signed=True),
-        Column(f"{measure}_percent", "%", "percent", "The change as a share of before.", True, 1),
-        Column(f"{lens.own}_delta", "Self", unit, "The change without children.", True, 3),
+        Column(f"{measure}_percent", "%", "percent", "The change as a share of before.", True, 2),
+        Column(f"{lens.own}_delta", "Self", unit, "The change without children.", True, 4),
     )
     return replace(lens, columns=(*columns, _STATUS) if unit == "ms" else columns, parts=())

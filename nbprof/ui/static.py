@@ -70,7 +70,7 @@ def _tree(sheet: Sheet, lens: Lens, depth: int | None) -> str:
     weights[outline.visible(opened)] += weights[0] + 1
     rows = outline.largest(weights, MAX_ROWS)
 
-    columns = [column for column in lens.columns if column.spare < 3]
+    columns = [column for column in lens.columns if column.spare < 4]
     widths = " ".join("110px" if column.key == "type" else "70px" for column in columns)
     grid = f"display:grid;grid-template-columns:1fr {widths} 90px 44px;text-align:right"
     cells = [[_cell(column, text) for text in sheet.cells(column, rows)] for column in columns]

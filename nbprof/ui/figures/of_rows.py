@@ -56,13 +56,16 @@ def icicle(sheet: Sheet, lens: Lens, focus: int, limit: int = ICICLE_ROWS) -> Sp
         "textinfo": "label+text",
         "textfont": {"color": colours.INK},
         "marker": marker,
+        "leaf": {"opacity": 1},
+        "pathbar": {"thickness": 18, "textfont": {"color": colours.INK, "size": 11}},
         "branchvalues": "total",
         "level": paths[focus],
         "maxdepth": ICICLE_LEVELS,
         "sort": False,
         "tiling": {"orientation": "v"},
     }
-    return figure(title, [trace], uniformtext={"minsize": 10, "mode": "hide"})
+    margin = {"l": 8, "r": 8, "t": 54 if focus else 34, "b": 8}
+    return figure(title, [trace], margin=margin, uniformtext={"minsize": 10, "mode": "hide"})
 
 
 def top(sheet: Sheet, lens: Lens, focus: int, limit: int = TOP_ROWS) -> Spec:

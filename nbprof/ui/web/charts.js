@@ -105,7 +105,7 @@ export class Charts {
     const kind = this.#kind;
     if (!kind || !store.lens || !this.#width) return;
     const style = getComputedStyle(this.element);
-    const figure = await this.#figure(kind, style.backgroundColor);
+    const figure = await this.#figure(kind, style);
     if (kind !== this.#kind) return;
     if (typeof figure === "string") return this.#say(figure);
     this.#say(null);
@@ -128,9 +128,9 @@ export class Charts {
     this.#plot.on("plotly_click", (event) => this.#kind !== "icicle" && select(event));
   }
 
-  async #figure(kind, background) {
+  async #figure(kind, style) {
     const store = this.#store;
-    if (kind === "icicle") return icicleFigure(store, background);
+    if (kind === "icicle") return icicleFigure(store, style);
     if (kind === "top") return topFigure(store);
     const device = kind === "timeline" && store.view === "memory" ? "cpu" : store.lens.device;
     return store.resources.json(`${kind}:${device}`);

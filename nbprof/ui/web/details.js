@@ -10,7 +10,8 @@ const SPREAD_BARS = 120;
 
 const asTime = (value) => formatValue(value, "ms");
 const asSize = (value) => formatValue(value, "bytes");
-const joined = (...parts) => parts.filter(Boolean).join("  ·  ");
+const joined = (...parts) =>
+  parts.some(Boolean) && parts.filter(Boolean).map((part) => h("span", { class: "part" }, part));
 
 /** The entries for `path` in a frame from Python, as an object. */
 function recordOf(frame, path) {

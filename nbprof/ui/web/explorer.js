@@ -14,14 +14,20 @@ import { h } from "./dom.js";
 import { Grid } from "./grid.js";
 import { toolbar } from "./toolbar.js";
 
+// JupyterLab would take arrows and letters for its own commands. It still gets those that save the
+// notebook or run a cell.
+function keepPlainKeys(event) {
+  const runsCell = event.shiftKey && event.key === "Enter";
+  if (!event.ctrlKey && !event.metaKey && !event.altKey && !runsCell) event.stopPropagation();
+}
+
 /** Draw `store` as the only child of `parent`, with the chart `kind` open. Returns the clean-up. */
 export function mount(parent, store, kind = null) {
   const grid = new Grid(store);
   const charts = new Charts(store, kind);
   const element = h(
     "div",
-    // Without this, JupyterLab would take arrow keys and letters for its own commands.
-    { class: "live", "data-lm-suppress-shortcuts": "true" },
+    { class: "live", onkeydown: keepPlainKeys },
     headerLine(store),
     failureBanner(store),
     findingList(store),

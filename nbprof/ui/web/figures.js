@@ -62,9 +62,9 @@ function icicleMarker({ lens, data }, nodes) {
 }
 
 /** A figure, or a sentence that says why there is none. */
-export function icicleFigure(store, background) {
+export function icicleFigure(store, { color: foreground, backgroundColor: background }) {
   const { lens, data } = store;
-  const { icicleRows, icicleLevels, ink, named } = data.chartStyle;
+  const { icicleRows, icicleLevels, ink } = data.chartStyle;
   const [focus, sizes] = [focusOf(store), areas(store)];
   const within = focus.subtree().filter((node) => sizes.get(node) > 0);
   if (!within.length) return `${focus.path} has no ${lens.title}.`;
@@ -76,8 +76,9 @@ export function icicleFigure(store, background) {
 
   const selected = new Set(store.selection ? store.table.instances(store.selection) : []);
   const line = {
-    color: nodes.map((node) => (selected.has(node) ? named.worse : background)),
-    width: nodes.map((node) => (selected.has(node) ? 2.5 : 1)),
+    color: nodes.map((node) => (selected.has(node) ? foreground : background)),
+    // A list of widths would break plotly's path bar.
+    width: 1,
   };
   const trace = {
     type: "icicle",
@@ -93,7 +94,7 @@ export function icicleFigure(store, background) {
     textfont: { color: ink },
     marker: { ...icicleMarker(store, nodes), line },
     leaf: { opacity: 1 },
-    pathbar: { textfont: { color: ink } },
+    pathbar: { thickness: 18, textfont: { color: ink, size: 11 } },
     branchvalues: "total",
     level: focus.path,
     maxdepth: icicleLevels,

@@ -9,9 +9,20 @@ const VISIBLE_LINES = 22;
 // A table of ordinary size is all in the DOM, where the browser's own search can find it.
 const ALWAYS_DRAWN = 120;
 const OVERSCAN = 12;
-const WIDTHS = { name: 190, bar: 130, type: 130, status: 68, spread: 120, calls: 56, other: 72 };
+const WIDTHS = {
+  name: 160,
+  bar: 104,
+  type: 96,
+  status: 68,
+  spread: 122,
+  calls: 54,
+  percent: 62,
+  signed: 80,
+  other: 72,
+};
 
-const widthOf = ({ key, unit }) => WIDTHS[key] ?? WIDTHS[unit] ?? WIDTHS.other;
+const widthOf = ({ key, unit, signed }) =>
+  WIDTHS[key] ?? WIDTHS[unit] ?? WIDTHS[signed ? "signed" : "other"];
 const uniqueId = () => `nbprof-${Math.random().toString(36).slice(2)}`;
 
 export class Grid {
@@ -94,9 +105,9 @@ export class Grid {
     this.#columns = this.#fittingColumns();
     const widths = this.#columns.map((column) => {
       const width = widthOf(column);
-      return column.key === "type" ? `minmax(${width}px,2fr)` : `${width}px`;
+      return column.key === "type" ? `minmax(${width}px,3fr)` : `${width}px`;
     });
-    const template = `minmax(${WIDTHS.name}px,4fr) ${widths.join(" ")} minmax(${WIDTHS.bar}px,2.5fr)`;
+    const template = `minmax(${WIDTHS.name}px,5fr) ${widths.join(" ")} minmax(${WIDTHS.bar}px,3fr)`;
     this.element.style.setProperty("--nbprof-columns", template);
     this.element.setAttribute("aria-rowcount", store.lines.length + 1);
     this.#body.style.height = `${Math.max(1, store.lines.length) * ROW_HEIGHT}px`;
@@ -113,8 +124,11 @@ export class Grid {
     let columns = store.columns;
     if (store.lines.some(({ node }) => node.members)) columns = [...columns, SPREAD_COLUMN];
     const needed = () => columns.reduce((sum, c) => sum + widthOf(c), WIDTHS.name + WIDTHS.bar);
-    for (let spare = 3; spare > 0 && this.#width && needed() > this.#width; spare--) {
-      columns = columns.filter((c) => c.spare !== spare || c.key === store.sort?.key);
+    // The least useful columns go well before the names would be squeezed.
+    const room = (spare) => this.#width - (spare === 4 ? 160 : 0);
+    const inUse = [store.sort?.key, store.lens.measure];
+    for (let spare = 4; spare > 0 && this.#width && needed() > room(spare); spare--) {
+      columns = columns.filter((c) => c.spare !== spare || inUse.includes(c.key));
     }
     return columns;
   }
@@ -257,7 +271,6 @@ export class Grid {
     const to = entering ? 0 : pressKey(store, event.key, Math.max(from, 0), VISIBLE_LINES - 1);
     if (to === null) return;
     event.preventDefault();
-    event.stopPropagation();
     store.select(store.lines[to].node);
     this.#reveal(0);
   }

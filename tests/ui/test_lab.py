@@ -1,0 +1,173 @@
+"""The widget in real JupyterLab, and what a saved notebook shows without it."""
+
+import json
+import time
+
+import nbformat
+import pytest
+from nbconvert import HTMLExporter
+
+from tests.ui import lab, samples
+from tests.ui.screen import cells, chart, choose, download, paths, press, row, selected, sort_by
+
+pytestmark = pytest.mark.browser
+expect = pytest.importorskip("playwright.sync_api").expect
+
+SET_UP = "from tests.ui import samples\nfrom nbprof.ui.display import show\np = samples.decoder()"
+WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
+COUNT_WIDGETS = "len(__import__('ipywidgets').Widget.get_manager_state()['state'])"
+
+
+@pytest.fixture(scope="module")
+def server(browser, tmp_path_factory):
+    with lab.jupyter_lab(tmp_path_factory.mktemp("lab")) as running:
+        yield running
+
+
+@pytest.fixture
+def session(browser, server):
+    page, problems = lab.new_page(browser, server.origin)
+    yield page, problems
+    page.context.close()
+    server.stop_kernels()
+
+
+def start(server, page, name, *sources):
+    server.create(name, sources)
+    return server.open(page, name)
+
+
+def eventually(notebook, expression, expected):
+    """The browser and the kernel tell each other of a change a moment after it."""
+    deadline = time.monotonic() + 20
+    while (value := notebook.evaluate(expression)) != expected and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert value == expected
+
+
+def test_the_magic_shows_a_tree_to_expand_switch_and_export(server, session):
+    page, problems = session
+    notebook = start(
+        server,
+        page,
+        "magic.ipynb",
+        "%load_ext nbprof\nimport torch\nfrom torch import nn\n"
+        "net = nn.Sequential(nn.Sequential(nn.Linear(64, 64), nn.ReLU()), nn.Linear(64, 2))",
+        "%%modprof --depth 2\nnet(torch.ones(8, 64)).sum().backward()",
+    )
+    notebook.run(0)
+    cell = notebook.run(1)
+    row(cell, "net.0").get_by_role("button", name="Expand").click()
+    assert paths(cell) == notebook.evaluate("_modprof.df.path.tolist()")
+    expect(cell.locator(".nbprof-static")).to_be_hidden()
+    press(cell, "CUDA")
+    if not notebook.evaluate("torch.cuda.is_available()"):
+        reason = notebook.evaluate("_modprof.summary.missing['cuda']")
+        expect(cell.get_by_role("status").first).to_have_text(reason)
+    press(cell, "Memory")
+    assert cells(cell, "net.0.1")["Held"] == "2.00 KiB"
+    press(cell, "CPU")
+    assert cells(cell, "net.0.1")["Calls"] == "1"
+    assert download(page, cell) == notebook.evaluate("_modprof.to_csv()")
+    assert problems == []
+
+
+def test_python_and_the_screen_follow_each_other(server, session):
+    page, problems = session
+    notebook = start(
+        server,
+        page,
+        "traits.ipynb",
+        f"{SET_UP}\nw = p.widget()\nw",
+        "r = samples.two_ranks().widget()\nr",
+    )
+    cell = notebook.run(0)
+    press(cell, "Memory")
+    row(cell, "model.head").click()
+    eventually(notebook, "[w.view, w.selected]", ["memory", "model.head"])
+
+    notebook.evaluate("0", "w.view = 'cpu'; w.selected = 'model.layers.0.attn.proj'")
+    expect(selected(cell)).to_have_attribute("data-path", "model.layers.0.attn.proj")
+    expect(cell.get_by_role("button", name="CPU")).to_have_attribute("aria-pressed", "true")
+
+    # These keys are JupyterLab's own for moving between cells and adding them.
+    selected(cell).click()
+    for key in ("ArrowUp", "a", "b"):
+        page.keyboard.press(key)
+    eventually(notebook, "w.selected", "model.layers.0.attn")
+    expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(2)
+
+    sort_by(cell, "Total")
+    cell.get_by_role("searchbox").fill("linear")
+    eventually(notebook, "w.df.path.tolist()", paths(cell))
+    cell.get_by_role("searchbox").fill("")
+    press(cell, "By class")
+    eventually(notebook, "w.df.equals(p.by_type())", True)
+    press(cell, "By class")
+
+    for tab, title in (("Icicle", "CPU time of"), ("Timeline", "Timeline"), ("Peak", "memory")):
+        cell.get_by_role("tab", name=tab).click()
+        assert chart(cell, title)
+
+    ranks = notebook.run(1)
+    choose(ranks, "Rank", "Rank 1")
+    eventually(notebook, "[r.rank, r.df.cpu_ms[0]]", [1, 90])
+    notebook.evaluate("0", "r.rank = 0")
+    expect(row(ranks, "(cell)")).to_contain_text("70.0 ms")
+    assert problems == []
+
+
+def test_reruns_pile_nothing_up_and_a_saved_notebook_shows_a_static_tree(server, session):
+    page, problems = session
+    sources = (SET_UP, "show(p)", "w = samples.hostile().widget()", "w")
+    notebook = start(server, page, "saved.ipynb", *sources)
+    for index in (0, *[1] * 20, 2, 3, 3):
+        notebook.run(index)
+    for index in (1, 3):
+        notebook.cell(index).get_by_role("tab", name="Icicle").click()
+        chart(notebook.cell(index), "CPU time")
+    assert notebook.evaluate(COUNT_WIDGETS) == 4
+    notebook.command("docmanager:save")
+    file = server.folder / "saved.ipynb"
+    saved = json.loads(file.read_text())
+    assert len(saved["metadata"]["widgets"][WIDGET_STATE]["state"]) == 4
+    assert file.stat().st_size < 400_000
+    assert problems == []
+
+    # Widget state is not saved by default.
+    del saved["metadata"]["widgets"]
+    page.goto("about:blank")
+    server.stop_kernels()
+    file.write_text(json.dumps(saved))
+    reopened = server.open(page, "saved.ipynb")
+    assert_static(reopened.page)
+    trust(reopened)
+    assert_static(page)
+
+    html = server.folder / "saved.html"
+    html.write_text(HTMLExporter().from_notebook_node(nbformat.read(file, 4))[0], encoding="utf-8")
+    converted, _ = lab.new_page(page.context.browser, html.as_uri())
+    converted.goto(html.as_uri())
+    assert_static(converted)
+    converted.context.close()
+
+
+def trust(notebook):
+    notebook.page.evaluate("() => { jupyterapp.commands.execute('notebook:trust') }")
+    notebook.page.get_by_role("button", name="Confirm Trusting").click()
+    notebook.page.locator(".nbprof-static style").first.wait_for(state="attached")
+
+
+def assert_static(page):
+    plain, hostile = page.locator(".nbprof-static").nth(0), page.locator(".nbprof-static").nth(1)
+    expect(plain.get_by_text("AdamW.step")).to_be_visible()
+    projection = plain.get_by_text("attn", exact=True).first
+    expect(projection).to_be_hidden()
+    plain.locator("summary").nth(3).click()
+    expect(projection).to_be_visible()
+    for name in samples.HOSTILE[:6]:
+        expect(hostile.get_by_text(name, exact=True).last).to_be_visible()
+    assert hostile.locator("img, script, mjx-container").count() == 0
+    expect(
+        page.get_by_text("widget:").or_(page.get_by_text("Loading widget")).filter(visible=True)
+    ).to_have_count(0)
