@@ -83,6 +83,19 @@ def test_a_rank_that_is_slow_throughout_is_named_with_the_rows_common_parent():
     assert finding.path == "net.blocks" and "rank 0" in finding.title
 
 
+def test_one_slow_module_is_found_in_a_model_that_dwarfs_it():
+    large = NET | {"net/stem": 500.0}
+    ranks = {0: make_profile(large), 1: make_profile(large | {"net/head": 50.0})}
+    assert [finding.path for finding in stragglers(mean_of_ranks(ranks))] == ["net.head"]
+
+
+def test_work_outside_the_model_counts_when_the_others_wait_for_it():
+    waiting = make_profile(NET | {"net": 200.2}, root_ms=1000, comm_ms={"net": 200})
+    (finding,) = stragglers(mean_of_ranks({0: make_profile(NET, root_ms=1500), 1: waiting}))
+    assert (finding.path, finding.saving_ms) == (schema.ROOT, pytest.approx(200))
+    assert "rank 0" in finding.title
+
+
 def test_even_ranks_a_slow_start_and_a_single_process_have_no_straggler():
     late = make_profile(NET, root_ms=900)
     assert stragglers(mean_of_ranks({0: make_profile(NET), 1: late})) == []

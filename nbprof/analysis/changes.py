@@ -57,10 +57,10 @@ def _from_repeats(
 
     # Kernel time is judged last, so that it decides wherever it changed.
     for device in ("cpu", "cuda"):
-        sides = [_runs(side, device, load) for side, load in zip((old, new), loads, strict=True)]
-        if not all(len(side.total) > 1 and side.total[:, 0].all() for side in sides):
+        first, second = _runs(old, device, loads[0]), _runs(new, device, loads[1])
+        if not all(len(side.total) > 1 and side.total[:, 0].all() for side in (first, second)):
             continue
-        verdicts = find_changes(*sides, calls if device == "cpu" else calls * 0, witnesses)
+        verdicts = find_changes(first, second, calls if device == "cpu" else calls * 0, witnesses)
         direction = _directions(verdicts.total, verdicts.own, parents)
         status[direction > 0], status[direction < 0] = "slower", "faster"
         if verdicts.excused and status[0] == "same":
@@ -87,7 +87,7 @@ def _load(side: Side) -> float:
 
 
 def _same_work(old: Side, new: Side) -> NDArray[np.bool_]:
-    same = old.present & new.present
+    same: NDArray[np.bool_] = old.present & new.present
     for metric in ("calls", "cpu_alloc_bytes", "cuda_alloc_bytes", "flops"):
         was, now = old.values(metric), new.values(metric)
         same &= np.isclose(was, now, rtol=0.01) | np.isnan(was) | np.isnan(now)

@@ -97,7 +97,7 @@ def find_changes(before: Runs, after: Runs, calls: Floats, witnesses: Bools) -> 
 
 def _floor_ms(whole_ms: float, calls: Floats) -> Floats:
     """The least change that counts: 0.3% of the total, and up to 1% for rows of short calls."""
-    short_calls = np.clip(0.01 * whole_ms, 0.02 * calls, 0.15 * calls)
+    short_calls: Floats = np.clip(0.01 * whole_ms, 0.02 * calls, 0.15 * calls)
     return np.maximum(max(0.003 * whole_ms, 0.02), short_calls)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import numpy as np
 import pandas as pd
 
 from nbprof import schema
@@ -13,9 +12,12 @@ from nbprof.result import Profile
 from nbprof.summary import Finding
 from nbprof.units import format_ms
 
-#: A straggler's extra compute, as a share of a typical rank's, and in milliseconds.
-MIN_EXCESS_SHARE = 0.25
-MIN_EXCESS_MS = 10.0
+#: A straggler's extra compute, as a share of a typical rank's. Less is enough when it is in one
+#: row that takes twice as long as on the other ranks, since noise does not look like that.
+SPREAD_SHARE = 0.25
+ONE_ROW_SHARE = 0.05
+#: Losing a core once, or a slow first call, can cost this much.
+MIN_EXCESS_MS = 25.0
 #: A child is named instead of its parent when it holds this share of the parent's excess.
 CHILD_SHARE = 0.5
 
@@ -62,40 +64,48 @@ def stragglers(profile: Profile) -> list[Finding]:
     )
     compute = (total - waiting).clip(lower=0)
     parents = profile.df.set_index("path")["parent"]
-    # The root's own time is mostly start-up, which is no measure of a rank's speed.
-    top = parents.index[parents == schema.ROOT]
-    compute.loc[schema.ROOT] = compute.loc[top].sum()
+    found = (_straggler(int(rank), compute, waiting, parents) for rank in compute.columns)
+    return sorted(filter(None, found), key=lambda finding: -(finding.saving_ms or 0))
 
-    busy = compute.loc[schema.ROOT].to_numpy(float)
-    findings = []
-    for at, rank in enumerate(compute.columns):
-        usual = float(np.median(np.delete(busy, at)))
-        if busy[at] - usual < max(MIN_EXCESS_SHARE * usual, MIN_EXCESS_MS):
-            continue
-        others = compute.drop(columns=rank).median(axis=1)
-        path = _cause(compute[rank] - others, parents)
-        own = float(compute[rank][path])
-        evidence = (
-            f"It computes for {format_ms(own)} on rank {rank} "
-            f"and {format_ms(others[path])} on a typical other rank."
+
+def _straggler(
+    rank: int, compute: pd.DataFrame, waiting: pd.DataFrame, parents: pd.Series[str]
+) -> Finding | None:
+    own, own_wait = compute[rank], waiting[rank]
+    usual, usual_wait = (frame.drop(columns=rank).median(axis=1) for frame in (compute, waiting))
+    excess = own - usual
+    top = parents.index[parents == schema.ROOT]
+    if top.empty:
+        return None
+    # The root's own time is mostly start-up, which is no measure of a rank's speed. It counts
+    # only as far as it made the others wait inside their models.
+    inside = float(excess[top].sum())
+    outside = min(excess[schema.ROOT], (usual_wait - own_wait)[top].sum()) - inside
+    path, saving = (schema.ROOT, outside) if outside > inside else (_cause(excess, parents), inside)
+    saving = float(min(saving, excess[path]))
+    share = ONE_ROW_SHARE if own[path] > 2 * usual[path] else SPREAD_SHARE
+    if saving < max(share * usual[top].sum(), MIN_EXCESS_MS):
+        return None
+
+    evidence = (
+        f"It computes for {format_ms(own[path])} on rank {rank} "
+        f"and {format_ms(usual[path])} on a typical other rank."
+    )
+    if path == schema.ROOT:
+        evidence += " The difference is outside the models."
+    if usual_wait[schema.ROOT] > own_wait[schema.ROOT]:
+        evidence += (
+            f" The others wait {format_ms(usual_wait[schema.ROOT])} in communication, "
+            f"against {format_ms(own_wait[schema.ROOT])} on rank {rank}."
         )
-        waits = waiting.drop(columns=rank).median(axis=1)[schema.ROOT], waiting[rank][schema.ROOT]
-        if waits[0] > waits[1]:
-            evidence += (
-                f" The others wait {format_ms(waits[0])} in communication, "
-                f"against {format_ms(waits[1])} on rank {rank}."
-            )
-        findings.append(
-            Finding(
-                rule="straggler",
-                path=path,
-                title=f"The job waits for rank {rank}",
-                evidence=evidence,
-                action=f"Compare rank {rank}'s inputs, device and CPU share with the others'.",
-                saving_ms=min(own - float(others[path]), float(busy[at]) - usual),
-            )
-        )
-    return sorted(findings, key=lambda finding: -(finding.saving_ms or 0))
+    return Finding(
+        rule="straggler",
+        path=path,
+        title=f"The job waits for rank {rank}",
+        evidence=evidence,
+        action=f"Compare rank {rank}'s inputs, device and CPU share with the others'.",
+        saving_ms=saving,
+    )
 
 
 def _cause(excess: pd.Series[float], parents: pd.Series[str]) -> str:

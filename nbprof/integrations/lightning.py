@@ -28,6 +28,7 @@ _NAMED = re.compile(
     r"(training|validation|test|predict|optimizer)_step|backward|\w+_next"
     r"|optimizer_zero_grad|configure_gradient_clipping|batch_to_device|save_checkpoint"
 )
+_POOLS = ("hooks", "callbacks")
 
 
 class ModuleProfiler(Profiler):
@@ -73,7 +74,9 @@ class ModuleProfiler(Profiler):
     def start(self, action_name: str) -> None:
         if action_name.endswith(".on_exception"):
             self._finish(sys.exc_info()[1])
-        if self._capture and (section := _section(action_name)):
+        section = _section(action_name)
+        # A hook that runs inside another action is part of that action's time.
+        if self._capture and section and not (section in _POOLS and any(self._open.values())):
             self._open[action_name].append(self._capture.open_section(section))
 
     def stop(self, action_name: str) -> None:
@@ -96,7 +99,7 @@ class ModuleProfiler(Profiler):
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as one inside a pickled trainer, takes no part in the running capture.
-        idle = {"_capture": None, "_trainer": None, "_open": defaultdict(list)}
+        idle: dict[str, Any] = {"_capture": None, "_trainer": None, "_open": defaultdict(list)}
         return {**vars(self), **idle, "_lightning_module": None}
 
     def _finish(self, error: BaseException | None = None) -> None:
