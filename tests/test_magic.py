@@ -123,6 +123,7 @@ def test_the_cell_runs_once_as_a_plain_cell_and_shows_a_tree(kernel):
         ("last_expr", "await asyncio.sleep(0, 3);"),
         ("last_expr", "# only a comment"),
         ("last_expr", "  3 + 4"),
+        ("last_expr", "n = 1\nglobal n\nn"),
         ("last_expr", "%%time\n5"),
         ("all", "1\n2"),
         ("last_expr_or_assign", "z = 6"),
@@ -133,6 +134,7 @@ def test_it_shows_the_values_that_a_plain_cell_shows(kernel, setting, body):
     plain, profiled = kernel.run(body), kernel.run(f"%%modprof --quiet\n{body}")
     kernel.run("get_ipython().ast_node_interactivity = 'last_expr'")
     assert (profiled.status, profiled.values) == ("ok", plain.values)
+    assert kernel.paths() == []
 
 
 def test_top_level_await_works(kernel):

@@ -33,7 +33,7 @@ def load(path: StrPath) -> Profile:
         if not given.exists() and (matches := sorted(glob.glob(str(given)))):
             return _load_ranks(given, [Path(match) for match in matches])
     except OSError as error:
-        raise _unreadable(given, error) from error
+        raise _unreadable(given, error) from None
     return _load_file(given)
 
 
@@ -49,7 +49,7 @@ def _load_file(path: Path) -> Profile:
             head = file.read(_HEAD_BYTES)
         return _read(path, head)
     except OSError as error:
-        raise _unreadable(path, error) from error
+        raise _unreadable(path, error) from None
 
 
 def _read(path: Path, head: bytes) -> Profile:

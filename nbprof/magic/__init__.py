@@ -82,7 +82,7 @@ class _Router:
                 return lines
         except SyntaxError:
             # Nothing can run, and IPython reports the fault best from the bare body.
-            return [f"# {lines[0]}", *lines[1:]] if cell[:1] not in " \t%" else lines
+            return [f"# {lines[0]}", *textwrap.dedent(cell).splitlines(keepends=True)]
         # Magics are synchronous, so the cell itself has to await ours.
         magics = f"get_ipython().magics_manager.registry[{ModprofMagics.__name__!r}]"
         return [f"await {magics}.modprof_async({line!r}, {cell!r})\n"]

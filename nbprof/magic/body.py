@@ -28,10 +28,11 @@ class Body:
                 code: CodeType = shell.compile(ast.fix_missing_locations(tree), filename, mode)
             return code
 
-        if shell.ast_node_interactivity == "all" and nodes:
-            self._codes = [build(ast.Interactive(nodes), "single")]
+        # One statement at a time, as in a plain cell, where `from __future__` may come anywhere.
+        if shell.ast_node_interactivity == "all":
+            self._codes = [build(ast.Interactive([node]), "single") for node in nodes]
         else:
-            self._codes = [build(ast.Module(nodes, []), "exec")]
+            self._codes = [build(ast.Module([node], []), "exec") for node in nodes]
         if shown:
             self._codes.append(build(ast.Expression(shown), "eval"))
 
@@ -42,12 +43,14 @@ class Body:
     def run(self) -> Any:
         """Run in the user's namespace, and return the value that the cell shows."""
         __tracebackhide__ = True
+        value = None
         for code in self._codes:
             value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
         return None if self._silent else value
 
     async def run_async(self) -> Any:
         __tracebackhide__ = True
+        value = None
         for code in self._codes:
             value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
             if _is_async(code):
@@ -59,8 +62,11 @@ def awaits(shell: InteractiveShell, cell: str) -> bool:
     """Whether the body has a top-level `await`. Raises SyntaxError if it does not compile."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        code = compile(_source(shell, cell), "<cell>", "exec", _flags(shell), dont_inherit=True)
-    return _is_async(code)
+        codes = [
+            compile(ast.Module([node], []), "<cell>", "exec", _flags(shell), dont_inherit=True)
+            for node in ast.parse(_source(shell, cell)).body
+        ]
+    return any(map(_is_async, codes))
 
 
 def _flags(shell: InteractiveShell) -> int:
