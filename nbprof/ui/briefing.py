@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 
@@ -151,15 +150,6 @@ def banner(sheet: Sheet) -> Banner | None:
     interrupted = failure.type in ("KeyboardInterrupt", "CancelledError")
     cause = "interrupted" if interrupted else failure.type
     return Banner(f"Partial profile: {cause}", failure.path, message, [])
-
-
-def findings(sheet: Sheet) -> list[Finding]:
-    """The profile's findings. A rule that fails must not cost the user the tree."""
-    try:
-        return [] if sheet.is_comparison else sheet.profile.findings
-    except Exception as error:
-        warnings.warn(f"nbprof could not work out its findings: {error!r}", stacklevel=2)
-        return []
 
 
 def saving(finding: Finding) -> str:

@@ -75,8 +75,8 @@ class Explorer(anywidget.AnyWidget):
     @traitlets.validate("selected")
     def _check_selected(self, proposal: dict[str, Any]) -> str | None:
         path: str | None = proposal["value"]
-        if path:
-            self._sheet.outline.find(path)
+        if path and path not in self._sheet.outline.position:
+            self._sheet_of(self.rank).outline.find(path)
         return path or None
 
     @traitlets.validate("rank")

@@ -34,8 +34,7 @@ def main(sheet: Sheet, depth: int | None) -> bytes:
             "facts": briefing.header(sheet),
             "banner": briefing.banner(sheet),
             "findings": [
-                {**vars(finding), "saving": briefing.saving(finding)}
-                for finding in briefing.findings(sheet)
+                {**vars(finding), "saving": briefing.saving(finding)} for finding in sheet.findings
             ],
             "budgets": {device: briefing.budget(sheet, device) for device in schema.DEVICES},
             "ranks": sheet.ranks,

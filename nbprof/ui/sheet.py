@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from nbprof import schema, units
 from nbprof.analysis.by_type import by_type
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
+from nbprof.summary import Finding
 from nbprof.ui import colours, lenses
 from nbprof.ui.lenses import Column, Lens
 from nbprof.ui.outline import Floats, Mask, Outline
@@ -73,6 +75,15 @@ class Sheet:
     def ranks(self) -> list[int]:
         return [] if self.is_comparison else sorted(set(self.profile.ranks["rank"].tolist()))
 
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The profile's findings. A rule that fails must not cost the user the tree."""
+        try:
+            return [] if self.is_comparison else self.profile.findings
+        except Exception as error:
+            warnings.warn(f"nbprof could not work out its findings: {error!r}", stacklevel=2)
+            return []
+
     @property
     def profiles(self) -> list[Profile]:
         result = self.result
@@ -112,10 +123,7 @@ class Sheet:
         texts = [value if isinstance(value, str) else "" for value in values]
         if key == "type":
             kinds = self.texts("kind")
-            return [
-                text or ("" if kind == "root" else kind)
-                for text, kind in zip(texts, kinds, strict=True)
-            ]
+            return ["", *(text or kind for text, kind in zip(texts[1:], kinds[1:], strict=True))]
         return texts
 
     def cells(self, column: Column, rows: list[int]) -> list[str]:
@@ -151,9 +159,9 @@ class Sheet:
             found = [both] if self._has_figures(both) else []
             found += [lens for lens in phases if found and self._measured(lens.measure)]
             if found and not self._nonzero(f"{view}_bwd_ms"):
-                # Without a backward pass, the split would repeat Total beside a column of zeros.
+                # Without a backward pass, a split would repeat Total beside a column of zeros.
                 columns = tuple(c for c in both.columns if c.key not in both.parts)
-                found[0] = replace(both, columns=columns, parts=())
+                found = [replace(both, columns=columns, parts=())]
         return [lenses.compared(lens) for lens in found] if self.is_comparison else found
 
     def resolve(self, view: str | None) -> str:

@@ -37,7 +37,7 @@ def render_html(sheet: Sheet, view: str, depth: int | None, *, paired: bool = Fa
     parts = [f'<div style="margin-bottom:6px">{" &nbsp;·&nbsp; ".join(facts)}</div>']
     if banner := briefing.banner(sheet):
         parts.append(_remark(escape(str(banner)), colours.NAMED["worse"]))
-    for finding in briefing.findings(sheet):
+    for finding in sheet.findings:
         rest = f"{finding.path}, {briefing.saving(finding)}. {finding.evidence} {finding.action}"
         text = f"<b>{escape(finding.title)}</b>: {escape(rest)}"
         parts.append(_remark(text, colours.NAMED["backward"]))
@@ -71,7 +71,7 @@ def _tree(sheet: Sheet, lens: Lens, depth: int | None) -> str:
     rows = outline.largest(weights, MAX_ROWS)
 
     columns = [column for column in lens.columns if column.spare < 4]
-    widths = " ".join("110px" if column.key == "type" else "70px" for column in columns)
+    widths = " ".join("130px" if column.key == "type" else "70px" for column in columns)
     grid = f"display:grid;grid-template-columns:1fr {widths} 90px 44px;text-align:right"
     cells = [[_cell(column, text) for text in sheet.cells(column, rows)] for column in columns]
     names, shares = sheet.texts("name"), sheet.shares(lens)
@@ -107,8 +107,8 @@ def _tree(sheet: Sheet, lens: Lens, depth: int | None) -> str:
         html.append(f'<div style="text-align:right">{forward} &nbsp;{backward}</div>')
     if len(rows) < len(names):
         html.append(f"<div>These are the largest {len(rows):,} of {len(names):,} rows.</div>")
-    width = 320 + 75 * len(columns)
-    return f'<div style="white-space:nowrap;min-width:{width}px">{"".join(html)}</div>'
+    style = f"white-space:nowrap;padding-left:4px;min-width:{320 + 75 * len(columns)}px"
+    return f'<div style="{style}">{"".join(html)}</div>'
 
 
 def _cell(column: Column, text: str, title: str = "") -> str:

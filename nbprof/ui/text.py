@@ -47,8 +47,7 @@ def render_sheet(sheet: Sheet, view: str | None, depth: int | None, *, capped: b
     else:
         lines.append(_prose(sheet.why_empty(view)))
     remarks = [
-        f"Finding: {finding} This {briefing.saving(finding)}."
-        for finding in briefing.findings(sheet)
+        f"Finding: {finding} This {briefing.saving(finding)}." for finding in sheet.findings
     ] + [f"Note: {note}" for note in briefing.notes(sheet, view)]
     blocks = ["\n".join(filter(None, lines)), "\n".join(map(_prose, remarks))]
     return "\n\n".join(filter(None, blocks))

@@ -54,10 +54,26 @@ def test_the_timeline_nests_spans_in_lanes_and_adds_streams_on_cuda():
     figure = profile.plot("timeline", path="model.head")
     assert figure.layout.yaxis.ticktext == ("main thread", "thread 2", "GPU 0 stream 7")
     forward, backward = figure.data
-    assert (forward.y, backward.y) == ((0, 1, 1, 4), (2.5,))
+    assert (forward.y, backward.y) == ((0, 1, 1, 5), (2.5, 3.5))
     assert (forward.base, forward.x) == ((0, 0, 25, 26), (30, 1, 4, 0.8))
     assert forward.selectedpoints == (2, 3)
-    assert "the longest 2 of 5" in profile.plot("timeline", limit=2).layout.title.text
+    assert "the longest 2 of 6" in profile.plot("timeline", limit=2).layout.title.text
+
+
+def test_backward_nodes_join_into_nested_module_spans():
+    nodes = [("head", 0, 1), ("head", 1, 2), ("layers.0.mlp.act", 3, 1), ("head", 50, 1)]
+    rows = [(f"model.{name}", "backward", "cpu", "main thread", *times) for name, *times in nodes]
+    frames = {"timeline": pd.DataFrame(rows, columns=list(schema.TIMELINE))}
+    (trace,) = samples.profile_of(samples.decoder_table(), frames=frames).plot("timeline").data
+    assert list(zip(trace.customdata, trace.base, trace.x, trace.y, strict=True)) == [
+        ("model", 0, 4, 0),
+        ("model.head", 0, 3, 1),
+        ("model.layers.0", 3, 1, 1),
+        ("model.layers.0.mlp", 3, 1, 2),
+        ("model.layers.0.mlp.act", 3, 1, 3),
+        ("model", 50, 1, 0),
+        ("model.head", 50, 1, 1),
+    ]
 
 
 def test_memory_marks_the_peak_and_its_owners():

@@ -119,7 +119,7 @@ def test_python_and_the_screen_follow_each_other(server, session):
 
 def test_reruns_pile_nothing_up_and_a_saved_notebook_shows_a_static_tree(server, session):
     page, problems = session
-    sources = (SET_UP, "show(p)", "w = samples.hostile().widget()", "w")
+    sources = (SET_UP, "show(p); print('The next output')", "w = samples.hostile().widget()", "w")
     notebook = start(server, page, "saved.ipynb", *sources)
     for index in (0, *[1] * 20, 2, 3, 3):
         notebook.run(index)
@@ -161,6 +161,7 @@ def trust(notebook):
 def assert_static(page):
     plain, hostile = page.locator(".nbprof-static").nth(0), page.locator(".nbprof-static").nth(1)
     expect(plain.get_by_text("AdamW.step")).to_be_visible()
+    expect(page.locator(".jp-OutputArea-output", has_text="The next output")).to_be_visible()
     projection = plain.get_by_text("attn", exact=True).first
     expect(projection).to_be_hidden()
     plain.locator("summary").nth(3).click()

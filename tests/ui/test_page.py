@@ -260,7 +260,7 @@ def test_a_click_in_a_chart_selects_and_the_selection_is_highlighted(open_page):
     page.locator(".slice", has_text="head").click()
     expect(selected(page)).to_have_attribute("data-path", "model.head")
     page.get_by_role("tab", name="Timeline").click()
-    assert [trace["selectedpoints"] for trace in chart(page, "Timeline")] == [[2], [0]]
+    assert [trace["selectedpoints"] for trace in chart(page, "Timeline")] == [[2], [1]]
     page.get_by_role("tab", name="Peak over time").click()
     assert chart(page, "tensor memory")[0]["selectedpoints"] == [2]
     expect(page.locator(".annotation-text")).to_contain_text("Peak 60.0 MiB in model.head")
@@ -310,7 +310,7 @@ def test_a_large_tree_draws_only_what_is_near_the_viewport(open_page):
     expect(row(page, profile.df.path.iloc[-1])).to_be_in_viewport()
     grid.evaluate("grid => grid.scrollTo(0, 22 * 1500)")
     expect(row(page, profile.df.path[1505])).to_be_in_viewport()
-    assert paths(page) == profile.df.path[1488:1534].tolist()
+    assert paths(page) == profile.df.path[1494:1528].tolist()
 
 
 def test_nothing_overflows_a_notebook_700_pixels_wide(open_page):

@@ -92,6 +92,7 @@ def top(sheet: Sheet, lens: Lens, focus: int, limit: int = TOP_ROWS) -> Spec:
         "hovertext": _hovers(sheet, lens, rows),
         "hoverinfo": "text",
         "marker": {"color": colour},
+        "constraintext": "none",
     }
     yaxis = {
         "tickvals": places,

@@ -10,6 +10,7 @@ import pandas as pd
 
 from nbprof.ui import colours
 from nbprof.ui.figures.base import Spec, axis, blank, figure, plain
+from nbprof.ui.figures.spans import nest_backward, stack
 from nbprof.ui.lenses import DEVICE_NAMES
 from nbprof.ui.sheet import Sheet
 from nbprof.units import format_bytes, format_ms
@@ -18,7 +19,9 @@ TIMELINE_SPANS = 1500
 MEMORY_POINTS = 2000
 _OWNERS_SHOWN = 4
 #: A span narrower than this share of the chart has no room for its name.
-_LABELLED_SHARE = 0.025
+_LABELLED_SHARE = 0.02
+_EDGED_SHARE = 0.004
+_EDGE = "rgba(28,33,40,0.5)"
 
 
 def timeline(sheet: Sheet, view: str, limit: int = TIMELINE_SPANS) -> Spec:
@@ -32,11 +35,12 @@ def timeline(sheet: Sheet, view: str, limit: int = TIMELINE_SPANS) -> Spec:
     if spans.empty:
         return blank(profile.summary.timeline_note or "This profile has no timeline.")
 
+    spans = nest_backward(spans, sheet)
     # Threads and streams share the limit, or short kernels would lose to every host span.
     each = max(1, limit // spans["device"].nunique())
     drawn = spans.sort_values("duration_ms", ascending=False, kind="stable").groupby("device")
     shown = drawn.head(each).sort_values(["device", "start_ms"], kind="stable")
-    levels, lanes = _stack(shown)
+    levels, lanes = stack(shown)
     end = float((shown["start_ms"] + shown["duration_ms"]).max())
     size, xaxis = axis("ms", end)
     names = dict(zip(sheet.texts("path"), sheet.texts("name"), strict=True))
@@ -71,33 +75,12 @@ def timeline(sheet: Sheet, view: str, limit: int = TIMELINE_SPANS) -> Spec:
     )
 
 
-def _stack(spans: pd.DataFrame) -> tuple[list[float], dict[str, float]]:
-    """Each span's line, below the spans that it overlaps, and the first line of each lane."""
-    levels = [0.0] * len(spans)
-    starts = spans["start_ms"].tolist()
-    ends = (spans["start_ms"] + spans["duration_ms"]).tolist()
-    by_lane: dict[str, list[int]] = {}
-    for at, lane in enumerate(spans["lane"].tolist()):
-        by_lane.setdefault(lane, []).append(at)
-
-    lanes: dict[str, float] = {}
-    first = 0.0
-    for lane, members in by_lane.items():
-        lanes[lane] = first
-        busy_until: list[float] = []
-        for at in members:
-            free = (line for line, end in enumerate(busy_until) if end <= starts[at] + 1e-6)
-            line = next(free, len(busy_until))
-            busy_until[line : line + 1] = [ends[at]]
-            levels[at] = first + line
-        first += len(busy_until) + 0.5
-    return levels, lanes
-
-
 def _span_trace(
     phase: str, spans: pd.DataFrame, names: dict[str, str], size: float, end: float
 ) -> Spec:
     pairs = list(zip(spans["path"].tolist(), spans["duration_ms"].tolist(), strict=True))
+    is_backward = phase == "backward"
+    fill = colours.CLASSES[is_backward]
     return {
         "type": "bar",
         "name": plain(phase),
@@ -118,10 +101,15 @@ def _span_trace(
         "hovertext": [f"<b>{plain(path)}</b><br>{format_ms(ms)}" for path, ms in pairs],
         "hoverinfo": "text+name",
         "marker": {
-            "color": colours.CLASSES[phase == "backward"],
-            "line": {"width": 0.4, "color": "rgba(28,33,40,0.45)"},
+            "color": fill,
+            # An edge parts wide spans. On a narrow one it takes the fill, and keeps it visible.
+            "line": {
+                "width": 0.6,
+                "color": [_EDGE if ms >= _EDGED_SHARE * end else fill for _, ms in pairs],
+            },
         },
-        "unselected": {"marker": {"opacity": 0.2}},
+        "selected": {"marker": {"color": colours.NAMED["backward" if is_backward else "forward"]}},
+        "unselected": {"marker": {"opacity": 0.5}},
     }
 
 
@@ -164,7 +152,7 @@ def memory(sheet: Sheet, device: str, limit: int = MEMORY_POINTS) -> Spec:
             "fillcolor": "rgba(149,128,216,0.18)",
             # Markers appear only on the points of a selected row.
             "mode": "lines+markers",
-            "marker": {"opacity": 0, "size": 5, "color": colours.NAMED["backward"]},
+            "marker": {"opacity": 0, "size": 3.5, "color": colours.NAMED["backward"]},
             "selected": {"marker": {"opacity": 1}},
             "unselected": {"marker": {"opacity": 0}},
         },

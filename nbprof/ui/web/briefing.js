@@ -36,7 +36,7 @@ export function findingList(store) {
       "button",
       { class: "finding", type: "button", onclick },
       h("b", {}, finding.title),
-      h("span", { class: "where" }, finding.path),
+      h("span", { class: "where" }, h("bdi", {}, finding.path)),
       h("span", { class: "saving" }, finding.saving),
       h(
         "span",

@@ -144,7 +144,7 @@ export class Charts {
       const points =
         paths && trace.customdata?.flatMap((path, at) => (paths.has(path) ? [at] : []));
       const visible = !hiddenPhase || trace.name !== hiddenPhase;
-      return { ...trace, visible, selectedpoints: points || null };
+      return { ...trace, visible, selectedpoints: points?.length ? points : null };
     });
   }
 }
@@ -157,7 +157,7 @@ function themed(layout, { color, fontFamily, backgroundColor }) {
     plot_bgcolor: backgroundColor,
     font: { ...layout.font, color, family: fontFamily },
     modebar: { bgcolor: backgroundColor, color: "rgba(128,128,128,0.6)", activecolor: color },
-    xaxis: { ...layout.xaxis, gridcolor: grid },
-    yaxis: { ...layout.yaxis, gridcolor: grid },
+    xaxis: { ...layout.xaxis, gridcolor: grid, ticklabelstandoff: 4 },
+    yaxis: { ...layout.yaxis, gridcolor: grid, ticklabelstandoff: 6 },
   };
 }

@@ -30,7 +30,7 @@ function classNames(names) {
 /** A button that reads as a link and selects the row at `path`. */
 export function pathLink(store, path, text = path) {
   const onclick = () => store.selectPath(path);
-  return h("button", { class: "link", type: "button", title: path, onclick }, text);
+  return h("button", { class: "link", type: "button", title: path, onclick }, h("bdi", {}, text));
 }
 
 /** A track filled to `share` of its width. */

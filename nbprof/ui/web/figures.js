@@ -112,8 +112,15 @@ export function topFigure(store) {
   const { topRows, labelLength, named } = data.chartStyle;
   const focus = focusOf(store);
   const own = (node) => node.value(store.keyOf(lens.own)) || 0;
-  const within = focus.subtree().filter(own);
-  const what = `${data.isComparison ? "Change in self" : "Self"} ${lens.title} in ${focus.path}`;
+  // A class or folded repeats stand for rows all over the tree.
+  const { selection, table } = store;
+  const scattered =
+    selection && (selection.members || !selection.path) && table.pathsWithin(selection);
+  const within = (
+    scattered ? table.nodes.filter(({ path }) => scattered.has(path)) : focus.subtree()
+  ).filter(own);
+  const scope = scattered ? selection.name : focus.path;
+  const what = `${data.isComparison ? "Change in self" : "Self"} ${lens.title} in ${scope}`;
   if (!within.length) return `${what}: none.`;
   const nodes = within.toSorted((a, b) => Math.abs(own(b)) - Math.abs(own(a))).slice(0, topRows);
 
@@ -131,6 +138,7 @@ export function topFigure(store) {
     hovertext: nodes.map((node) => hoverOf(store, node)),
     hoverinfo: "text",
     marker: { color: nodes.map(colourOf) },
+    constraintext: "none",
     unselected: { marker: { opacity: 0.4 } },
   };
   return figure(store, `${what}: ${outOf(nodes, within)}`, trace, {

@@ -8,7 +8,7 @@ const ROW_HEIGHT = 22;
 const VISIBLE_LINES = 22;
 // A table of ordinary size is all in the DOM, where the browser's own search can find it.
 const ALWAYS_DRAWN = 120;
-const OVERSCAN = 12;
+const OVERSCAN = 6;
 const WIDTHS = {
   name: 160,
   bar: 104,
@@ -58,7 +58,7 @@ export class Grid {
     this.#observer.observe(this.element);
     watch(
       store,
-      () => [store.query, store.sort, store.byClass],
+      () => [store.query, store.sort?.key, store.sort?.descending, store.byClass],
       () => this.element.scrollTo(0, 0),
     );
     watch(
@@ -97,9 +97,8 @@ export class Grid {
     fill(this.#body);
     if (!store.lens) return;
 
-    const key = store.keyOf(store.lens.measure);
-    const largest = (most, node) => Math.max(most, Math.abs(node.value(key)) || 0);
-    this.#whole = store.table.nodes.reduce(largest, 0) || 1;
+    const figures = store.table.frame.columns[store.keyOf(store.lens.measure)] ?? [];
+    this.#whole = figures.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1;
     const deepest = store.lines.reduce((most, { level }) => Math.max(most, level), 0);
     this.#squeeze = Math.min(1, (this.#width > 900 ? 14 : 8) / (deepest || 1));
     this.#columns = this.#fittingColumns();
@@ -145,7 +144,8 @@ export class Grid {
         : "Each module under its caller, beside optimizers, data loaders and sections.",
     };
     const swatch = (part) => h("span", { class: `key ${part}` }, part);
-    let legend = lens.parts.length ? [swatch("forward"), swatch("backward")] : lens.title;
+    let legend = `${lens.device.toUpperCase()} ${lens.unit === "ms" ? "time" : "memory"}`;
+    if (lens.parts.length) legend = [swatch("forward"), swatch("backward")];
     let help = `${lens.title}, as a share of the whole.`;
     if (store.data.isComparison) {
       legend = [

@@ -76,7 +76,7 @@ export class Table {
     this.classFrame = classes;
     const { name, type, kind, path } = rows.columns;
     this.nodes = parents.map((_, row) => {
-      const label = type?.[row] || (row ? (kind?.[row] ?? "") : "");
+      const label = row ? type?.[row] || kind?.[row] || "" : "";
       return new TreeNode(rows, [row], name[row] ?? "", label);
     });
     parents.forEach((parent, row) => {

@@ -5,7 +5,7 @@ import { TreeNode } from "./nodes.js";
 const FEWEST_REPEATS = 3;
 // An outlier is this many times the median, this many median deviations above it, and matters.
 const OUTLIER_RATIO = 1.25;
-const OUTLIER_DEVIATIONS = 7;
+const OUTLIER_DEVIATIONS = 5;
 const OUTLIER_SHARE = 0.002;
 
 const stem = (name) => name.replace(/\d+/g, "");

@@ -107,7 +107,7 @@ export class Store {
   setView(view) {
     if (view === this.view) return;
     this.#keepingSort(() => (this.view = view));
-    if (this.#untouched) this.#openTo(this.depth);
+    if (this.#untouched && this.depth === null) this.#openTo(null);
     this.#changed();
   }
 

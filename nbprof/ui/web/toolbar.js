@@ -10,10 +10,11 @@ export function toolbar(store) {
   const canFold = store.table.nodes.some((node) => repeatsIn(node).length);
   const fold = toggleButton(
     store,
-    "Fold repeats",
+    "Fold",
     () => store.fold,
     (on) => store.setFold(on),
   );
+  fold.setAttribute("aria-label", "Fold repeats");
   fold.title = "Show siblings that repeat, such as layers, as one row";
   const classes = toggleButton(
     store,
@@ -80,7 +81,7 @@ function lensChoice(store) {
     store,
     () => [store.lens],
     () => {
-      const text = (label) => (label === "Both" ? "Both passes" : label);
+      const text = (label) => (label === "Both" ? "Fwd + bwd" : label);
       fill(
         select,
         store.lenses.map(({ label }) => option(label, text(label))),

@@ -1,0 +1,53 @@
+"""Every notebook runs from top to bottom, and what its prose says is true."""
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.ui.lab import REPOSITORY, jupyter_environment
+
+NOTEBOOKS = sorted((REPOSITORY / "notebooks").glob("*.ipynb"))
+
+#: Run after a notebook's own cells.
+CLAIMS = {
+    "quickstart": """
+assert p.df.set_index("path").calls["model.blocks.0.attn"] == 5
+assert _modprof.df.flops[0] > 0
+""",
+    "bottleneck": """
+assert "data_wait" in [finding.rule for finding in first.findings]
+assert "data_wait" not in [finding.rule for finding in second.findings]
+forward = second.by_type().set_index("type").cpu_fwd_ms
+assert forward["PositionBias"] > forward["Linear"]
+""",
+    "memory_peak": """
+at_peak = f"{device}_at_peak_bytes"
+for profile, owner in ((plain, "model.head.loss"), (chunked, "model.blocks")):
+    rows = profile.df.set_index("path")[at_peak]
+    assert rows[owner] > rows["(cell)"] / 2, rows
+assert lean.df[at_peak][0] < 0.7 * chunked.df[at_peak][0] < 0.35 * plain.df[at_peak][0]
+""",
+}
+
+
+def test_every_claim_has_its_notebook():
+    assert set(CLAIMS) <= {path.stem for path in NOTEBOOKS}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_notebook_runs_cleanly(path, tmp_path, monkeypatch):
+    for name, value in jupyter_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    # On a busy machine, torch's threads spin while they wait for each other.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS.get(path.stem, "")))
+    NotebookClient(notebook, timeout=600, kernel_name="python3").execute(cwd=tmp_path)
+
+    assert len(nbformat.writes(notebook)) < 2_000_000, "a copy of plotly.js was saved"
+    for cell in notebook.cells:
+        outputs = cell.get("outputs", [])
+        assert not [output.text for output in outputs if output.get("name") == "stderr"]
+        if cell.source.startswith("%%modprof") and "--quiet" not in cell.source:
+            pages = [output.get("data", {}).get("text/html", "") for output in outputs]
+            assert any("nbprof-static" in page for page in pages), cell.source
