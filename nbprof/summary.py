@@ -51,6 +51,10 @@ class Summary:
     cpu_wait_ms: list[float] = field(default_factory=list)
     #: Time that torch.compile spent compiling.
     compile_ms: float = 0.0
+    #: Models whose second call had other input shapes than their first, as in `generate()`.
+    varying_inputs: list[str] = field(default_factory=list)
+    #: Set when a backward pass may have run where it could not be split by module.
+    backward_incomplete: bool = False
     #: Keyed by "cpu" and "cuda", for those that were measured.
     memory: dict[str, MemoryBudget] = field(default_factory=dict)
     #: Why a group of columns is missing, keyed by "cuda", "memory", "cuda_memory" or "flops".

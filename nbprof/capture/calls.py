@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -111,6 +112,10 @@ class CallLog:
                 row.inputs = shapes.describe(args, kwargs)
                 if isinstance(module, nn.parallel.DistributedDataParallel):
                     self.reducer = row.index
+                if top.kind in ("root", "section"):
+                    return row  # Not remembered, so that the second call is seen here too.
+            elif row.varies is None and not state.in_backward():
+                row.varies = shapes.describe(args, kwargs) != row.inputs
             if len(top.callees) % _MAX_CALLEES == _MAX_CALLEES - 1:
                 top.callees = {k: r for k, r in list(top.callees.items()) if r.module_id == k}
             top.callees[id(module)] = row
@@ -184,6 +189,7 @@ class CallLog:
         top = lane.top[0]
         if top.opaque:
             return None
+        function = inspect.unwrap(function, stop=_is_module_or_method)
         name = getattr(function, "__name__", type(function).__name__)
         module = getattr(function, "__self__", args[0] if args and name == "forward" else function)
         running = top.ref()
@@ -287,3 +293,7 @@ class CallLog:
                 clock.convert(waits["end"]),
             )
         return waits
+
+
+def _is_module_or_method(function: Any) -> bool:
+    return isinstance(getattr(function, "__self__", function), nn.Module)

@@ -30,7 +30,7 @@ def _category(event: Any) -> str:
 
 
 class DeviceEvents:
-    """Flat lists of the fields of `KERNEL` and `WAIT`, with Kineto's times and system thread ids."""
+    """Flat lists of the fields of `KERNEL` and `WAIT`, with Unix times and system thread ids."""
 
     def __init__(self, events: Iterable[Any], names: Names) -> None:
         self.kernels: list[int] = []

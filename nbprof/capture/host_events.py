@@ -82,10 +82,11 @@ class HostEvents:
                 any_counted |= done
             return any_counted
 
-        try:
-            walk(tree, None, False)
-        finally:
-            del walk  # It refers to itself, which would leave the lists to the collector.
+        walk(tree, None, False)
+        # `walk` refers to itself and to this object, which would keep Kineto's events for the
+        # garbage collector.
+        self._result = None
+        self.__dict__.pop("_flat_events", None)
 
     def _flops(self, name: str, event: Any, fields: Any) -> int | None:
         from nbprof.capture.flops import formula, needs_lists

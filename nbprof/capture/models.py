@@ -60,8 +60,13 @@ class Models:
             if row in around:
                 return row
             line = list(row.lineage())
-            if caller in line and not any(r.guest for r in line[1 : line.index(caller)]):
-                ranked.append((row.guest, len(line), row.index, row))
+            between = line[1 : line.index(caller)] if caller in line else None
+            if between is not None and not any(above.guest for above in between):
+                # Of several places, the likeliest is reached through lists and dicts alone.
+                skipped = sum(
+                    getattr(r.cls, "forward", None) is not nn.Module.forward for r in between
+                )
+                ranked.append((row.guest, skipped, len(line), row.index, row))
         if caller is self.tree.root:
             ranked = [entry for entry in ranked if not entry[0]]
         return min(ranked)[-1] if ranked else None
@@ -83,10 +88,12 @@ class Models:
             if row := self._reuse(nameless, module):
                 return row
         model, names = self._variables.model_of(module)
-        if model is module and not names and (first := _first_of_slice(module)) is not None:
-            if self.structure.rows_of(first) or self._variables.model_of(first)[1]:
-                return None
-        if known := self.structure.rows_of(model) and self._known_row(model, root):
+        first = _first_of_slice(module) if model is module and not names else None
+        if first is not None and (
+            self.structure.rows_of(first) or self._variables.model_of(first)[1]
+        ):
+            return None
+        if known := self._known_row(model, root):
             self.structure.read(known, model)
         else:
             dead = [row for row in models if row.cls is type(model) and row.ref() is None]

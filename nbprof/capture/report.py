@@ -37,6 +37,8 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
     )
     summary.rank, summary.world_size = recorder.place or (None, None)
     table = Table(recorder.ledger, summary)
+    summary.varying_inputs = [table.paths[row.index] for row in rows if row.varies]
+    summary.backward_incomplete = bool(recorder.cut_short) or log.graphs_elsewhere
     elsewhere = table.total("calls_elsewhere")
     elsewhere[0] = 0
     table.unseen = (elsewhere > 0) & (elsewhere == table.total("calls"))
@@ -134,7 +136,8 @@ def _model_notes(recorder: Recorder, table: Table, summary: Summary) -> Iterator
     models = [row for row in tree.root.children if row.kind in MODULE_KINDS]
     idle = [table.paths[row.index] for row in models if not table.ran[row.index]]
     if len(idle) == len(models):
-        yield f"No module ran{f' in {_listed(idle)}' if idle else ''}, so there are no module times."
+        where = f" in {_listed(idle)}" if idle else ""
+        yield f"No module ran{where}, so there are no module times."
     elif idle:
         yield f"No module ran in {_listed(idle)}."
     sealed = [row for row in tree.rows[: len(table.paths)] if row.sealed and table.ran[row.index]]

@@ -15,7 +15,7 @@ from nbprof.summary import MemoryBudget
 
 def _bytes(tensors: Iterable[Any]) -> Counter[str]:
     sizes: Counter[str] = Counter()
-    with state.without_torch_function():
+    with state.unobserved():
         for tensor in {id(t): t for t in tensors if isinstance(t, torch.Tensor)}.values():
             if tensor.is_sparse:
                 tensor = state.sparse_values(tensor)
@@ -26,7 +26,7 @@ def _bytes(tensors: Iterable[Any]) -> Counter[str]:
 
 
 def _gradient_bytes(parameters: Iterable[Any]) -> Counter[str]:
-    with state.without_torch_function():
+    with state.unobserved():
         return _bytes([p.grad for p in parameters if p is not None and p.is_leaf])
 
 

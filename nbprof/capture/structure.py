@@ -34,6 +34,8 @@ class LiveRow(Row):
     opaque = False
     #: Set at the first forward call.
     called = False
+    #: Whether the second call's input shapes differed from the first's. Checked for models only.
+    varies: bool | None = None
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
         # Written out, since a large model makes thousands of these while the cell runs.
@@ -83,7 +85,7 @@ class Structure:
 
     def read(self, row: LiveRow, module: nn.Module) -> None:
         """Bring `row` and its subtree up to date with `module`."""
-        with state.without_torch_function():
+        with state.unobserved():
             self._read(row, module, {above.module_id for above in row.parent.lineage()})
 
     def _read(self, row: LiveRow, module: nn.Module, above: set[int]) -> None:

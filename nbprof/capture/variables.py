@@ -100,7 +100,9 @@ class Variables:
     def _inner_frames(self) -> list[types.FrameType]:
         """Frames that the profiled code has entered on this thread, outermost first."""
         callers = set(map(id, self._callers))
-        return [frame for frame in outward(sys._getframe()) if id(frame) not in callers][::-1]
+        # A list that held the frame that holds it would be a cycle, and keep the call's tensors.
+        frames = dropwhile(is_ours, outward(sys._getframe()))
+        return [frame for frame in frames if id(frame) not in callers][::-1]
 
     def _scopes(self, widest_first: bool) -> Iterator[Mapping[str, Any]]:
         inner = list(filter(is_users, self._inner_frames()))
@@ -144,7 +146,12 @@ class Variables:
         for frame in self._inner_frames():
             if frame.f_code.co_varnames[:1] == ("self",):
                 owner: Any = local_variables(frame).get("self")
-                if is_module(owner) and contains(owner, module):
+                # A Sequential that runs outside any row is a slice of the real model.
+                if (
+                    is_module(owner)
+                    and type(owner) is not nn.Sequential
+                    and contains(owner, module)
+                ):
                     module = owner
                     break
         for search in (lambda: self.plain(widest_first=True), self.held):

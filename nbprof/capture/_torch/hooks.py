@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from types import FrameType
@@ -37,14 +37,36 @@ def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 def install(undo: ExitStack, log: CallLog, *, use_slot: bool) -> None:
     """Report module calls, named ranges, backward passes and collectives to `log`."""
-    if use_slot:
-        replace(undo, nn.Module, _SLOT, module_call(log))
-    else:
+    slot = _Slot(undo, module_call(log)) if use_slot else None
+    if slot is None:
         _install_global_hooks(undo, log)
     _watch_ranges(undo, log)
     _watch_backward(undo, log)
     _watch_collectives(undo, log)
-    _when_dynamo_loads(undo, lambda eval_frame: _watch_compiled(undo, log, eval_frame))
+    _when_dynamo_loads(undo, lambda eval_frame: _watch_compiled(undo, log, slot, eval_frame))
+
+
+class _Slot:
+    """Keeps the wrapper in `Module`'s call slot, except while compiled code runs.
+
+    Dynamo guards on the slot for modules that override `__call__`, as transformers' layers do. It
+    must find what it finds in an unprofiled run, or it compiles again.
+    """
+
+    def __init__(self, undo: ExitStack, wrapper: Any) -> None:
+        self._empty, self._wrapper = vars(nn.Module).get(_SLOT), wrapper
+        self._lock = threading.RLock()
+        self._away = 0
+        replace(undo, nn.Module, _SLOT, wrapper)
+        undo.callback(self.vacate, 1)
+
+    def vacate(self, change: int) -> None:
+        """Count one more (1) or one fewer (-1) reason to stay out."""
+        with self._lock:
+            self._away += change
+            wanted = self._empty if self._away else self._wrapper
+            if vars(nn.Module)[_SLOT] is not wanted:
+                setattr(nn.Module, _SLOT, wanted)
 
 
 class Probe(nn.Module):
@@ -205,7 +227,7 @@ def _watch_collectives(undo: ExitStack, log: CallLog) -> None:
     watch(torch.distributed, "_broadcast_coalesced")
 
 
-def _watch_compiled(undo: ExitStack, log: CallLog, eval_frame: Any) -> None:
+def _watch_compiled(undo: ExitStack, log: CallLog, slot: _Slot | None, eval_frame: Any) -> None:
     # Every compiled module and function switches dynamo on and off through this one function.
     switch = eval_frame._maybe_set_eval_frame
     running: dict[int, Any] = {}
@@ -213,12 +235,15 @@ def _watch_compiled(undo: ExitStack, log: CallLog, eval_frame: Any) -> None:
     @hidden_from_dynamo
     def switched(frame: FrameType, callback: Any) -> None:
         if id(frame) in running:
+            if slot:
+                slot.vacate(-1)
             log.close(running.pop(id(frame)))
-        elif callback is not None:
-            variables = local_variables(frame)
-            function = inspect.unwrap(variables["fn"], stop=_is_module_call)
-            if token := log.open_compiled(function, variables["args"], variables["kwargs"]):
-                running[id(frame)] = token
+        # A wrapper that returns early switches off without ever having made its clean-ups.
+        elif callback is not None and "cleanups" in (variables := local_variables(frame)):
+            call = (variables.get(name) for name in ("fn", "args", "kwargs"))
+            running[id(frame)] = log.open_compiled(*call)
+            if slot:
+                slot.vacate(1)
 
     @skipped_by_dynamo
     def profiled_switch(callback: Any) -> Any:
@@ -229,10 +254,6 @@ def _watch_compiled(undo: ExitStack, log: CallLog, eval_frame: Any) -> None:
         return switch(callback)
 
     replace(undo, eval_frame, "_maybe_set_eval_frame", profiled_switch)
-
-
-def _is_module_call(function: Any) -> bool:
-    return isinstance(getattr(function, "__self__", function), nn.Module)
 
 
 def _when_dynamo_loads(undo: ExitStack, action: Callable[[Any], None]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -47,6 +48,20 @@ def hidden_from_dynamo(function: F) -> F:
             set_eval_frame(callback)
 
     return hidden  # type: ignore[return-value]
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide reads of tensors' sizes from subclasses, from modes and from `torch.jit.trace`."""
+    tracing = jit_tracing()
+    if tracing:
+        torch._C._set_tracing_state(None)
+    try:
+        with without_torch_function():
+            yield
+    finally:
+        if tracing:
+            torch._C._set_tracing_state(tracing)
 
 
 def in_backward() -> bool:

@@ -1,0 +1,36 @@
+import pytest
+import torch
+
+from nbprof.capture import recorder, session
+
+
+@pytest.fixture(autouse=True)
+def strict_and_seeded(monkeypatch):
+    """A fault of the profiler is a note for users, but must fail a test."""
+
+    def fail(fault):
+        raise fault
+
+    def report(running, *args, finish=session.report):
+        if running.log.fault:
+            raise running.log.fault
+        return finish(running, *args)
+
+    monkeypatch.setattr(session, "_nothing_measured", fail)
+    monkeypatch.setattr(session, "report", report)
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def fold_always(monkeypatch):
+    """Returns a function after which captures fold at every chance."""
+
+    def switch_on():
+        for name in ("FIRST_FOLD_S", "MIN_FOLD_S", "MAX_FOLD_S"):
+            monkeypatch.setattr(recorder, name, 0)
+
+    return switch_on

@@ -1,0 +1,153 @@
+"""Long cells are folded into totals as they run, and nothing may change for it."""
+
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.profiler import record_function
+from torch.utils.checkpoint import checkpoint
+
+import nbprof
+from nbprof import schema
+from nbprof.analysis import memory, origins, timeline
+from nbprof.analysis.ledger import Ledger
+from nbprof.capture.session import Capture
+from tests.checks import assert_adds_up, rows
+from tests.engine.models import Does, Sleeper, calls, mlp, noted
+
+
+def epoch(ops):
+    def loop(self):
+        for batch in (4, 16, 8):
+            with record_function("step"):
+                optimizer.zero_grad()
+                x = self.first(torch.ones(batch, 8))
+                x = checkpoint(self.second, x, use_reentrant=True, preserve_rng_state=False)
+                self.third(x).sum().backward()
+                optimizer.step()
+
+    trainer = Does(loop, first=mlp(8, 32), second=mlp(8, 64), third=mlp(8, 16))
+    optimizer = torch.optim.Adam(trainer.parameters())
+    with nbprof.profile(ops=ops) as p, record_function("epoch"):
+        trainer()
+    assert_adds_up(p)
+    return p
+
+
+@pytest.mark.parametrize("ops", [False, True])
+def test_counts_and_memory_are_exact_across_folds_inside_one_outer_call(
+    ops, fold_always, monkeypatch
+):
+    epoch(ops)
+    whole = epoch(ops)
+    fold_always()
+    folds, add = [], Ledger.add
+    monkeypatch.setattr(Ledger, "add", lambda *args: folds.append(0) or add(*args))
+    folded = epoch(ops)
+    assert len(folds) > 25
+    exact = [column for column in whole.df if column not in schema.TIME_COLUMNS]
+    pd.testing.assert_frame_equal(folded.df[exact], whole.df[exact])
+    assert ((folded.df.cpu_bwd_ms > 0) == (whole.df.cpu_bwd_ms > 0)).all()
+    assert folded.details.graph_nodes.equals(whole.details.graph_nodes)
+    key = ["path", "op", "phase"]
+    assert folded.ops.groupby(key).calls.sum().equals(whole.ops.groupby(key).calls.sum())
+    assert rows(folded).kind["trainer.Adam.step"] == "optimizer"
+
+
+def test_the_pause_is_left_out_of_the_times(fold_always, monkeypatch):
+    fold_always()
+    add, paused = Ledger.add, []
+
+    def slow(*args):
+        paused.append(100)
+        time.sleep(0.1)
+        return add(*args)
+
+    monkeypatch.setattr(Ledger, "add", slow)
+    model = nn.Sequential(Sleeper(10, 10), Sleeper(10, 10))
+    with nbprof.profile() as p:
+        start = time.perf_counter()
+        model(torch.ones(1, requires_grad=True)).backward()
+        unpaused = (time.perf_counter() - start) * 1e3 - sum(paused)
+    assert 40 <= rows(p).cpu_ms["model"] <= unpaused
+    assert p.details.span_ms[1] == pytest.approx(rows(p).cpu_fwd_ms["model"])
+
+
+def test_an_interrupt_during_a_fold_waits_for_it(fold_always, monkeypatch):
+    fold_always()
+    add, folds = Ledger.add, []
+
+    def interrupted(*args):
+        folds.append(0)
+        if len(folds) == 9:
+            os.kill(os.getpid(), signal.SIGINT)
+        return add(*args)
+
+    monkeypatch.setattr(Ledger, "add", interrupted)
+    model = mlp()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), nbprof.profile() as p:
+        for _ in range(5):
+            model(torch.ones(8))
+    signal.signal(signal.SIGINT, previous)
+    assert_adds_up(p)
+    assert list(calls(p).values()) == [2] * 4
+    assert rows(p).cpu_alloc_bytes["model.0"] == 2 * 32
+    assert noted(p, "interrupted")
+
+
+def test_calls_on_other_threads_survive_folds(fold_always):
+    fold_always()
+    here, there = nn.ReLU(), nn.Sequential(Sleeper(0.1))
+    with nbprof.profile() as p:
+        worker = threading.Thread(target=lambda: [there(torch.ones(1)) for _ in range(200)])
+        worker.start()
+        while worker.is_alive():
+            here(torch.ones(1))
+    assert_adds_up(p)
+    assert calls(p)["there"] == calls(p)["there.0"] == 200
+
+
+def test_timelines_keep_a_stated_sample(monkeypatch, fold_always):
+    monkeypatch.setattr(timeline, "KEPT_SPANS", 10)
+    monkeypatch.setattr(memory, "MAX_POINTS", 20)
+    fold_always()
+    model = Does(
+        lambda self, step: time.sleep(0.3) or torch.ones(999) if step == 40 else torch.ones(1)
+    )
+    with nbprof.profile() as p:
+        for step in range(60):
+            model(step)
+    assert len(p.timeline) == 20 and p.timeline.duration_ms.max() >= 300
+    assert noted(p, "keeps 20 of 60 spans")
+    assert len(p.memory_timeline) <= 21 and p.memory_timeline.bytes.max() == 4 * 999
+    assert np.all(np.diff(p.memory_timeline.time_ms) >= 0)
+
+
+def test_a_graph_older_than_the_memory_of_it_is_unattributed(monkeypatch, fold_always):
+    monkeypatch.setattr(origins, "MAX_RUNS", 10)
+    fold_always()
+    model = nn.Linear(2, 2)
+    with nbprof.profile() as p:
+        sum(model(torch.ones(2)).sum() for _ in range(20)).backward()
+    assert_adds_up(p)
+    assert (rows(p).cpu_bwd_ms[["model", "(unattributed)"]] > 0).all()
+
+
+def test_progress_names_the_hottest_modules_so_far():
+    model = nn.Sequential(Sleeper(1), Sleeper(100))
+    capture, seen = Capture(), []
+    with capture as p:
+        model(torch.ones(1))
+        model(torch.ones(1))
+        asker = threading.Thread(target=lambda: seen.append(capture.progress()))
+        asker.start()
+        asker.join()
+    assert seen[0].steps == 2 and seen[0].elapsed_s >= 0.2
+    assert seen[0].hottest[0] == ("model.1", pytest.approx(rows(p).cpu_ms["model.1"]))
