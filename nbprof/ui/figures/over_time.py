@@ -37,7 +37,7 @@ def timeline(sheet: Sheet, view: str, limit: int = TIMELINE_SPANS) -> Spec:
 
     spans = nest_backward(spans, sheet)
     # Threads and streams share the limit, or short kernels would lose to every host span.
-    each = max(1, limit // spans["device"].nunique())
+    each = max(1, limit // spans["device"].nunique()) if len(spans) > limit else limit
     drawn = spans.sort_values("duration_ms", ascending=False, kind="stable").groupby("device")
     shown = drawn.head(each).sort_values(["device", "start_ms"], kind="stable")
     levels, lanes = stack(shown)

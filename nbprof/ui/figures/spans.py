@@ -24,7 +24,7 @@ def nest_backward(spans: pd.DataFrame, sheet: Sheet) -> pd.DataFrame:
     @cache
     def enclosing(path: str) -> list[str]:
         above = outline.ancestors(outline.position[path]) if path in outline.position else []
-        return [paths[row] for row in above if row and kinds[row] != "container"][::-1] + [path]
+        return [*(paths[row] for row in above[::-1] if row and kinds[row] != "container"), path]
 
     nested: list[dict[str, Any]] = []
     running: dict[str, list[dict[str, Any]]] = {}
