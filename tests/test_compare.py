@@ -145,6 +145,24 @@ def test_waiting_for_a_core_is_not_held_against_the_model():
     assert any("busier after" in note for note in comparison.notes)
 
 
+def test_a_slower_module_is_found_among_stalls():
+    def stalled(tree, seed):
+        rng = np.random.default_rng(seed)
+        runs = [
+            {
+                key: ms * rng.lognormal(0, 0.03) + 4 * (rng.random() < ms / 9)
+                for key, ms in tree.items()
+            }
+            for _ in range(10)
+        ]
+        profile = mean_of_runs([make_profile(run) for run in runs])
+        profile.summary.cpu_wait_ms = [profile.summary.wall_ms - sum(tree.values())]
+        return profile
+
+    assert flagged(nbprof.compare(stalled(NET, 0), stalled(NET, 1))) == []
+    assert flagged(nbprof.compare(stalled(NET, 0), stalled(SLOWED, 1))) == LINEAGE
+
+
 def test_kernel_time_decides_where_it_changed():
     def on_gpu(kernels, seed):
         runs = []

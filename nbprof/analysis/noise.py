@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,12 +27,18 @@ SIGMAS = 3.5
 STALLED_RUNS = 0.2
 #: Rows that move together by more than this have not merely drifted.
 MAX_DRIFT = 1.6
-#: A difference in the share of time spent waiting for a core that makes one side the busier.
+#: The share of time spent waiting for a core that makes a machine busy, and the difference in it
+#: that makes one side the busier.
+BUSY_LOAD = 0.05
 LOAD_GAP = 0.15
 #: How much of a busy machine's slowdown can fall on one row and not on the next.
 UNEVENNESS = 0.7
 #: The rows that it hits worst. Shorter ones mostly keep their core, and longer ones average out.
 EXPOSED_MS = (1.0, 8.0)
+#: A thread that loses its core stays without it for at least this long.
+STALL_MS = 2.5
+#: What is left of the unevenness in runs that did not stall: they still find colder caches.
+CACHE_UNEVENNESS = 0.3
 #: The rows that it takes to tell one run's pace.
 PACE_ROWS = 5
 
@@ -69,17 +76,25 @@ def find_changes(before: Runs, after: Runs, calls: Floats, witnesses: Bools) -> 
     floor = _floor_ms(min(np.median(side.total[:, 0]) for side in (before, after)), calls)
     smaller = np.minimum(np.median(before.own, axis=0), np.median(after.own, axis=0))
     witnesses = witnesses & (smaller >= floor)
-    (was, was_error), (now, now_error) = (_level(side, witnesses) for side in (before, after))
-    change, change_ms = now - was, np.exp(now) - np.exp(was)
-    margin = np.maximum(SIGMAS * np.hypot(was_error, now_error), math.log(MIN_RATIO))
-
     stretch, gap = after.stretch - before.stretch, after.load - before.load
+    was, now = _Level.of(before, witnesses), _Level.of(after, witnesses)
+    longer_ms = np.exp(np.maximum(was.log, now.log))
+    exposure = np.minimum(longer_ms / EXPOSED_MS[0], np.sqrt(EXPOSED_MS[1] / longer_ms)).clip(max=1)
+    unevenness = UNEVENNESS * exposure
+    if max(before.load, after.load) > BUSY_LOAD and abs(gap) <= LOAD_GAP:
+        # Where both sides have runs that did not stall, those give a much sharper picture. A
+        # difference as large as a stall may mean that one side's runs all did.
+        sharp = [_Level.of(side, witnesses, unstalled=True) for side in (before, after)]
+        usable = np.abs(np.exp(sharp[1].log) - np.exp(sharp[0].log)) < STALL_MS
+        was, now = was.replaced(usable, sharp[0]), now.replaced(usable, sharp[1])
+        unevenness = np.where(usable, CACHE_UNEVENNESS * exposure, unevenness)
+    change, change_ms = now.log - was.log, np.exp(now.log) - np.exp(was.log)
+    margin = np.maximum(SIGMAS * np.hypot(was.error, now.error), math.log(MIN_RATIO))
+
     drift = _shared(change[count:][witnesses])
     if abs(drift) > math.log(MAX_DRIFT) + max(stretch * np.sign(drift), 0):
         drift = 0.0
-    longer_ms = np.exp(np.maximum(was, now))
-    exposure = np.minimum(longer_ms / EXPOSED_MS[0], np.sqrt(EXPOSED_MS[1] / longer_ms)).clip(max=1)
-    doubt = np.maximum(margin, UNEVENNESS * max(before.stretch, after.stretch) * exposure)
+    doubt = np.maximum(margin, unevenness * max(before.stretch, after.stretch))
     # A row has to leave the others behind, and also to move itself: one that stays put while
     # the rest get faster is not slower.
     slower = (change > drift + doubt) & (change > max(stretch, 0) + doubt * 0.7)
@@ -101,21 +116,36 @@ def _floor_ms(whole_ms: float, calls: Floats) -> Floats:
     return np.maximum(max(0.003 * whole_ms, 0.02), short_calls)
 
 
-def _level(side: Runs, witnesses: Bools) -> tuple[Floats, Floats]:
+class _Level(NamedTuple):
     """The log of each total and then of each self time, and its standard error."""
-    logs = np.log(np.hstack([side.total, side.own]) + 1e-4)
-    seen = len(witnesses) + np.flatnonzero(witnesses)
-    if len(seen) >= PACE_ROWS:
-        pace = np.median(logs[:, seen] - np.median(logs[:, seen], axis=0), axis=1, keepdims=True)
-        logs -= pace - np.median(pace)
-    runs = len(logs) - int(len(logs) * STALLED_RUNS)
-    kept = np.sort(logs, axis=0)[:runs]
-    variance = kept.var(axis=0, ddof=1)
-    if len(seen):
-        # A row that looks steadier than its peers in a few runs has probably been lucky.
-        variance = np.maximum(variance, (variance + np.median(variance[seen])) / 2)
-    # The spread of a few runs is itself uncertain, which the last factor allows for.
-    return kept.mean(axis=0), np.sqrt(variance / runs) * (1 + 4 / (runs - 1) ** 1.5)
+
+    log: Floats
+    error: Floats
+
+    @classmethod
+    def of(cls, side: Runs, witnesses: Bools, unstalled: bool = False) -> _Level:
+        """With `unstalled`, use only runs close to the fastest, and give NaN if they are few."""
+        times = np.hstack([side.total, side.own]) + 1e-4
+        logs = np.log(times)
+        seen = len(witnesses) + np.flatnonzero(witnesses)
+        if len(seen) >= PACE_ROWS:
+            pace = np.median(logs[:, seen] - np.median(logs[:, seen], axis=0), axis=1)
+            logs -= (pace - np.median(pace))[:, None]
+
+        runs = len(logs) - int(len(logs) * STALLED_RUNS)
+        close = (times < times.min(axis=0) + STALL_MS).sum(axis=0)
+        counts = np.clip(close, 2, runs) if unstalled else np.full(len(close), runs)
+        kept = np.where(np.arange(len(logs))[:, None] < counts, np.sort(logs, axis=0), np.nan)
+        variance = np.nanvar(kept, axis=0, ddof=1)
+        if len(seen):
+            # A row that looks steadier than its peers in a few runs has probably been lucky.
+            variance = np.maximum(variance, (variance + np.median(variance[seen])) / 2)
+        # The spread of a few runs is itself uncertain, which the last factor allows for.
+        error = np.sqrt(variance / counts) * (1 + 4 / (runs - 1) ** 1.5)
+        return cls(np.where(unstalled & (close < 4), np.nan, np.nanmean(kept, axis=0)), error)
+
+    def replaced(self, where: Bools, other: _Level) -> _Level:
+        return _Level(*np.where(where, other, self))
 
 
 def _shared(changes: Floats) -> float:
