@@ -310,7 +310,7 @@ def test_a_large_tree_draws_only_what_is_near_the_viewport(open_page):
     expect(row(page, profile.df.path.iloc[-1])).to_be_in_viewport()
     grid.evaluate("grid => grid.scrollTo(0, 22 * 1500)")
     expect(row(page, profile.df.path[1505])).to_be_in_viewport()
-    assert paths(page) == profile.df.path[1494:1528].tolist()
+    assert paths(page) == profile.df.path[1496:1526].tolist()
 
 
 def test_nothing_overflows_a_notebook_700_pixels_wide(open_page):

@@ -9,23 +9,26 @@ export function h(tag, attributes = {}, ...children) {
     else if (name === "style") element.style.cssText = value;
     else if (value != null && value !== false) element.setAttribute(name, value);
   }
-  return fill(element, children);
+  appendAll(element, children);
+  return element;
 }
 
 /** Replace the children of `element`, skipping absent ones. */
 export function fill(element, ...children) {
-  element.replaceChildren(...children.flat(Infinity).filter((child) => child || child === 0));
+  element.replaceChildren();
+  appendAll(element, children);
   return element;
 }
 
-// The prefix keeps the explorer's classes apart from those of the page around it.
-function classNames(names) {
-  return names
-    .split(" ")
-    .filter(Boolean)
-    .map((name) => `nbprof-${name}`)
-    .join(" ");
+function appendAll(element, children) {
+  for (const child of children) {
+    if (Array.isArray(child)) appendAll(element, child);
+    else if (child) element.append(child);
+  }
 }
+
+// The prefix keeps the explorer's classes apart from those of the page around it.
+const classNames = (names) => names.replace(/\S+/g, "nbprof-$&");
 
 /** A button that reads as a link and selects the row at `path`. */
 export function pathLink(store, path, text = path) {

@@ -8,7 +8,7 @@ const ROW_HEIGHT = 22;
 const VISIBLE_LINES = 22;
 // A table of ordinary size is all in the DOM, where the browser's own search can find it.
 const ALWAYS_DRAWN = 120;
-const OVERSCAN = 6;
+const OVERSCAN = 4;
 const WIDTHS = {
   name: 160,
   bar: 104,
@@ -34,6 +34,8 @@ export class Grid {
   #whole = 1;
   #squeeze = 1;
   #width = 0;
+  /** Kept here because reading it from the element forces a layout. */
+  #scrollTop = 0;
   /** Row elements in the DOM, by line. */
   #drawn = new Map();
   #observer = new ResizeObserver(() => this.#resized());
@@ -48,7 +50,7 @@ export class Grid {
         tabindex: 0,
         "aria-label": "Profile",
         style: `--nbprof-row:${ROW_HEIGHT}px;max-height:${(VISIBLE_LINES + 1.5) * ROW_HEIGHT}px`,
-        onscroll: () => this.#drawRows(),
+        onscroll: () => this.#scrolled(),
         onkeydown: (event) => this.#key(event),
       },
       h("div", { role: "rowgroup", class: "sticky" }, this.#head),
@@ -59,7 +61,7 @@ export class Grid {
     watch(
       store,
       () => [store.query, store.sort?.key, store.sort?.descending, store.byClass],
-      () => this.element.scrollTo(0, 0),
+      () => this.#scrollTop && this.#scrollTo(0),
     );
     watch(
       store,
@@ -82,9 +84,20 @@ export class Grid {
     this.#observer.disconnect();
   }
 
+  #scrolled() {
+    this.#scrollTop = this.element.scrollTop;
+    this.#drawRows();
+  }
+
+  #scrollTo(top) {
+    this.element.scrollTop = top;
+    this.#scrollTop = this.element.scrollTop;
+  }
+
   #resized() {
     const wasHidden = !this.#width;
-    if (this.element.clientWidth === this.#width) return this.#drawRows();
+    if (this.element.clientWidth === this.#width) return this.#scrolled();
+    this.#scrollTop = this.element.scrollTop;
     this.#width = this.element.clientWidth;
     this.#layOut();
     if (wasHidden) this.#reveal();
@@ -193,7 +206,7 @@ export class Grid {
     if (!lens) return;
     let [first, end] = [0, lines.length];
     if (lines.length > ALWAYS_DRAWN) {
-      const top = Math.floor(this.element.scrollTop / ROW_HEIGHT);
+      const top = Math.min(Math.floor(this.#scrollTop / ROW_HEIGHT), lines.length - VISIBLE_LINES);
       first = Math.max(0, top - OVERSCAN);
       end = Math.min(end, top + VISIBLE_LINES + OVERSCAN);
     }
@@ -248,7 +261,7 @@ export class Grid {
     if (at < 0) return;
     const { scrollTop, clientHeight } = this.element;
     const lowest = (at + 1 + margin) * ROW_HEIGHT + this.#head.offsetHeight - clientHeight;
-    this.element.scrollTop = Math.min(Math.max(scrollTop, lowest), (at - margin) * ROW_HEIGHT);
+    this.#scrollTo(Math.min(Math.max(scrollTop, lowest), (at - margin) * ROW_HEIGHT));
     this.#drawRows();
   }
 

@@ -8,27 +8,36 @@ export function sorter(sort) {
     return sort.isText ? node.text(sort.key).toLowerCase() : node.value(sort.key);
   };
   const direction = sort.descending ? -1 : 1;
-  return (nodes) => {
-    if (nodes.length < 2) return nodes;
-    const keyed = nodes.map((node) => ({ node, key: keyOf(node) }));
-    const known = keyed.filter(({ key }) => !Number.isNaN(key));
-    known.sort((a, b) => (a.key < b.key ? -direction : a.key > b.key ? direction : 0));
-    return [...known, ...keyed.filter(({ key }) => Number.isNaN(key))].map(({ node }) => node);
-  };
+  // A missing value is unequal to itself.
+  const compare = ({ key: a }, { key: b }) =>
+    a < b ? -direction : a > b ? direction : (a !== a) - (b !== b);
+  return (nodes) =>
+    nodes
+      .map((node) => ({ node, key: keyOf(node) }))
+      .sort(compare)
+      .map(({ node }) => node);
 }
 
-/** The nodes whose name or class contains `query`, and those that lead to them. */
+/**
+ * Flags for the nodes whose name or class contains `query`, and for those that lead to them. A
+ * node's flag is at its first row.
+ */
 export function search(roots, query) {
-  const matches = new Set();
-  const leading = new Set();
-  const has = (text) => text.toLowerCase().includes(query);
+  const size = roots[0]?.frame.size ?? 0;
+  const [matches, leading] = [new Uint8Array(size), new Uint8Array(size)];
+  const pattern = new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"), "i");
+  const has = (text) => pattern.test(text);
+  const isDotted = query.includes(".");
   // A dotted query such as "0.attn" spans names. It matches the row in which it ends.
-  const endsHere = (node) => query.includes(".") && has(node.path) && !has(node.parent?.path ?? "");
+  const endsHere = (node) => isDotted && has(node.path) && !has(node.parent?.path ?? "");
   const named = (node) => has(node.name) || endsHere(node);
   const visit = (node) => {
-    if (has(node.type) || named(node) || node.members?.some(named)) matches.add(node);
-    for (const child of node.children) if (visit(child)) leading.add(node);
-    return matches.has(node) || leading.has(node);
+    let leads = false;
+    for (const child of node.children) leads = visit(child) || leads;
+    if (leads) leading[node.rows[0]] = 1;
+    const isMatch = has(node.type) || named(node) || node.members?.some(named);
+    if (isMatch) matches[node.rows[0]] = 1;
+    return isMatch || leads;
   };
   roots.forEach(visit);
   return { matches, leading };
@@ -37,15 +46,15 @@ export function search(roots, query) {
 /** Lines for `roots` and the children of each open node. `found` is a result of `search`. */
 export function flatten(roots, { isOpen, order, found }) {
   const lines = [];
-  const wanted = (node) => found.matches.has(node) || found.leading.has(node);
+  const wanted = (node) => found.matches[node.rows[0]] || found.leading[node.rows[0]];
   const add = (siblings, level, filtered) => {
     const shown = order(filtered ? siblings.filter(wanted) : siblings);
     shown.forEach((node, at) => {
       const open = node.children.length > 0 && isOpen(node);
-      const dimmed = filtered && !found.matches.has(node);
+      const dimmed = filtered && !found.matches[node.rows[0]];
       lines.push({ node, level, open, dimmed, place: at + 1, among: shown.length });
       // A match with no match below it opens to all of its children.
-      if (open) add(node.children, level + 1, filtered && found.leading.has(node));
+      if (open) add(node.children, level + 1, filtered && found.leading[node.rows[0]]);
     });
   };
   add(roots, 0, Boolean(found));

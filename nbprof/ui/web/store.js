@@ -80,7 +80,9 @@ export class Store {
 
   /** The positions, in the table or in the by-class table, of the rows on screen. */
   rowsOnScreen() {
-    return this.lines.flatMap(({ node }) => node.rows);
+    const rows = [];
+    for (const { node } of this.lines) for (const row of node.rows) rows.push(row);
+    return rows;
   }
 
   isSelected(node) {
@@ -224,9 +226,11 @@ export class Store {
   }
 
   #openTo(depth) {
-    const { depths, views } = this.table;
-    const rows = depth === null ? views[this.view].hotPath : [...depths.keys()];
-    this.#open = new Set(rows.filter((row) => depth === null || depths[row] < depth));
+    const { depths, nodes, views } = this.table;
+    this.#open = new Set(depth === null ? views[this.view].hotPath : []);
+    depths.forEach((level, row) => {
+      if (level < (depth ?? 0) && nodes[row].children.length) this.#open.add(row);
+    });
     this.depth = depth;
     this.#untouched = true;
   }
@@ -238,7 +242,7 @@ export class Store {
 
   #isOpen(node) {
     const rows = this.#found ? this.#openInSearch : this.#open;
-    return node.rows.some((row) => rows.has(row));
+    return node.members ? node.rows.some((row) => rows.has(row)) : rows.has(node.rows[0]);
   }
 
   #roots() {
@@ -263,7 +267,8 @@ export class Store {
 
   #search() {
     this.#found = this.query ? search(this.#roots(), this.query) : null;
-    this.#openInSearch = new Set([...(this.#found?.leading ?? [])].map((node) => node.rows[0]));
+    this.#openInSearch = new Set();
+    this.#found?.leading.forEach((leads, row) => leads && this.#openInSearch.add(row));
   }
 
   #layOut() {

@@ -5,9 +5,12 @@ import { downloadButton } from "./download.js";
 import { repeatsIn } from "./repeats.js";
 
 const VIEW_NAMES = { cpu: "CPU", cuda: "CUDA", memory: "Memory" };
+// Looking through a larger table would delay its first paint, so it always gets the Fold button.
+const SEARCHED_FOR_REPEATS = 2000;
 
 export function toolbar(store) {
-  const canFold = store.table.nodes.some((node) => repeatsIn(node).length);
+  const { nodes } = store.table;
+  const canFold = nodes.length > SEARCHED_FOR_REPEATS || nodes.some((n) => repeatsIn(n).length);
   const fold = toggleButton(
     store,
     "Fold",

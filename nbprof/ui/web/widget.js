@@ -5,8 +5,9 @@ import { mount } from "./explorer.js";
 import { Resources, unpack } from "./resources.js";
 import { Store } from "./store.js";
 
-// While the user types a filter, the kernel needs only the last result.
-const REPORT_DELAY_MS = 50;
+// A long list of rows goes to the kernel only after the screen has had time to paint.
+const LONG_REPORT = 1000;
+const LONG_REPORT_DELAY_MS = 200;
 
 function askKernel(model, name) {
   return new Promise((resolve, reject) => {
@@ -73,7 +74,7 @@ async function render({ model, el }) {
     () => [store.lines],
     () => {
       clearTimeout(timer);
-      timer = setTimeout(report, REPORT_DELAY_MS);
+      timer = setTimeout(report, store.lines.length > LONG_REPORT ? LONG_REPORT_DELAY_MS : 0);
     },
   );
   return () => {
