@@ -25,8 +25,8 @@ MIN_RATIO = 1.12
 SIGMAS = 3.5
 #: The share of each row's runs that is left out, slowest first.
 STALLED_RUNS = 0.2
-#: Rows that move together by more than this have not merely drifted.
-MAX_DRIFT = 1.6
+#: Rows that move together by more than this have not merely drifted. On a shared host, 1.6 occurs.
+MAX_DRIFT = 1.75
 #: The share of time spent waiting for a core that makes a machine busy, and the difference in it
 #: that makes one side the busier.
 BUSY_LOAD = 0.05
@@ -39,7 +39,11 @@ EXPOSED_MS = (1.0, 8.0)
 STALL_MS = 2.5
 #: What is left of the unevenness in runs that did not stall: they still find colder caches.
 CACHE_UNEVENNESS = 0.3
-#: The rows that it takes to tell one run's pace.
+#: The machine's speed does not reach all kinds of work alike. A change must pass this many times
+#: the scatter among the rows' changes, and twice every margin if its row is a small share.
+SCATTERS = 2.5
+SMALL_SHARE = 0.02
+#: The rows that it takes to tell one run's pace, or the scatter.
 PACE_ROWS = 5
 
 
@@ -95,6 +99,8 @@ def find_changes(before: Runs, after: Runs, calls: Floats, witnesses: Bools) -> 
     if abs(drift) > math.log(MAX_DRIFT) + max(stretch * np.sign(drift), 0):
         drift = 0.0
     doubt = np.maximum(margin, unevenness * max(before.stretch, after.stretch))
+    doubt = np.maximum(doubt, SCATTERS * _scatter(change[count:][witnesses]))
+    doubt[longer_ms < SMALL_SHARE * longer_ms[0]] *= 2
     # A row has to leave the others behind, and also to move itself: one that stays put while
     # the rest get faster is not slower.
     slower = (change > drift + doubt) & (change > max(stretch, 0) + doubt * 0.7)
@@ -154,3 +160,14 @@ def _shared(changes: Floats) -> float:
         return 0.0
     # Counting "no change" as one more row settles a tie between two groups in its favour.
     return float(np.median(changes if len(changes) % 2 else np.append(changes, 0.0)))
+
+
+def _scatter(changes: Floats) -> float:
+    """How far apart the changes of unchanged rows lie, as a standard deviation.
+
+    It is taken from the narrowest half, so that rows that really changed do not widen it.
+    """
+    if len(changes) < PACE_ROWS:
+        return 0.0
+    ordered, half = np.sort(changes), len(changes) // 2
+    return 0.74 * float((ordered[half:] - ordered[:-half]).min())
