@@ -53,8 +53,8 @@ def events(dtype: np.dtype[np.void], values: Any = ()) -> Events:
 
 def from_columns(dtype: np.dtype[np.void], **columns: Any) -> Events:
     """Events from one array or constant for each field."""
-    assert dtype.names is not None
-    return events(dtype, np.stack(np.broadcast_arrays(*(columns[n] for n in dtype.names)), axis=1))
+    fields = [np.asarray(columns[name], dtype=np.int64) for name in dtype.names or ()]
+    return events(dtype, np.stack(np.broadcast_arrays(*fields), axis=1))
 
 
 def join(*parts: Events) -> Events:

@@ -58,7 +58,7 @@ class Profile:
         if not isinstance(frame, pd.DataFrame):
             if frame is None:
                 frame = {key: pd.Series(dtype=kind) for key, kind in schema.FRAMES[name].items()}
-            frame = self._frames[name] = pd.DataFrame(dict(frame))
+            frame = self._frames[name] = pd.DataFrame(dict(frame), copy=False)
         return frame
 
     @property

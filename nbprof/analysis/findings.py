@@ -236,8 +236,8 @@ class _Rules:
             row = child
         size = held[row["path"]]
         per_step = max(row["calls"] / max(self.summary.steps, 1), 1)
-        saving = size - per_step * _output_bytes(row)
-        if row["calls"] > 0 and saving >= max(size / 3, 0.02 * activations):
+        inner = size - per_step * _output_bytes(row)
+        if row["calls"] > 0 and inner >= max(size / 3, 0.02 * activations):
             yield Finding(
                 "checkpoint",
                 row["path"],
@@ -245,7 +245,7 @@ class _Rules:
                 f"It keeps {format_bytes(size)} of the {format_bytes(activations)} of activations "
                 f"for backward, and its forward takes {format_ms(row['cpu_fwd_ms'])} to repeat.",
                 "Call it through torch.utils.checkpoint.checkpoint(..., use_reentrant=False).",
-                saving_bytes=float(saving),
+                saving_bytes=float(size),
             )
 
 

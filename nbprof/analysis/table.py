@@ -10,7 +10,7 @@ import numpy as np
 from nbprof import schema
 from nbprof.analysis.hierarchy import Hierarchy
 from nbprof.analysis.ledger import Ledger
-from nbprof.analysis.timeline import KEPT_SPANS
+from nbprof.analysis.timeline import KEPT_SPANS, SpanSample
 from nbprof.recording import Bools, Floats
 from nbprof.rows import RowTree
 from nbprof.summary import MemoryBudget, Summary
@@ -88,7 +88,7 @@ class Table:
                 self.paths, place, "flops" not in missing, "cuda" not in missing
             ),
             "timeline": _stacked(
-                [s.columns(self.paths) for s in ledger.timeline.values() if s.kept]
+                [sample.columns(self.paths) for sample in self._samples() if sample.kept]
             ),
             "memory_timeline": _stacked([self._curve(device) for device in self.summary.memory]),
         }
@@ -217,13 +217,17 @@ class Table:
                     peak_path=self.paths[memory.peak_row],
                     activation_bytes=float(memory.activation_bytes) if memory.has_owners else None,
                 )
-        seen, kept = np.sum([(s.seen, s.kept) for s in ledger.timeline.values()], axis=0)
+        seen, kept = np.sum([(s.seen, s.kept) for s in self._samples()], axis=0)
         if seen > kept:
             summary.timeline_note = (
                 f"The timeline keeps {kept:,} of {seen:,} spans: the first {KEPT_SPANS:,} and the "
                 f"{KEPT_SPANS:,} longest others, for the host and the GPUs each. The table counts "
                 "them all."
             )
+
+    def _samples(self) -> list[SpanSample]:
+        timeline = self._ledger.timeline
+        return [timeline[device] for device in timeline if device not in self.summary.missing]
 
     def _curve(self, device: str) -> Columns:
         curve = self._ledger.memory[device].curve

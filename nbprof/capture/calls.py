@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
+from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -66,7 +67,6 @@ class CallLog:
         self.fault: Exception | None = None
         #: Time spent meeting new modules.
         self.slow_ns = 0
-        self.reducer: int | None = None
         #: Whether a thread other than the main one has recorded an autograd graph.
         self.graphs_elsewhere = False
         self._nowhere = Lane(-1, LiveRow(0, None, "", "", ""))
@@ -93,29 +93,22 @@ class CallLog:
         try:
             lane = self._lane()
             top = lane.top[0]
-            rows = self.models.structure.rows_of(module)
             row: LiveRow | None
             if state.in_backward():
                 # Recomputation goes to the row of the forward call.
-                row = next((row for row in rows if row.called), None)
+                rows = self.models.structure.rows_of(module)
+                row = next((row for row in rows if row.given is not None), None)
                 if top.code < PASS:
                     return row
-            elif len(rows) == 1 and rows[0].parent is top:
-                row = rows[0]
             else:
                 with self._lock:
                     row = self.models.row_for(module, self.tree.caller(self._around(lane)))
             if row is None:
                 return None
-            if not row.called:
-                row.called = True
-                row.inputs = shapes.describe(args, kwargs)
-                if isinstance(module, nn.parallel.DistributedDataParallel):
-                    self.reducer = row.index
-                if top.kind in ("root", "section"):
-                    return row  # Not remembered, so that the second call is seen here too.
-            elif row.varies is None and not state.in_backward():
-                row.varies = shapes.describe(args, kwargs) != row.inputs
+            if top.kind in ("root", "section") and row.varies is None:
+                if row.given is None:
+                    return row  # Not remembered, so that the second call comes here too.
+                row.varies = shapes.sketch(args, kwargs) != row.given
             if len(top.callees) % _MAX_CALLEES == _MAX_CALLEES - 1:
                 top.callees = {k: r for k, r in list(top.callees.items()) if r.module_id == k}
             top.callees[id(module)] = row
@@ -126,17 +119,16 @@ class CallLog:
         finally:
             self.slow_ns += now() - began
 
-    def returned(self, row: LiveRow, output: Any) -> None:
-        """Take note of what a first call returned."""
-        began = now()
-        try:
-            row.outputs = row.outputs or shapes.describe(output)
-            if row.params and not row.params[0][1]:  # A lazy module has now made its parameters.
-                with self._lock:
-                    self.models.structure.read(row, row.ref())
-        except Exception as error:
-            self.fault = self.fault or error
-        self.slow_ns += now() - began
+    def reread(self, row: LiveRow) -> None:
+        """Count the parameters that a lazy module has just made."""
+        with self._lock:
+            self.models.structure.read(row, row.ref())
+
+    @property
+    def reducer(self) -> int | None:
+        """The row of a DistributedDataParallel wrapper that has run."""
+        reducers = self.models.structure.reducers
+        return next((row.index for row in reducers if row.given is not None), None)
 
     def overdue(self) -> int:
         """Fold the log if that is safe now, and return the time."""
@@ -203,10 +195,10 @@ class CallLog:
             row, mark = self.resolve(module, args, kwargs), 0
         else:
             row, mark = self._function_row(lane, name, function), 0
-            if row is not None and row.inputs is None:
-                row.inputs = shapes.describe(args, kwargs)
         if row is None:
             return None
+        if row.given is None:
+            row.given = shapes.sketch(args, kwargs)
         row.kind, row.sealed = "compiled", True
         return self._open(lane, row.stand_in(mark, opaque=True))
 
@@ -224,6 +216,8 @@ class CallLog:
         """Begin a module call that a global hook reported."""
         lane = self._lane()
         row = None if lane.top[0].opaque else self.resolve(module, args, {})
+        if row is not None and row.given is None:
+            row.given = shapes.sketch(args)
         lane.hooked.append(row and self._open(lane, row))
 
     def leave_module(self, _module: nn.Module, output: Any) -> None:
@@ -231,7 +225,8 @@ class CallLog:
         hooked = self._lane().hooked
         if token := hooked and hooked.pop():
             self.close(token)
-            self.returned(token[1][0], output)
+            row = token[1][0]
+            row.returned = row.returned or shapes.sketch(output)
 
     def waited(self, start: int) -> None:
         """Take note of a wait for other ranks that has just ended."""
@@ -254,7 +249,7 @@ class CallLog:
                 values += (row.code, start, end, first_seq, seq)
             # A call of no length gives the cell the nodes that were made outside any other.
             values += (0, clock.origin - 1, clock.origin - 1, lane.folded_seq, seq)
-            table = np.array(values, dtype=np.int64).reshape(-1, _FIELDS)
+            table = np.frombuffer(array("q", values), dtype=np.int64).reshape(-1, _FIELDS)
             table[:, 1:3] = clock.convert(np.minimum(table[:, 1:3], end))
             table[:, 3:] = np.maximum(table[:, 3:], lane.folded_seq)
             if not final:

@@ -83,7 +83,7 @@ class Models:
         root = self.tree.root
         models = [row for row in self._first_names if row.parent is root]
         # A loss that is built anew at every step needs no search for its name.
-        if not state.submodules(module) and not state.own_parameters(module):
+        if not any(state.members(module)):
             nameless = [row for row in models if not self._first_names[row]]
             if row := self._reuse(nameless, module):
                 return row

@@ -156,7 +156,10 @@ class Recorder:
         counts, costs = self.counts, self.costs
         ranges = counts["nodes"] + counts["ops"] + counts["kernels"]
         estimate = counts["calls"] * costs.call + counts["memory"] * costs.allocation
-        return min(estimate + ranges * costs.range + self.log.slow_ns, self.ledger.wall_ns)
+        # Sketching a first call's inputs and outputs costs about as much as logging two calls.
+        first_calls = sum(row.given is not None for row in self.ledger.tree.rows)
+        estimate += 2 * first_calls * costs.call + ranges * costs.range + self.log.slow_ns
+        return min(estimate, self.ledger.wall_ns)
 
     def progress(self, top: int = 3) -> Progress:
         """The totals so far, with the calls that are not folded yet."""

@@ -1,70 +1,100 @@
-"""The shapes and dtypes of the tensors in a call's arguments or result."""
+"""The shapes and dtypes of the tensors in a call's arguments or result.
+
+A sketch is taken while the cell runs, so it is kept cheap. It becomes text afterwards.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
-from nbprof.capture._torch.state import jit_tracing, without_torch_function
+from nbprof.capture._torch.state import (
+    hidden_from_dynamo,
+    jit_tracing,
+    skipped_by_dynamo,
+    without_torch_function,
+)
+
+#: The label, shape and dtype of each tensor, one after another. A nested tensor has no shape.
+Sketch = tuple[Any, ...]
 
 _MAX_TENSORS = 8
 _MAX_ITEMS = 16
 _MAX_DEPTH = 4
 
 
-def describe(value: Any, kwargs: dict[str, Any] | None = None) -> tuple[str, str] | None:
-    """Shapes and dtypes as text, or `None` if no tensor was found."""
-    if jit_tracing():
-        return None
-    with without_torch_function():
-        if type(value) is tuple and len(value) == 1:
-            value = value[0]
-        if type(value) is torch.Tensor and not kwargs and not value.is_nested:
-            return _single(value.shape, value.dtype)
-        found = list(islice(_tensors("", (value, kwargs), _MAX_DEPTH + 1), _MAX_TENSORS + 1))
-        if not found:
-            return None
-        shapes = [f"{label}{_shape(tensor)}" for label, tensor in found[:_MAX_TENSORS]]
-        dtypes = dict.fromkeys(_dtype(tensor.dtype) for _, tensor in found)
-    return ", ".join(shapes + ["…"] * (len(found) > _MAX_TENSORS)), ", ".join(dtypes)
+@skipped_by_dynamo
+def sketch(value: Any, kwargs: dict[str, Any] | None = None) -> Sketch:
+    """What can be said of the tensors in `value` and `kwargs`, without holding them."""
+    if type(value) is tuple and len(value) == 1:
+        value = value[0]
+    plain = type(value) is Tensor and not kwargs
+    if plain and not (has_torch_function_unary(value) or value.is_nested or jit_tracing()):
+        return None, value.shape, value.dtype
+    return _search(value, kwargs)
+
+
+@hidden_from_dynamo
+def _search(value: Any, kwargs: dict[str, Any] | None) -> Sketch:
+    found: list[Any] = []
+    if not jit_tracing():
+        try:
+            with without_torch_function():
+                _collect(found, None, [(None, value), (None, kwargs)], _MAX_DEPTH)
+        except Exception:  # Whatever the user's objects do, it must not reach their call.
+            return ()
+    return tuple(found)
+
+
+def _collect(found: list[Any], label: str | None, members: Iterable[Any], depth: int) -> None:
+    for key, value in islice(members, _MAX_ITEMS):
+        reader = _reader(type(value))
+        if reader is None or len(found) > 3 * _MAX_TENSORS:
+            continue
+        name = key if type(key) is str else label
+        if reader is Tensor:
+            # Symbolic sizes would keep the compiler's state alive.
+            shape = None if value.is_nested else value.shape
+            plain = shape is None or type(value) is Tensor
+            found += (name, shape if plain else str(list(shape)), value.dtype)
+        elif depth:
+            _collect(found, name, reader(value), depth - 1)
+
+
+@lru_cache(maxsize=256)
+def _reader(cls: Any) -> Any:
+    """How to list an object's members. Built-in methods are used, so no code of the user's runs."""
+    if issubclass(cls, Tensor):
+        return Tensor
+    if issubclass(cls, dict):
+        return dict.items
+    if issubclass(cls, list | tuple):
+        items: Any = (list if issubclass(cls, list) else tuple).__iter__
+        return lambda value: enumerate(items(value))
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+        return lambda value: ((name, getattr(value, name, None)) for name in names)
+    if issubclass(cls, torch.distributions.Distribution):
+        return lambda value: vars(value).items()
+    return None
 
 
 @lru_cache(maxsize=1024)
-def _single(shape: torch.Size, dtype: torch.dtype) -> tuple[str, str]:
-    return str(list(shape)), _dtype(dtype)
-
-
-def _dtype(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _shape(tensor: torch.Tensor) -> str:
-    return "[nested]" if tensor.is_nested else str(list(tensor.shape))
-
-
-def _tensors(label: str, value: Any, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
-    # Only the built-in types' own methods are used, so that none of the user's code runs.
-    cls = type(value)
-    members: Iterable[tuple[Any, Any]]
-    if issubclass(cls, torch.Tensor):
-        yield label, value
-        return
-    if issubclass(cls, list | tuple):
-        items = (list if issubclass(cls, list) else tuple).__iter__(value)
-        members = ((None, item) for item in items)
-    elif issubclass(cls, dict):
-        members = dict.items(value)
-    elif dataclasses.is_dataclass(cls):
-        members = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(cls))
-    elif issubclass(cls, torch.distributions.Distribution):
-        members = vars(value).items()
-    else:
-        return
-    for key, item in islice(members, _MAX_ITEMS if depth else 0):
-        if item is not None:
-            yield from _tensors(f"{key}=" if type(key) is str else label, item, depth - 1)
+def as_text(tensors: Sketch) -> tuple[str, str] | None:
+    """A sketch's shapes and dtypes, or `None` if it has no tensor."""
+    if not tensors:
+        return None
+    shapes = []
+    for label, shape in zip(tensors[::3], tensors[1::3], strict=True):
+        text = "[nested]" if shape is None else shape if type(shape) is str else str(list(shape))
+        shapes.append(f"{label}={text}" if label else text)
+    shapes[_MAX_TENSORS:] = ["…"] * (len(shapes) > _MAX_TENSORS)
+    dtypes = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in tensors[2::3])
+    return ", ".join(shapes), ", ".join(dtypes)

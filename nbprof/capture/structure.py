@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from nbprof.capture import shapes
 from nbprof.capture._torch import state
 from nbprof.rows import Row, RowTree
 
@@ -25,17 +26,16 @@ def _nobody() -> None:
 class LiveRow(Row):
     """A row, with what the capture needs to recognise its calls."""
 
-    ref: Callable[[], Any] = staticmethod(_nobody)
-    module_id = 0
-    cls: type | None = None
     #: Called by its parent row, but not registered in it.
     guest = False
     #: Calls made inside this frame are not followed.
     opaque = False
-    #: Set at the first forward call.
-    called = False
     #: Whether the second call's input shapes differed from the first's. Checked for models only.
     varies: bool | None = None
+    #: Its parameters exist only after its first call.
+    lazy = False
+    #: The next row that stands for the same module, or for a dead one with the same `id`.
+    twin: LiveRow | None = None
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
         # Written out, since a large model makes thousands of these while the cell runs.
@@ -45,8 +45,14 @@ class LiveRow(Row):
         self.type = type_name
         self.kind = kind
         self.children = []
-        #: The rows of the modules that were called from here, by `id`.
+        #: The rows of the modules that are called from here, by `id`.
         self.callees: dict[int, LiveRow] = {}
+        self.ref: Callable[[], Any] = _nobody
+        self.module_id = 0
+        self.cls: type | None = None
+        #: Sketches of the first call. `None` until there has been one.
+        self.given: shapes.Sketch | None = None
+        self.returned: shapes.Sketch = ()
 
     def stand_in(self, mark: int, opaque: bool = False) -> LiveRow:
         """This row as the frame of a backward pass or of compiled code."""
@@ -66,7 +72,9 @@ class Structure:
 
     def __init__(self) -> None:
         self.tree = RowTree(LiveRow)
-        self._rows: dict[int, list[LiveRow]] = {}
+        self._latest: dict[int, LiveRow] = {}
+        #: Rows of DistributedDataParallel wrappers.
+        self.reducers: list[LiveRow] = []
 
     @cached_property
     def paths(self) -> dict[int, str]:
@@ -74,8 +82,15 @@ class Structure:
         return self.tree.paths()
 
     def rows_of(self, module: nn.Module) -> list[LiveRow]:
-        """Every row that stands for this module."""
-        return [row for row in self._rows.get(id(module), ()) if row.ref() is module]
+        """Every row that stands for this module, oldest first."""
+        return [row for row in self._rows_at(id(module)) if row.ref() is module]
+
+    def _rows_at(self, key: int) -> list[LiveRow]:
+        rows, row = [], self._latest.get(key)
+        while row is not None:
+            rows.append(row)
+            row = row.twin
+        return rows[::-1]
 
     def add(self, parent: LiveRow, name: str, module: nn.Module) -> LiveRow:
         """Make rows for a module and all that is registered in it."""
@@ -94,41 +109,53 @@ class Structure:
             if row.module_id:
                 self._forget(row)
             row.ref, row.module_id = weakref.ref(module), key
-            self._rows.setdefault(key, []).append(row)
+            if key in self._latest:
+                row.twin = self._latest[key]
+            self._latest[key] = row
         if row.cls is not cls:
             row.cls, row.type = cls, cls.__name__
-        if kind := state.sealed_kind(cls):
-            row.kind, row.sealed = kind, True
-            inner = state.unwrapped(module)
-            row.type = getattr(inner, "original_name", type(inner).__name__)
-            row.params = tuple(map(_sizes, module.parameters()))
+            if role := _role(cls):
+                self._take_role(row, module, role)
+        parameters, children = state.members(module)
+        if row.sealed and state.sealed_kind(cls):
+            row.params = _sizes(module.parameters())
             return
-        if parameters := state.own_parameters(module):
-            row.params = tuple({_sizes(p) for p in parameters.values() if p is not None})
-        if children := state.submodules(module):
-            above.add(key)
-            self._read_children(row, children, above)
-            above.discard(key)
+        if parameters:
+            row.params = _sizes(parameters.values())
+        if not children:
+            return
 
-    def _read_children(self, row: LiveRow, children: dict[str, Any], above: set[int]) -> None:
+        above.add(key)
         known = {c.name: c for c in row.children if c.module_id and not c.guest}
-        seen = set()
-        for name, module in list(children.items()):
-            key = id(module)
-            if module is None or key in seen or key in above:
+        found: dict[int, LiveRow] = {}
+        for name, inner in list(children.items()):
+            inner_id = id(inner)
+            if inner is None or inner_id in found or inner_id in above:
                 continue
-            seen.add(key)
             child = known.get(name)
-            if child is not None and (child.cls is type(module) or child.ref() is module):
+            if child is not None and (child.cls is type(inner) or child.ref() is inner):
                 del known[name]
             else:
-                child = self._adopt(row, name, module) if key in self._rows else None
+                child = self._adopt(row, name, inner) if inner_id in self._latest else None
                 child = child or self.tree.add(row, name, "", "module")
-            self._read(child, module, above)
+            found[inner_id] = child
+            self._read(child, inner, above)
+        row.callees = row.callees | found if row.callees else found
+        above.discard(key)
         for replaced in known.values():
             replaced.guest = True
             for gone in replaced.subtree():
                 gone.params = ()
+
+    def _take_role(self, row: LiveRow, module: nn.Module, role: str) -> None:
+        if role == "reducer":
+            self.reducers.append(row)
+        elif role == "lazy":
+            row.lazy = True
+        else:
+            row.kind, row.sealed = role, True
+            inner = state.unwrapped(module)
+            row.type = getattr(inner, "original_name", type(inner).__name__)
 
     def _adopt(self, parent: LiveRow, name: str, module: nn.Module) -> LiveRow | None:
         """Move a module that was taken for a model of its own into the model that has it."""
@@ -142,18 +169,22 @@ class Structure:
         return row
 
     def _forget(self, row: LiveRow) -> None:
-        rows = self._rows[row.module_id]
-        rows.remove(row)
-        if not rows:
-            del self._rows[row.module_id]
+        others = [other for other in self._rows_at(row.module_id) if other is not row]
+        del self._latest[row.module_id]
+        row.twin = None
+        for other in others:
+            other.twin = self._latest.get(row.module_id)
+            self._latest[row.module_id] = other
 
     def finish(self) -> None:
         """Read the models that are still alive once more, and describe their modules."""
-        for row in self.tree.rows[:]:
-            is_top = row.guest or row.parent is self.tree.root
-            if is_top and (module := row.ref()) is not None:
+        root = self.tree.root
+        for row in [row for row in self.tree.rows if row.parent is root or row.guest]:
+            if (module := row.ref()) is not None:
                 self.read(row, module)
         for row in self.tree.rows:
+            if row.given is not None:
+                row.inputs, row.outputs = shapes.as_text(row.given), shapes.as_text(row.returned)
             if row.cls is None:
                 continue
             module = row.ref()
@@ -171,10 +202,22 @@ class Structure:
                 row.extra_repr = None
 
 
-def _sizes(parameter: Any) -> tuple[int, int, int, str]:
-    count = parameter.numel()
-    device = "cpu" if parameter.is_cpu else parameter.device.type
-    return id(parameter), count, count * parameter.element_size(), device
+@lru_cache(maxsize=256)
+def _role(cls: type) -> str | None:
+    if issubclass(cls, nn.parallel.DistributedDataParallel):
+        return "reducer"
+    if issubclass(cls, nn.modules.lazy.LazyModuleMixin):
+        return "lazy"
+    return state.sealed_kind(cls)
+
+
+def _sizes(parameters: Any) -> tuple[tuple[int, int, int, str], ...]:
+    sizes = []
+    for p in parameters:
+        if p is not None:
+            count = p.numel()
+            sizes.append((id(p), count, count * p.itemsize, "cpu" if p.is_cpu else p.device.type))
+    return tuple(sizes)
 
 
 @lru_cache(maxsize=256)

@@ -89,7 +89,10 @@ def read(path: Path) -> Trace:
     try:
         try:
             trace = _decode(data)
-        except UnicodeDecodeError:  # Kineto writes names as it gets them.
+        except (UnicodeDecodeError, msgspec.DecodeError) as error:
+            if "utf-8" not in str(error).lower():
+                raise
+            # Kineto writes names as it gets them.
             trace = _decode(data.decode(errors="replace"))
     except msgspec.ValidationError as error:
         raise ProfileError(f"{path} is JSON, but not a torch.profiler trace: {error}.") from None

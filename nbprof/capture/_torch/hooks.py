@@ -17,6 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from nbprof.capture._torch.state import hidden_from_dynamo, next_seq, skipped_by_dynamo
 from nbprof.capture.clock import now
 from nbprof.capture.frames import local_variables
+from nbprof.capture.shapes import sketch
 
 if TYPE_CHECKING:
     from nbprof.capture.calls import CallLog
@@ -89,7 +90,7 @@ def has_call_slot() -> bool:
 def module_call(log: CallLog) -> Callable[..., Any]:
     """The wrapper around every module call. This is the hot path, so it is written out flat."""
     local = log.local
-    resolve, returned = hidden_from_dynamo(log.resolve), hidden_from_dynamo(log.returned)
+    resolve, reread = hidden_from_dynamo(log.resolve), hidden_from_dynamo(log.reread)
     overdue = hidden_from_dynamo(log.overdue)
 
     @skipped_by_dynamo
@@ -100,13 +101,15 @@ def module_call(log: CallLog) -> Callable[..., Any]:
         lane = local.lane
         outer = lane.top
         row = outer[0].callees.get(id(module))
-        first = row is None or row.ref() is not module
-        if first:
+        if row is None or row.ref() is not module:
             row = None if outer[0].opaque else resolve(module, args, kwargs)
             if row is None:
                 return module._call_impl(*args, **kwargs)
             lane = local.lane
             outer = lane.top
+        first = row.given is None
+        if first:
+            row.given = sketch(args, kwargs)
         start = now()
         if start > lane.due:
             start = overdue()
@@ -118,7 +121,9 @@ def module_call(log: CallLog) -> Callable[..., Any]:
             lane.record((row.code, start, now(), seq, next_seq()))
             lane.top = outer
         if first:
-            returned(row, output)
+            row.returned = sketch(output)
+            if row.lazy:
+                reread(row)
         return output
 
     return profiled_call

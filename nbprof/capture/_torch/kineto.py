@@ -119,6 +119,20 @@ def _log_level() -> ctypes.c_int | None:
     return None
 
 
+class _Log:
+    """Whether Kineto's log is on, as far as its first start and stop have shown."""
+
+    silent_calls = 0
+    has_spoken = False
+
+    @property
+    def may_speak(self) -> bool:
+        return self.has_spoken or self.silent_calls < 2
+
+
+_log = _Log()
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Keep Kineto's log lines out of stderr, and let any other output through.
@@ -126,7 +140,7 @@ def _quiet() -> Iterator[None]:
     Kineto reads its log level once, so the variable alone fails if torch.profiler ran before.
     """
     with ExitStack() as undo:
-        if "KINETO_LOG_LEVEL" not in os.environ:
+        if "KINETO_LOG_LEVEL" not in os.environ and _log.may_speak:
             os.environ["KINETO_LOG_LEVEL"] = "6"
             undo.callback(os.environ.pop, "KINETO_LOG_LEVEL")
             with suppress(OSError):
@@ -145,5 +159,8 @@ def _filtered_stderr() -> Iterator[None]:
             os.dup2(stderr, 2)
             os.close(stderr)
             spool.seek(0)
-            if other := _LOG_LINE.sub(b"", spool.read()):
+            other, lines = _LOG_LINE.subn(b"", spool.read())
+            _log.has_spoken |= lines > 0
+            _log.silent_calls += lines == 0
+            if other:
                 os.write(2, other)

@@ -99,9 +99,10 @@ def submodules(module: nn.Module) -> Any:
     return module.__dict__.get("_modules", {})
 
 
-def own_parameters(module: nn.Module) -> Any:
-    """The module's own parameters by name. Values may be `None`."""
-    return module.__dict__.get("_parameters", {})
+def members(module: nn.Module) -> tuple[Any, Any]:
+    """The module's own parameters and its children, by name. Values may be `None`."""
+    attributes = module.__dict__
+    return attributes.get("_parameters"), attributes.get("_modules")
 
 
 @functools.lru_cache(maxsize=1024)
