@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import nbprof
 from nbprof import ProfileError, schema
@@ -118,7 +119,7 @@ model = nn.Sequential(nn.Linear(16, 16), Gate(), nn.Linear(16, 16))
 if sys.argv[1] == "ddp":
     model = nn.parallel.DistributedDataParallel(model)
 else:
-    from torch.distributed._composable.fsdp import fully_shard
+    from torch.distributed.fsdp import fully_shard
     mesh = dist.init_device_mesh("cpu", (2,))
     for part in (model[0], model[2], model):
         fully_shard(part, mesh=mesh)
@@ -135,6 +136,8 @@ dist.destroy_process_group()
 
 @pytest.mark.parametrize(("mode", "gate"), [("ddp", "model.module.1"), ("fsdp", "model.1")])
 def test_torchrun_names_the_slow_module_and_its_rank(tmp_path, monkeypatch, mode, gate):
+    if mode == "fsdp" and torch.__version__ < "2.6":
+        pytest.skip("FSDP2 needs a GPU in torch 2.5")
     (tmp_path / "train.py").write_text(TRAIN)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     with socket.create_server(("127.0.0.1", 0)) as free:
