@@ -66,7 +66,7 @@ def test_a_script_runs_as_main_with_its_own_arguments(run, tmp_path):
     assert profile.df.path.tolist() == ["(cell)", "model", "model.0", "model.1"]
     assert profile.summary.failure is None
     assert pd.read_csv(tmp_path / "run.csv").path.tolist() == profile.df.path.tolist()
-    assert "in_features=4" in (tmp_path / "run.html").read_text(encoding="utf-8")
+    assert "ReLU" in (tmp_path / "run.html").read_text(encoding="utf-8")
 
 
 def test_the_exit_code_is_kept(run, tmp_path):
