@@ -1,10 +1,11 @@
 """Every notebook runs from top to bottom, and what its prose says is true."""
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from tests.ui.lab import REPOSITORY, jupyter_environment
+
+nbformat = pytest.importorskip("nbformat")
+NotebookClient = pytest.importorskip("nbclient").NotebookClient
 
 NOTEBOOKS = sorted((REPOSITORY / "notebooks").glob("*.ipynb"))
 
@@ -38,8 +39,6 @@ def test_every_claim_has_its_notebook():
 def test_notebook_runs_cleanly(path, tmp_path, monkeypatch):
     for name, value in jupyter_environment(tmp_path).items():
         monkeypatch.setenv(name, value)
-    # On a busy machine, torch's threads spin while they wait for each other.
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS.get(path.stem, "")))
     NotebookClient(notebook, timeout=600, kernel_name="python3").execute(cwd=tmp_path)

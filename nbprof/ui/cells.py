@@ -25,11 +25,6 @@ class _Run:
 _latest_runs: dict[str, _Run] = {}
 
 
-def in_kernel() -> bool:
-    """Whether output goes to a Jupyter front end rather than to a terminal."""
-    return getattr(get_ipython(), "kernel", None) is not None
-
-
 def adopt(widget: Closable) -> None:
     """Tie `widget` to the running cell, to be closed when a later run of it makes another."""
     if run := begin_run():

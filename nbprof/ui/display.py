@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from IPython.display import display
 
+from nbprof.status_line import in_kernel
 from nbprof.ui import cells
 from nbprof.ui.outline import check_depth
 from nbprof.ui.sheet import Result, Sheet
@@ -15,7 +16,7 @@ def show(
     result: Result, view: str | None = None, depth: int | None = None, static: bool = False
 ) -> None:
     """Display the explorer in a notebook, or only its static tree; in a terminal, the text tree."""
-    if cells.in_kernel() and not static:
+    if in_kernel() and not static:
         try:
             from nbprof.ui.explorer import Explorer
         except ImportError as error:
@@ -31,7 +32,7 @@ def show_static(sheet: Sheet, view: str | None, depth: int | None, *, paired: bo
     """Display the forms that need no widget. With `paired`, a widget must be the next output."""
     view = sheet.resolve(view)
     check_depth(depth)
-    if not cells.in_kernel():
+    if not in_kernel():
         print(render_sheet(sheet, view, depth))
         return
     bundle = {

@@ -11,6 +11,7 @@ import traitlets
 from IPython.display import display
 
 from nbprof.errors import ProfileError
+from nbprof.status_line import in_kernel
 from nbprof.ui import assets, cells, payload
 from nbprof.ui.display import show_static
 from nbprof.ui.outline import check_depth
@@ -97,7 +98,7 @@ class Explorer(anywidget.AnyWidget):
             self.open()
             cells.adopt(self)
         show_static(self._sheet_of(self.rank), self.view, self._depth, paired=True)
-        if cells.in_kernel():
+        if in_kernel():
             data, metadata = anywidget.AnyWidget._repr_mimebundle_(self) or ({}, {})
             display({**data, "text/plain": ""}, metadata=metadata, raw=True)
 

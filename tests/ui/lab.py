@@ -12,8 +12,6 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
-import nbformat
-
 REPOSITORY = Path(__file__).parents[2]
 TIMEOUT_MS = 90_000
 
@@ -68,6 +66,8 @@ def jupyter_environment(folder):
         "JUPYTER_RUNTIME_DIR": str(folder / "runtime"),
         "IPYTHONDIR": str(folder / "ipython"),
         "PYTHONPATH": str(REPOSITORY),
+        # On a busy machine, torch's threads spin while they wait for each other.
+        "OMP_NUM_THREADS": "1",
     }
 
 
@@ -89,6 +89,8 @@ class Lab:
             self.request(f"/api/sessions/{session['id']}", "DELETE")
 
     def create(self, name, sources):
+        import nbformat
+
         kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
         cells = [nbformat.v4.new_code_cell(source) for source in sources]
         notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})

@@ -1,15 +1,15 @@
 import numpy as np
 import pandas as pd
 import pytest
-from plotly.graph_objects import Figure
 
 import nbprof
 from nbprof import schema
-from nbprof.ui.charts import KINDS
 from tests.ui import samples
 
+Figure = pytest.importorskip("plotly.graph_objects").Figure
 
-@pytest.mark.parametrize("kind", KINDS)
+
+@pytest.mark.parametrize("kind", ["icicle", "top", "timeline", "memory"])
 def test_every_kind_draws_in_every_view_or_says_why_not(kind):
     on_cpu, on_gpu = samples.decoder(), samples.decoder(gpu=True)
     for result in (on_gpu, nbprof.compare(on_gpu, samples.decoder(gpu=True, slow=1, layers=5))):

@@ -1,11 +1,12 @@
-import ipywidgets
 import pandas as pd
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
 
 import nbprof
 from nbprof.summary import Failure
 from tests.ui import samples
+
+ipywidgets = pytest.importorskip("ipywidgets")
+InteractiveShell = pytest.importorskip("IPython").InteractiveShell
 
 
 @pytest.fixture(autouse=True)

@@ -3,15 +3,14 @@
 import json
 import time
 
-import nbformat
 import pytest
-from nbconvert import HTMLExporter
 
 from tests.ui import lab, samples
 from tests.ui.screen import cells, chart, choose, download, paths, press, row, selected, sort_by
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
+nbconvert = pytest.importorskip("nbconvert")
 
 SET_UP = "from tests.ui import samples\nfrom nbprof.ui.display import show\np = samples.decoder()"
 WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
@@ -57,6 +56,7 @@ def test_the_magic_shows_a_tree_to_expand_switch_and_export(server, session):
     )
     notebook.run(0)
     cell = notebook.run(1)
+    expect(cell).to_contain_text("By class")
     row(cell, "net.0").get_by_role("button", name="Expand").click()
     assert paths(cell) == notebook.evaluate("_modprof.df.path.tolist()")
     expect(cell.locator(".nbprof-static")).to_be_hidden()
@@ -145,7 +145,7 @@ def test_reruns_pile_nothing_up_and_a_saved_notebook_shows_a_static_tree(server,
     assert_static(page)
 
     html = server.folder / "saved.html"
-    html.write_text(HTMLExporter().from_notebook_node(nbformat.read(file, 4))[0], encoding="utf-8")
+    html.write_text(nbconvert.HTMLExporter().from_filename(str(file))[0], encoding="utf-8")
     converted, _ = lab.new_page(page.context.browser, html.as_uri())
     converted.goto(html.as_uri())
     assert_static(converted)

@@ -74,7 +74,7 @@ def top(sheet: Sheet, lens: Lens, focus: int, limit: int = TOP_ROWS) -> Spec:
     within = [row for row in sheet.outline.subtree(focus) if own[row] != 0]
     what = f"{'Change in self' if sheet.is_comparison else 'Self'} {lens.title}"
     if not within:
-        return blank(f"{what} in {paths[focus]}: none.")
+        return blank(f"{what} in {paths[focus]}: nothing to draw.")
     rows = sorted(within, key=lambda row: -abs(own[row]))[:limit]
 
     size, xaxis = axis(lens.unit, abs(own[rows[0]]))

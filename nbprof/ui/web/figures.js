@@ -121,7 +121,7 @@ export function topFigure(store) {
   ).filter(own);
   const scope = scattered ? selection.name : focus.path;
   const what = `${data.isComparison ? "Change in self" : "Self"} ${lens.title} in ${scope}`;
-  if (!within.length) return `${what}: none.`;
+  if (!within.length) return `${what}: nothing to draw.`;
   const nodes = within.toSorted((a, b) => Math.abs(own(b)) - Math.abs(own(a))).slice(0, topRows);
 
   const [unit, size] = axisUnit(lens.unit, Math.abs(own(nodes[0])));

@@ -156,9 +156,10 @@ export class Grid {
         ? "Totals for each class. A module inside one of its own class counts once."
         : "Each module under its caller, beside optimizers, data loaders and sections.",
     };
-    const swatch = (part) => h("span", { class: `key ${part}` }, part);
+    const swatch = (part, short) =>
+      h("span", { class: `key ${part}` }, h("span", {}, part), h("abbr", { title: part }, short));
     let legend = `${lens.device.toUpperCase()} ${lens.unit === "ms" ? "time" : "memory"}`;
-    if (lens.parts.length) legend = [swatch("forward"), swatch("backward")];
+    if (lens.parts.length) legend = [swatch("forward", "fwd"), swatch("backward", "bwd")];
     let help = `${lens.title}, as a share of the whole.`;
     if (store.data.isComparison) {
       legend = [
