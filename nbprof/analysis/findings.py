@@ -52,8 +52,8 @@ def find(profile: Profile) -> list[Finding]:
 
 def _largest(rows: pd.DataFrame, values: pd.Series[Any]) -> Any:
     """The row with the largest value, or `None` if there is none."""
-    values = values.reindex(rows.index).dropna()
-    return rows.loc[values.idxmax()] if len(values) else None
+    values = values.reindex(rows.index).astype(float)
+    return rows.iloc[int(values.argmax())] if values.notna().any() else None
 
 
 def _known(value: float) -> float:

@@ -44,7 +44,8 @@ class Hierarchy:
     def outermost(self, marked: Bools) -> Bools:
         """The marked rows, other than the root, with no such row above them."""
         marked = marked & (self.depth > 0)
-        return marked & ~self.inherited(marked)[self.parent]
+        covered: Bools = self.inherited(marked)[self.parent]
+        return marked & ~covered
 
     def _gather(self, own: NDArray[Any], combine: np.ufunc) -> NDArray[Any]:
         values = own.copy()

@@ -60,7 +60,8 @@ class Ownership:
     def position(self, thread: Ints, time: Ints) -> Ints:
         """Where a moment of a thread lies on the shared axis."""
         clipped = np.minimum(np.maximum(time, self.start), self.end)
-        return thread * (self.end - self.start + 1) + (clipped - self.start)
+        position: Ints = thread * (self.end - self.start + 1) + (clipped - self.start)
+        return position
 
     def extent(self, spans: Events) -> tuple[Ints, Ints]:
         """The part of each span that lies in this recording, on the shared axis."""

@@ -218,7 +218,7 @@ class CallLog:
         row = None if lane.top[0].opaque else self.resolve(module, args, {})
         if row is not None and row.given is None:
             row.given = shapes.sketch(args)
-        lane.hooked.append(row and self._open(lane, row))
+        lane.hooked.append(None if row is None else self._open(lane, row))
 
     def leave_module(self, _module: nn.Module, output: Any) -> None:
         """End the call that `enter_module` began."""

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from nbprof.capture._torch import state
-from nbprof.capture.structure import LiveRow, Structure
+from nbprof.capture.structure import LiveRow, Structure, facts_of
 from nbprof.capture.variables import Named, Variables, held_modules
 
 #: Short-lived models of one class get rows of their own up to this number, and then share.
@@ -63,9 +63,7 @@ class Models:
             between = line[1 : line.index(caller)] if caller in line else None
             if between is not None and not any(above.guest for above in between):
                 # Of several places, the likeliest is reached through lists and dicts alone.
-                skipped = sum(
-                    getattr(r.cls, "forward", None) is not nn.Module.forward for r in between
-                )
+                skipped = sum(bool(r.facts and r.facts.has_forward) for r in between)
                 ranked.append((row.guest, skipped, len(line), row.index, row))
         if caller is self.tree.root:
             ranked = [entry for entry in ranked if not entry[0]]
@@ -96,7 +94,9 @@ class Models:
         if known := self._known_row(model, root):
             self.structure.read(known, model)
         else:
-            dead = [row for row in models if row.cls is type(model) and row.ref() is None]
+            dead = [
+                row for row in models if row.facts is facts_of(type(model)) and row.ref() is None
+            ]
             if len(dead) < MAX_DEAD_MODELS or not self._reuse(dead[::-1], model):
                 row = self.structure.add(root, "", model)
                 row.name = names[0] if names else row.type
@@ -122,7 +122,7 @@ class Models:
     def _reuse(self, rows: list[LiveRow], module: nn.Module) -> LiveRow | None:
         """Give `module` the row of a dead module of its class."""
         for row in rows:
-            if row.cls is type(module) and row.ref() is None:
+            if row.facts is facts_of(type(module)) and row.ref() is None:
                 self.structure.read(row, module)
                 return row
         return None

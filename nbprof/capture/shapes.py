@@ -21,6 +21,7 @@ from nbprof.capture._torch.state import (
     skipped_by_dynamo,
     without_torch_function,
 )
+from nbprof.capture.classes import per_class
 
 #: The label, shape and dtype of each tensor, one after another. A nested tensor has no shape.
 Sketch = tuple[Any, ...]
@@ -55,20 +56,20 @@ def _search(value: Any, kwargs: dict[str, Any] | None) -> Sketch:
 
 def _collect(found: list[Any], label: str | None, members: Iterable[Any], depth: int) -> None:
     for key, value in islice(members, _MAX_ITEMS):
-        reader = _reader(type(value))
+        reader = None if value is None else _reader(type(value))
         if reader is None or len(found) > 3 * _MAX_TENSORS:
             continue
         name = key if type(key) is str else label
         if reader is Tensor:
             # Symbolic sizes would keep the compiler's state alive.
-            shape = None if value.is_nested else value.shape
+            shape: Any = None if value.is_nested else value.shape
             plain = shape is None or type(value) is Tensor
             found += (name, shape if plain else str(list(shape)), value.dtype)
         elif depth:
             _collect(found, name, reader(value), depth - 1)
 
 
-@lru_cache(maxsize=256)
+@per_class
 def _reader(cls: Any) -> Any:
     """How to list an object's members. Built-in methods are used, so no code of the user's runs."""
     if issubclass(cls, Tensor):

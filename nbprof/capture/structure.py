@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from torch import nn
 
 from nbprof.capture import shapes
 from nbprof.capture._torch import state
+from nbprof.capture.classes import per_class
 from nbprof.rows import Row, RowTree
 
 #: Added to a row's index in the log to mark a backward pass, or a frame that is not logged.
@@ -21,6 +21,24 @@ _MAX_REPR = 300
 
 def _nobody() -> None:
     return None
+
+
+class ClassFacts:
+    """What rows need to know of a module class. There is one for each, so it stands for it."""
+
+    def __init__(self, cls: Any) -> None:
+        self.name: str = cls.__name__
+        self.sealed_kind = state.sealed_kind(cls)
+        self.is_reducer = issubclass(cls, nn.parallel.DistributedDataParallel)
+        self.is_lazy = issubclass(cls, nn.modules.lazy.LazyModuleMixin)
+        self.is_special = bool(self.sealed_kind or self.is_reducer or self.is_lazy)
+        # A ScriptModule's class raises when asked for `forward`.
+        forward = getattr(cls, "forward", None)
+        self.has_forward = forward is not nn.Module.forward
+        self.source = source_of(forward if self.has_forward else cls.__init__)
+
+
+facts_of = per_class(ClassFacts)
 
 
 class LiveRow(Row):
@@ -49,7 +67,7 @@ class LiveRow(Row):
         self.callees: dict[int, LiveRow] = {}
         self.ref: Callable[[], Any] = _nobody
         self.module_id = 0
-        self.cls: type | None = None
+        self.facts: ClassFacts | None = None
         #: Sketches of the first call. `None` until there has been one.
         self.given: shapes.Sketch | None = None
         self.returned: shapes.Sketch = ()
@@ -104,7 +122,7 @@ class Structure:
             self._read(row, module, {above.module_id for above in row.parent.lineage()})
 
     def _read(self, row: LiveRow, module: nn.Module, above: set[int]) -> None:
-        key, cls = id(module), type(module)
+        key, facts = id(module), facts_of(type(module))
         if row.ref() is not module:
             if row.module_id:
                 self._forget(row)
@@ -112,12 +130,12 @@ class Structure:
             if key in self._latest:
                 row.twin = self._latest[key]
             self._latest[key] = row
-        if row.cls is not cls:
-            row.cls, row.type = cls, cls.__name__
-            if role := _role(cls):
-                self._take_role(row, module, role)
+        if row.facts is not facts:
+            row.facts, row.type = facts, facts.name
+            if facts.is_special:
+                self._take_role(row, module, facts)
         parameters, children = state.members(module)
-        if row.sealed and state.sealed_kind(cls):
+        if facts.sealed_kind:
             row.params = _sizes(module.parameters())
             return
         if parameters:
@@ -133,7 +151,7 @@ class Structure:
             if inner is None or inner_id in found or inner_id in above:
                 continue
             child = known.get(name)
-            if child is not None and (child.cls is type(inner) or child.ref() is inner):
+            if child is not None and (child.ref() is inner or child.facts is facts_of(type(inner))):
                 del known[name]
             else:
                 child = self._adopt(row, name, inner) if inner_id in self._latest else None
@@ -147,13 +165,12 @@ class Structure:
             for gone in replaced.subtree():
                 gone.params = ()
 
-    def _take_role(self, row: LiveRow, module: nn.Module, role: str) -> None:
-        if role == "reducer":
+    def _take_role(self, row: LiveRow, module: nn.Module, facts: ClassFacts) -> None:
+        row.lazy = facts.is_lazy
+        if facts.is_reducer:
             self.reducers.append(row)
-        elif role == "lazy":
-            row.lazy = True
-        else:
-            row.kind, row.sealed = role, True
+        if facts.sealed_kind:
+            row.kind, row.sealed = facts.sealed_kind, True
             inner = state.unwrapped(module)
             row.type = getattr(inner, "original_name", type(inner).__name__)
 
@@ -185,30 +202,22 @@ class Structure:
         for row in self.tree.rows:
             if row.given is not None:
                 row.inputs, row.outputs = shapes.as_text(row.given), shapes.as_text(row.returned)
-            if row.cls is None:
+            if row.facts is None:
                 continue
+            row.source = row.facts.source
             module = row.ref()
             if module is None:
                 # Later parameters may have been given the ids of these.
                 model = list(row.lineage())[-2].index
                 row.params = tuple(((model, param[0]), *param[1:]) for param in row.params)
-                row.source = _source(row.cls)
                 continue
-            module = state.unwrapped(module) if row.sealed else module
-            row.source = _source(type(module))
+            if row.sealed:
+                module = state.unwrapped(module)
+                row.source = facts_of(type(module)).source
             try:
                 row.extra_repr = module.extra_repr()[:_MAX_REPR] or None
             except Exception:  # It is the user's code, and only a label.
                 row.extra_repr = None
-
-
-@lru_cache(maxsize=256)
-def _role(cls: type) -> str | None:
-    if issubclass(cls, nn.parallel.DistributedDataParallel):
-        return "reducer"
-    if issubclass(cls, nn.modules.lazy.LazyModuleMixin):
-        return "lazy"
-    return state.sealed_kind(cls)
 
 
 def _sizes(parameters: Any) -> tuple[tuple[int, int, int, str], ...]:
@@ -218,13 +227,6 @@ def _sizes(parameters: Any) -> tuple[tuple[int, int, int, str], ...]:
             count = p.numel()
             sizes.append((id(p), count, count * p.itemsize, "cpu" if p.is_cpu else p.device.type))
     return tuple(sizes)
-
-
-@lru_cache(maxsize=256)
-def _source(cls: Any) -> tuple[str, int] | None:
-    with suppress(AttributeError):
-        return source_of(cls.__init__ if cls.forward is nn.Module.forward else cls.forward)
-    return None
 
 
 def source_of(function: Any) -> tuple[str, int] | None:

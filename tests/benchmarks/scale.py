@@ -86,9 +86,7 @@ def main():
     bare, engine = apart(importing)
     print(f"import nbprof: {bare * 1e3:.0f} ms, and {engine * 1e3:.0f} ms with the engine loaded")
     small, big = apart(large, 2_000), apart(large, 20_000)
-    print(
-        f"Added to the run: {small:.2f} s for 2,000 modules, {big:.2f} s for 20,000 ({big / small:.1f}x)"
-    )
+    print(f"Added to the run: {small:.2f} s for 2,000 modules, {big:.2f} s for 20,000")
     plain, _ = apart(epoch, 100_000, False)
     short, short_mb = apart(epoch, 100_000, True)
     print(f"100,000 calls: {short / plain:.2f}x the plain loop, +{short_mb:.0f} MB", flush=True)

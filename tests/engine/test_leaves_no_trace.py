@@ -82,6 +82,17 @@ def test_the_model_is_freed_at_once_inside_and_after_the_block():
     assert pickle.loads(pickle.dumps(p)).df.equals(p.df)
 
 
+def test_a_parametrized_model_is_freed_too():
+    model = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+    ref = weakref.ref(model)
+    with nbprof.profile() as p:
+        model(X)
+        del model
+        gc.collect()
+        assert ref() is None
+    assert calls(p)["model.parametrizations.weight.0"] == 1
+
+
 def test_looking_for_names_keeps_no_tensor_alive():
     model = mlp()
     with nbprof.profile():

@@ -78,7 +78,7 @@ class Probe(nn.Module):
 
     _call_impl = forward
 
-    def _compiled_call_impl(self) -> bool:  # type: ignore[override]
+    def _compiled_call_impl(self) -> bool:
         return True
 
 

@@ -12,9 +12,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from nbprof.capture.classes import per_class
+
 F = TypeVar("F", bound=Callable[..., Any])
 
-_eval_frame: Any = torch._C._dynamo.eval_frame
+_native: Any = torch._C
+_eval_frame = _native._dynamo.eval_frame
 set_eval_frame = _eval_frame.set_eval_frame
 #: The number that this thread's next autograd node will get.
 next_seq: Callable[[], int] = torch._C._autograd._get_sequence_nr
@@ -55,13 +58,13 @@ def unobserved() -> Iterator[None]:
     """Hide reads of tensors' sizes from subclasses, from modes and from `torch.jit.trace`."""
     tracing = jit_tracing()
     if tracing:
-        torch._C._set_tracing_state(None)
+        _native._set_tracing_state(None)
     try:
         with without_torch_function():
             yield
     finally:
         if tracing:
-            torch._C._set_tracing_state(tracing)
+            _native._set_tracing_state(tracing)
 
 
 def in_backward() -> bool:
@@ -91,7 +94,7 @@ def compile_seconds() -> float:
 
 def has_cuda_context(device: int) -> bool:
     """Whether the process has used this GPU. Asking does not start it."""
-    return bool(torch._C._cuda_hasPrimaryContext(device))
+    return bool(_native._cuda_hasPrimaryContext(device))
 
 
 def submodules(module: nn.Module) -> Any:
@@ -105,7 +108,7 @@ def members(module: nn.Module) -> tuple[Any, Any]:
     return attributes.get("_parameters"), attributes.get("_modules")
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def sealed_kind(cls: type) -> str | None:
     """ "compiled" or "scripted" for classes whose children are never called from Python."""
     if issubclass(cls, torch.jit.ScriptModule):
