@@ -83,7 +83,8 @@ def _load(side: Side) -> float:
     summary = side.profile.summary
     if not (summary.cpu_wait_ms and summary.wall_ms):
         return 0.0
-    return float(np.mean(summary.cpu_wait_ms)) / summary.wall_ms
+    # Waits are summed over threads, so they can come to more than the wall time.
+    return min(float(np.mean(summary.cpu_wait_ms)) / summary.wall_ms, 1.0)
 
 
 def _same_work(old: Side, new: Side) -> NDArray[np.bool_]:
