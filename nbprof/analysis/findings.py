@@ -32,6 +32,8 @@ COLD_FACTOR = 3.0
 SHORT_KERNEL_MS, MANY_LAUNCHES = 0.05, 50
 #: Checkpointing is suggested once activations pass this size and this multiple of the parameters.
 MIN_ACTIVATION_BYTES, ACTIVATION_FACTOR = 32 * 2**20, 4.0
+#: Unless memory is short, a block has to hold this share of the peak. An even spread is healthy.
+BLOCK_SHARE = 0.20
 
 
 def find(profile: Profile) -> list[Finding]:
@@ -63,6 +65,7 @@ def _known(value: float) -> float:
 class _Rules:
     def __init__(self, profile: Profile) -> None:
         self.summary = summary = profile.summary
+        self.env = profile.env
         extra = [name for name in schema.DETAILS if name != "path"]
         details = profile.details.reindex(profile.df.index, columns=extra)
         self.rows = rows = pd.concat([profile.df, details], axis=1).set_index("path", drop=False)
@@ -220,6 +223,12 @@ class _Rules:
                 saving_ms=float(spent),
             )
 
+    def _memory_is_tight(self) -> bool:
+        if self.summary.failure and self.summary.failure.out_of_memory:
+            return True
+        devices = [d for d in self.env.get("devices") or () if d["device"].startswith(self.device)]
+        return 0 < sum(d["memory_bytes"] or 0 for d in devices) < 2 * self.peak
+
     def checkpoint(self) -> Iterator[Finding]:
         held = self.rows[f"{self.device}_held_bytes"]
         activations = held[self.models.index].sum()
@@ -237,7 +246,8 @@ class _Rules:
         size = held[row["path"]]
         per_step = max(row["calls"] / max(self.summary.steps, 1), 1)
         inner = size - per_step * _output_bytes(row)
-        if row["calls"] > 0 and inner >= max(size / 3, 0.02 * activations):
+        worthwhile = size >= BLOCK_SHARE * self.peak or self._memory_is_tight()
+        if worthwhile and row["calls"] > 0 and inner >= size / 3:
             yield Finding(
                 "checkpoint",
                 row["path"],

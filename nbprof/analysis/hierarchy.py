@@ -49,7 +49,7 @@ class Hierarchy:
 
     def _gather(self, own: NDArray[Any], combine: np.ufunc) -> NDArray[Any]:
         values = own.copy()
-        for level in self._levels:
+        for level in self._levels if values.any() else ():
             combine.at(values, self.parent[level], values[level])
         return values
 

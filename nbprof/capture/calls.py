@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import struct
 import threading
-from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +23,7 @@ from nbprof.recording import CALL, OPEN, WAIT, Events, events, from_columns, joi
 #: A running call: its row, start, first sequence number, and the frame it was made from.
 Frame = tuple[LiveRow, int, int, Any]
 Token = tuple["Lane", Frame]
-_FIELDS = 5
+_RECORD = struct.Struct("=5q")
 _MAX_CALLEES = 4096
 
 
@@ -35,8 +35,7 @@ class Lane:
         self.python_thread = threading.current_thread()
         self.top: Frame = (base, 0, 0, None)
         #: For each call its row's code, start, end, and first and next sequence number.
-        self.log: list[int] = []
-        self.record = self.log.extend
+        self.log = bytearray()
         self.waits: list[int] = []
         #: When the next call should stop to fold the log.
         self.due = OPEN
@@ -56,6 +55,8 @@ class Lane:
 
 class CallLog:
     """Receives what torch's hooks report. Nothing here may raise into the user's code."""
+
+    pack = staticmethod(_RECORD.pack)
 
     def __init__(self, models: Models, fold: Callable[[], None]) -> None:
         self.models, self.tree = models, models.tree
@@ -152,7 +153,7 @@ class CallLog:
         while any(lane.top is waiting for waiting in lane.closing):
             row, start, seq, outer = frame = lane.top
             lane.closing = [waiting for waiting in lane.closing if waiting is not frame]
-            lane.record((row.code, start, now(), seq, state.next_seq()))
+            lane.log += self.pack(row.code, start, now(), seq, state.next_seq())
             lane.top = outer
             if row.kind == "optimizer":
                 self.optimizers.stepped()
@@ -241,15 +242,16 @@ class CallLog:
             values = lane.log[:]
             if drain:
                 del lane.log[: len(values)]
-            ended = len(values) // _FIELDS
-            seq = max([lane.folded_seq, *values[-1:], *(frame[2] for frame in running)])
+            ended = len(values) // _RECORD.size
+            latest = _RECORD.unpack_from(values, -_RECORD.size)[-1] if values else 0
+            seq = max(lane.folded_seq, latest, *(frame[2] for frame in running))
             if lane.python_thread is threading.current_thread():
                 seq = state.next_seq()
             for row, start, first_seq, _ in running:
-                values += (row.code, start, end, first_seq, seq)
+                values += self.pack(row.code, start, end, first_seq, seq)
             # A call of no length gives the cell the nodes that were made outside any other.
-            values += (0, clock.origin - 1, clock.origin - 1, lane.folded_seq, seq)
-            table = np.frombuffer(array("q", values), dtype=np.int64).reshape(-1, _FIELDS)
+            values += self.pack(0, clock.origin - 1, clock.origin - 1, lane.folded_seq, seq)
+            table = np.frombuffer(values, dtype=np.int64).reshape(-1, _RECORD.size // 8)
             table[:, 1:3] = clock.convert(np.minimum(table[:, 1:3], end))
             table[:, 3:] = np.maximum(table[:, 3:], lane.folded_seq)
             if not final:

@@ -44,6 +44,9 @@ facts_of = per_class(ClassFacts)
 class LiveRow(Row):
     """A row, with what the capture needs to recognise its calls."""
 
+    # What every call reads lies together, in the object itself.
+    __slots__ = ("callees", "code", "given", "ref")
+
     #: Called by its parent row, but not registered in it.
     guest = False
     #: Calls made inside this frame are not followed.

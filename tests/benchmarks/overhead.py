@@ -4,9 +4,11 @@ python -m tests.benchmarks.overhead [--rounds N] [--only WORKLOAD] [--no-peers]
 """
 
 import argparse
+import gc
 import os
 import statistics
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -15,7 +17,9 @@ import transformers
 from torch import nn
 
 import nbprof
+from nbprof.capture._torch.hooks import replace
 from nbprof.capture._torch.kineto import Kineto
+from nbprof.capture._torch.state import next_seq
 from tests.benchmarks.timing import interleaved, ratios
 
 
@@ -80,12 +84,25 @@ def profiled(run, profiler, table):
 
 
 def floor(run):
-    """Kineto alone, as nbprof sets it up, with no module hook and no event read."""
+    """The least that this design can cost: Kineto, and a wrapper that only logs each call.
+
+    It finds no names, callers or shapes, reads no event, and builds no table.
+    """
+    log, now = [], time.perf_counter_ns
+
+    def logged(module, *args, **kwargs):
+        log.append((id(module), now(), next_seq()))
+        output = module._call_impl(*args, **kwargs)
+        log.append((0, now(), next_seq()))
+        return output
+
     kineto = Kineto(memory=True, ops=False, gpu=False)
     start = time.perf_counter()
-    kineto.start()
-    body, _ = plain(run)
-    kineto.stop()
+    with ExitStack() as undo:
+        replace(undo, nn.Module, "_compiled_call_impl", logged)
+        kineto.start()
+        undo.callback(kineto.stop)
+        body, _ = plain(run)
     return body, time.perf_counter() - start
 
 
@@ -101,7 +118,7 @@ def contenders(run, peers):
         "plain": partial(plain, run),
         "nbprof": ours(),
         "nbprof, memory=False": ours(memory=False),
-        "Kineto alone": partial(floor, run),
+        "floor": partial(floor, run),
     }
     heavy = {
         "plain": partial(plain, run),
@@ -125,6 +142,8 @@ def main():
     for name in [options.only] if options.only else WORKLOADS:
         torch.manual_seed(0)
         groups = contenders(WORKLOADS[name](), not options.no_peers)
+        gc.collect()
+        gc.freeze()  # Or the collection between runs would take longer than they do.
         # The peers' large heaps slow whatever runs next, so they have rounds of their own.
         for group, rounds in zip(
             groups, (options.rounds, max(options.rounds // 8, 2)), strict=False

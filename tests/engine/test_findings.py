@@ -106,6 +106,15 @@ def test_the_block_most_worth_checkpointing(fixed):
     assert fixed or p.findings[0].saving_bytes == 2 * 16384 * 512 * 4
 
 
+def test_evenly_spread_activations_matter_only_when_memory_is_short():
+    model = nn.Sequential(*[mlp(8, 256) for _ in range(12)])
+    with nbprof.profile() as p:
+        model(torch.ones(4096, 8)).sum().backward()
+    assert found(p) == []
+    p.env["devices"][0]["memory_bytes"] = p.df.cpu_peak_bytes[0] * 1.5
+    assert found(p) == [("checkpoint", "model.0")]
+
+
 @pytest.mark.parametrize("fixed", [False, True])
 def test_launch_overhead(fixed, tmp_path):
     trace = Builder()

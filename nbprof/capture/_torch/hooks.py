@@ -89,7 +89,7 @@ def has_call_slot() -> bool:
 
 def module_call(log: CallLog) -> Callable[..., Any]:
     """The wrapper around every module call. This is the hot path, so it is written out flat."""
-    local = log.local
+    local, pack = log.local, log.pack
     resolve, reread = hidden_from_dynamo(log.resolve), hidden_from_dynamo(log.reread)
     overdue = hidden_from_dynamo(log.overdue)
 
@@ -118,7 +118,7 @@ def module_call(log: CallLog) -> Callable[..., Any]:
             lane.top = (row, start, seq, outer)
             output = module._call_impl(*args, **kwargs)
         finally:
-            lane.record((row.code, start, now(), seq, next_seq()))
+            lane.log += pack(row.code, start, now(), seq, next_seq())
             lane.top = outer
         if first:
             row.returned = sketch(output)
