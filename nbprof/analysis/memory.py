@@ -73,7 +73,8 @@ class MemoryLedger:
         self._add_call_peaks(time, level, owners)
         if len(owners.backward_starts):
             moments = older + np.searchsorted(time, owners.backward_starts)
-            forward = (size > 0) & (phases == 0)
+            # An optimizer has no forward: what it keeps is state, not activations.
+            forward = (size > 0) & (phases == 0) & (tree.kind != "optimizer")[rows]
             first = np.searchsorted(moments, index[forward], side="right")
             last = np.searchsorted(moments, release[forward], side="right")
             self._add_held(rows[forward], size[forward], first, last, tree)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from nbprof.units import format_ms
 
 Columns = dict[str, Any]
 _MS = 1e6
+_ROW_FIELDS = ("name", "type", "sealed", "uncounted", "inputs", "outputs", "source", "extra_repr")
 
 
 class Table:
@@ -34,7 +37,10 @@ class Table:
         #: By row index.
         self.paths = np.array([paths[i] for i in range(shape.size)], dtype=object)
         self.calls = self._own("calls").astype(np.int64)
-        self.calls -= np.array([row.uncounted for row in self._rows])
+        # One pass reads every row's fields: on a large model, each pass waits for memory.
+        fields = zip(*map(attrgetter(*_ROW_FIELDS), self._rows), strict=True)
+        self._of = dict(zip(_ROW_FIELDS, fields, strict=True))
+        self.calls -= np.array(self._of["uncounted"])
         self.calls[RowTree.ROOT_INDEX] = 1
 
         active = self._own("calls") + self._own("nodes") + self._own("launches")
@@ -46,13 +52,16 @@ class Table:
         self._kinds[idle] = np.where(self.ran[idle], "container", "uncalled")
 
         # The inside of a compiled module was not seen, which is not the same as not called.
-        inside = shape.inherited(np.array([row.sealed for row in self._rows]))[shape.parent]
+        inside = shape.inherited(np.array(self._of["sealed"]))[shape.parent]
         shown = self.ran | ((shape.kind == "module") & ~inside)
         order = [i for i in paths if shown[i] and i != RowTree.UNATTRIBUTED_INDEX]
         self._order = np.array(order + [RowTree.UNATTRIBUTED_INDEX] * int(shown[1]))
 
     def _own(self, name: str) -> Floats:
         return self._ledger.own(name, self._shape.size)
+
+    def _part(self, field: str, index: int) -> Any:
+        return _texts([pair and pair[index] for pair in self._of[field]])
 
     def total(self, name: str) -> Floats:
         """One of the ledger's sums, with children, by row index."""
@@ -69,13 +78,13 @@ class Table:
         table = {
             "path": self.paths,
             "parent": parents,
-            "name": _texts([row.name for row in rows]),
+            "name": _texts(self._of["name"]),
             "depth": self._shape.depth,
-            "type": _texts([row.type for row in rows]),
+            "type": _texts(self._of["type"]),
             "kind": self._kinds,
             "calls": self.calls,
-            "input_shapes": _texts([row.inputs and row.inputs[0] for row in rows]),
-            "output_shapes": _texts([row.outputs and row.outputs[0] for row in rows]),
+            "input_shapes": self._part("inputs", 0),
+            "output_shapes": self._part("outputs", 0),
             **figures,
         }
         place = np.zeros(len(rows), dtype=np.int64)
@@ -178,7 +187,7 @@ class Table:
         }
 
     def _details(self) -> Columns:
-        rows, has_cuda = self._rows, "cuda" not in self.summary.missing
+        has_cuda = "cuda" not in self.summary.missing
         timed, span, first = (self._own(name) for name in ("timed_calls", "span", "first_call"))
         timed = timed * (self._shape.depth > 0)
         graph = self._own("graph_nodes")
@@ -186,11 +195,11 @@ class Table:
         later = (span - first) / np.maximum(timed - 1, 1)
         return {
             "path": self.paths,
-            "extra_repr": _texts([row.extra_repr for row in rows]),
-            "source_file": _texts([row.source and row.source[0] for row in rows]),
-            "source_line": np.array([row.source[1] if row.source else np.nan for row in rows]),
-            "input_dtypes": _texts([row.inputs and row.inputs[1] for row in rows]),
-            "output_dtypes": _texts([row.outputs and row.outputs[1] for row in rows]),
+            "extra_repr": _texts(self._of["extra_repr"]),
+            "source_file": self._part("source", 0),
+            "source_line": self._part("source", 1).astype(float),
+            "input_dtypes": self._part("inputs", 1),
+            "output_dtypes": self._part("outputs", 1),
             "first_call_ms": np.where(timed > 0, first / _MS, np.nan),
             "later_call_ms": np.where(timed > 1, later / _MS, np.nan),
             "span_ms": np.where(timed > 0, span / _MS, np.nan),
@@ -249,7 +258,7 @@ def count_steps(shape: Hierarchy, calls: Any) -> int:
     return int(calls[shape.outermost(called)].max(initial=0))
 
 
-def _texts(values: list[Any]) -> Any:
+def _texts(values: Sequence[Any]) -> Any:
     texts = np.empty(len(values), dtype=object)
     texts[:] = values
     return texts

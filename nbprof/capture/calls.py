@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 from torch import nn
@@ -23,6 +24,8 @@ from nbprof.recording import CALL, OPEN, WAIT, Events, events, from_columns, joi
 #: A running call: its row, start, first sequence number, and the frame it was made from.
 Frame = tuple[LiveRow, int, int, Any]
 Token = tuple["Lane", Frame]
+P = ParamSpec("P")
+T = TypeVar("T")
 _RECORD = struct.Struct("=5q")
 _MAX_CALLEES = 4096
 
@@ -51,6 +54,22 @@ class Lane:
             frames.append(frame)
             frame = frame[3]
         return frames
+
+
+def _shielded(
+    method: Callable[Concatenate[CallLog, P], T],
+) -> Callable[Concatenate[CallLog, P], T | None]:
+    """Turn a fault in the method into a note, and its result into `None`."""
+
+    @functools.wraps(method)
+    def shielded(log: CallLog, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return method(log, *args, **kwargs)
+        except Exception as error:
+            log.fault = log.fault or error
+            return None
+
+    return shielded
 
 
 class CallLog:
@@ -88,6 +107,7 @@ class CallLog:
     def _around(self, lane: Lane) -> list[LiveRow]:
         return [self.tree.rows[frame[0].index] for frame in lane.frames()]
 
+    @_shielded
     def resolve(self, module: nn.Module, args: Any, kwargs: Any) -> LiveRow | None:
         """Find the row for a module that the running frame has not called before."""
         began = now()
@@ -114,12 +134,10 @@ class CallLog:
                 top.callees = {k: r for k, r in list(top.callees.items()) if r.module_id == k}
             top.callees[id(module)] = row
             return row
-        except Exception as error:
-            self.fault = self.fault or error
-            return None
         finally:
             self.slow_ns += now() - began
 
+    @_shielded
     def reread(self, row: LiveRow) -> None:
         """Count the parameters that a lazy module has just made."""
         with self._lock:
@@ -130,6 +148,10 @@ class CallLog:
         """The row of a DistributedDataParallel wrapper that has run."""
         reducers = self.models.structure.reducers
         return next((row.index for row in reducers if row.given is not None), None)
+
+    def backlog(self) -> int:
+        """The main thread's calls and autograd nodes since the last drain. Ask on that thread."""
+        return len(self.main.log) // _RECORD.size + state.next_seq() - self.main.folded_seq
 
     def overdue(self) -> int:
         """Fold the log if that is safe now, and return the time."""
@@ -143,6 +165,7 @@ class CallLog:
         lane.top = (row, start, state.next_seq(), lane.top)
         return lane, lane.top
 
+    @_shielded
     def close(self, token: Token | None, is_call: bool = True) -> None:
         """End what one of the `open_` methods began."""
         if token is None:
@@ -158,6 +181,7 @@ class CallLog:
             if row.kind == "optimizer":
                 self.optimizers.stepped()
 
+    @_shielded
     def open_range(self, label: str, optimizer: Any = None) -> Token | None:
         """Begin a `record_function` range, if it gets a row."""
         lane = self._lane()
@@ -176,6 +200,7 @@ class CallLog:
         top = lane.top[0]
         return self._open(lane, self.tree.rows[top.index].stand_in(PASS, top.opaque))
 
+    @_shielded
     def open_compiled(self, function: Any, args: Any, kwargs: Any) -> Token | None:
         """Begin a call into a compiled module or function."""
         lane = self._lane()

@@ -28,6 +28,8 @@ from nbprof.summary import Progress
 EVENTS_PER_FOLD = 40_000
 #: Seconds until the first fold, and the least and most between two.
 FIRST_FOLD_S, MIN_FOLD_S, MAX_FOLD_S = 1.0, 0.1, 2.0
+# How often to check whether the rate has jumped.
+_LOOK_NS = 50_000_000
 
 
 class Recorder:
@@ -37,7 +39,7 @@ class Recorder:
         self.memory, self.ops, self._whole = memory, ops, whole
         self.gpu = kineto.can_time_kernels()
         self.uses_slot = hooks.has_call_slot()
-        self.log = CallLog(models, self._fold_if_safe)
+        self.log = CallLog(models, self._fold_if_due)
         self.ledger = Ledger(models.tree)
         self.costs = calibration.costs() if self.uses_slot else None
         thread = calibration.warm_up(self.gpu)
@@ -47,6 +49,7 @@ class Recorder:
         self._lock = threading.RLock()
         self.clock = CellClock()
         self._folded = 0
+        self._next_fold = OPEN
         #: How many calls, nodes, operators and allocations were recorded.
         self.counts: Counter[str] = Counter()
         #: Why Kineto's part of the recording is incomplete, as the start of a sentence.
@@ -83,9 +86,17 @@ class Recorder:
         self._kineto.abandon()
 
     def _schedule(self, seconds: float) -> None:
-        self.log.main.due = OPEN if self._whole else now() + int(seconds * 1e9)
+        self._next_fold = now() + int(seconds * 1e9)
+        self._look_again()
 
-    def _fold_if_safe(self) -> None:
+    def _look_again(self) -> None:
+        self.log.main.due = OPEN if self._whole else min(self._next_fold, now() + _LOOK_NS)
+
+    def _fold_if_due(self) -> None:
+        # Kineto does not tell how many events it holds, but most calls and nodes make a few.
+        if now() < self._next_fold and 3 * self.log.backlog() < 1.6 * EVENTS_PER_FOLD:
+            self._look_again()
+            return
         # Kineto must not restart while one of its ranges is open.
         if state.in_backward() or devices.capturing_graph():
             return

@@ -20,6 +20,7 @@ from nbprof.analysis.ledger import Ledger
 from nbprof.capture import session
 from nbprof.capture._torch import hooks
 from nbprof.capture.models import Models
+from nbprof.rows import RowTree
 from tests.checks import assert_adds_up, rows
 from tests.engine.models import Does, calls, mlp, noted
 
@@ -226,7 +227,9 @@ def test_global_hooks_stand_in_if_torch_drops_the_call_slot(monkeypatch):
     assert not nn.modules.module._global_forward_hooks
 
 
-@pytest.mark.parametrize("part", [(Ledger, "add"), (Models, "row_for"), (Models, "finish")])
+@pytest.mark.parametrize(
+    "part", [(Ledger, "add"), (Models, "row_for"), (Models, "finish"), (RowTree, "range_row")]
+)
 def test_a_fault_of_the_profiler_does_not_cost_the_cell(part, monkeypatch, fold_always):
     def broken(*args):
         raise ZeroDivisionError("planted")
@@ -237,7 +240,7 @@ def test_a_fault_of_the_profiler_does_not_cost_the_cell(part, monkeypatch, fold_
     monkeypatch.setattr(*part, broken)
     model = mlp()
     before = torch_state(model)
-    with nbprof.profile() as p:
+    with nbprof.profile() as p, record_function("range"):
         output = model(X)
     assert torch_state(model) == before
     assert torch.equal(output, model(X))

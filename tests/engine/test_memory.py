@@ -83,6 +83,7 @@ def test_held_is_what_backward_needs_and_the_largest_over_steps():
         4,
         36,
     ]
+    assert held["Adam.step"] == 0
     budget, parameters = p.summary.memory["cpu"], 4 * (16 * 64 * 2 + 64 + 16)
     assert budget.activation_bytes == 36 * KIB
     assert budget.parameter_bytes == budget.gradient_bytes == parameters
