@@ -19,6 +19,9 @@ from nbprof.capture.models import Models
 from nbprof.capture.variables import Variables
 
 _ROUNDS, _REPEATS = 3, 30
+#: Between a model's operators the profiler's code runs on cold caches, and costs about this many
+#: times what it does in a tight loop. tests/benchmarks/overhead.py shows how well that holds.
+COLD_FACTOR = 3.0
 _this_thread = threading.local()
 
 
@@ -64,7 +67,7 @@ def costs() -> Costs:
             )
         finally:
             recorder.stop()
-    return Costs(max(call, 0), allocation / 2, operator)
+    return Costs(*(COLD_FACTOR * cost for cost in (max(call, 0), allocation / 2, operator)))
 
 
 def warm_up(gpu: bool) -> int:

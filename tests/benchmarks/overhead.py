@@ -129,6 +129,13 @@ def contenders(run, peers):
     return [light, heavy] if peers else [light]
 
 
+def estimated(run):
+    """The ratio to plain that the header's estimate of the overhead implies."""
+    with nbprof.profile() as p:
+        run()
+    return p.summary.wall_ms / max(p.summary.wall_ms - p.summary.overhead_ms, 1e-9)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=40, help="an eighth as many for the peers")
@@ -141,7 +148,8 @@ def main():
     print(f"torch {torch.__version__}, one thread. Ratios to plain: median (quartiles).")
     for name in [options.only] if options.only else WORKLOADS:
         torch.manual_seed(0)
-        groups = contenders(WORKLOADS[name](), not options.no_peers)
+        run = WORKLOADS[name]()
+        groups = contenders(run, not options.no_peers)
         gc.collect()
         gc.freeze()  # Or the collection between runs would take longer than they do.
         # The peers' large heaps slow whatever runs next, so they have rounds of their own.
@@ -155,6 +163,8 @@ def main():
             for contender, times in results.items():
                 body, table = zip(*times, strict=True)
                 print(f"  {contender:<30}{ratios(body, base):<22}{ratios(table, base)}", flush=True)
+        estimate = statistics.median(estimated(run) for _ in range(5))
+        print(f"  {'run, by nbprof’s estimate':<30}{estimate:.2f}")
 
 
 if __name__ == "__main__":

@@ -110,6 +110,18 @@ def test_a_range_inside_a_module_is_part_of_the_module():
     assert "section" not in set(p.df.kind)
 
 
+def test_a_decorated_function_may_call_itself():
+    @record_function("descend")
+    def descend(depth):
+        return depth and descend(depth - 1)
+
+    with nbprof.profile() as p:
+        descend(1)
+        with record_function("after"):
+            pass
+    assert p.df.path.tolist() == ["(cell)", "descend", "descend/descend", "after"]
+
+
 def test_a_closure_keeps_the_model_out_of_the_optimizer():
     model = nn.Sequential(nn.Linear(4, 4), Sleeper(30))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -157,21 +157,30 @@ def _watch_ranges(undo: ExitStack, log: CallLog) -> None:
     # writes its end into a freed buffer.
     ranges = torch.autograd.profiler.record_function
     enter, leave = ranges.__enter__, ranges.__exit__
-    close = hidden_from_dynamo(log.close)
-    tokens: dict[int, Any] = {}
+    # As a decorator, one range can be open several times over, and on several threads.
+    tokens: dict[tuple[int, int], list[Any]] = {}
 
     @hidden_from_dynamo
-    def begin(label: Any, caller: FrameType) -> Any:
-        label = str(label)
+    def begin(opened: Any, caller: FrameType) -> None:
+        label = str(opened.name)
         stepping = label.startswith("Optimizer.step#")
-        return log.open_range(label, local_variables(caller).get("self") if stepping else None)
+        token = log.open_range(label, local_variables(caller).get("self") if stepping else None)
+        tokens.setdefault((id(opened), threading.get_ident()), []).append(token)
+
+    @hidden_from_dynamo
+    def end(opened: Any, is_call: bool) -> None:
+        key = id(opened), threading.get_ident()
+        if key in tokens:
+            log.close(tokens[key].pop(), is_call)
+            if not tokens[key]:
+                del tokens[key]
 
     # `wraps` also lets TorchScript find the real source when it compiles this class.
     @functools.wraps(enter)
     @skipped_by_dynamo
     def profiled_enter(self: Any) -> Any:
         if not is_dynamo_compiling():
-            tokens[id(self)] = begin(self.name, sys._getframe(1))
+            begin(self, sys._getframe(1))
         return enter(self)
 
     @functools.wraps(leave)
@@ -181,7 +190,7 @@ def _watch_ranges(undo: ExitStack, log: CallLog) -> None:
             return leave(self, exc_type, exc_value, traceback)
         finally:
             if not is_dynamo_compiling():
-                close(tokens.pop(id(self), None), exc_type is not StopIteration)
+                end(self, exc_type is not StopIteration)
 
     replace(undo, ranges, "__enter__", profiled_enter)
     replace(undo, ranges, "__exit__", profiled_exit)
