@@ -26,7 +26,12 @@ _BOOKKEEPING = ("aten", "autograd", "torch", "profiler", "prim", "c10d", "_c10d_
 
 def _product(left: int) -> Formula:
     """(…, m, k) times (…, k, n) or a vector, starting at argument `left`."""
-    return lambda args: 2 * prod(args[left]) * (args[left + 1][-1] if args[left + 1][1:] else 1)
+
+    def count(args: list[Any]) -> int:
+        (*outer, inner), right = args[left : left + 2]
+        return int(2 * prod(outer) * inner * (right[-1] if right[1:] else 1))
+
+    return count
 
 
 def _grouped_product(args: list[Any]) -> int:
