@@ -11,7 +11,6 @@ _TIME = (("ns", 1e-6), ("µs", 1e-3), ("ms", 1.0), ("s", 1e3))
 _BYTES = tuple(
     (unit, 1024.0**power) for power, unit in enumerate(["B", "KiB", "MiB", "GiB", "TiB"])
 )
-_COUNT = tuple((unit, 1000.0**power) for power, unit in enumerate(["", "k", "M", "G", "T", "P"]))
 
 
 def format_ms(value: float | None) -> str:
@@ -22,11 +21,6 @@ def format_ms(value: float | None) -> str:
 def format_bytes(value: float | None) -> str:
     """A size, such as "96.4 MiB"."""
     return _scaled(value, _BYTES)
-
-
-def format_count(value: float | None) -> str:
-    """A count of parameters or operations, such as "11.7 M"."""
-    return _scaled(value, _COUNT)
 
 
 def _scaled(value: float | None, units: Sequence[tuple[str, float]]) -> str:
