@@ -53,8 +53,10 @@ def events(dtype: np.dtype[np.void], values: Any = ()) -> Events:
 
 def from_columns(dtype: np.dtype[np.void], **columns: Any) -> Events:
     """Events from one array or constant for each field."""
-    fields = [np.asarray(columns[name], dtype=np.int64) for name in dtype.names or ()]
-    return events(dtype, np.stack(np.broadcast_arrays(*fields), axis=1))
+    made = np.empty(np.broadcast(*columns.values()).size, dtype)
+    for name in dtype.names or ():
+        made[name] = columns[name]
+    return made
 
 
 def join(*parts: Events) -> Events:

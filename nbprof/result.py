@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from nbprof.ui.explorer import Explorer
 
 StrPath = str | os.PathLike[str]
-#: A frame, or its columns, which become one on first use.
-Columns = pd.DataFrame | Mapping[str, Any]
+#: A frame, or its columns or a function that makes them, which become one on first use.
+Columns = pd.DataFrame | Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 
 
 class Profile:
@@ -51,12 +51,18 @@ class Profile:
         """Take on a finished profile, so that `with profile() as p` can hand out `p` first."""
         self.__dict__.update(other.__dict__)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickle holds plain columns, so that it does not depend on the code that makes them.
+        frames = {name: f() if callable(f) else f for name, f in self._frames.items()}
+        return self.__dict__ | {"_frames": frames}
+
     def _frame(self, name: str) -> pd.DataFrame:
         if "df" not in self._frames:
             raise ProfileError("The profile is not ready: read it after the `with` block ends.")
         frame = self._frames.get(name)
         if not isinstance(frame, pd.DataFrame):
-            if frame is None:
+            frame = frame() if callable(frame) else frame
+            if not frame:
                 frame = {key: pd.Series(dtype=kind) for key, kind in schema.FRAMES[name].items()}
             frame = self._frames[name] = pd.DataFrame(dict(frame), copy=False)
         return frame

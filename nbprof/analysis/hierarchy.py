@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbprof.recording import Bools
+from nbprof.recording import Bools, Ints
 from nbprof.rows import RowTree
+from nbprof.schema import KINDS
+
+_KIND_CODES = {kind: code for code, kind in enumerate(KINDS)}
 
 
 class Hierarchy:
@@ -18,13 +21,23 @@ class Hierarchy:
         rows = tree.rows[:]  # Other threads may be adding to it.
         self.size = len(rows)
         self.parent = np.array([0] + [row.parent.index for row in rows[1:]])
-        self.kind = np.array([row.kind for row in rows], dtype=object)
+        self._kind_codes = np.array([_KIND_CODES[row.kind] for row in rows])
         self.depth = np.zeros(self.size, dtype=np.int64)
-        above = np.arange(self.size)
-        while above.any():
-            self.depth += above > 0
-            above = self.parent[above]
-        self._levels = [np.flatnonzero(self.depth == d) for d in range(self.depth.max(), 0, -1)]
+        # The rows at each depth and their parents, deepest first.
+        self._levels: list[tuple[Ints, Ints]] = []
+        level = (self.parent == 0).nonzero()[0][1:]
+        while len(level):
+            self._levels.insert(0, (level, self.parent[level]))
+            self.depth[level] = len(self._levels)
+            level = (self.depth[self.parent] == len(self._levels)).nonzero()[0]
+
+    def kinds(self) -> NDArray[np.object_]:
+        """Each row's kind."""
+        return np.array(KINDS, dtype=object).take(self._kind_codes)
+
+    def is_kind(self, *kinds: str) -> Bools:
+        """Whether each row is of one of these kinds."""
+        return np.array([kind in kinds for kind in KINDS]).take(self._kind_codes)
 
     def total(self, own: NDArray[Any]) -> NDArray[Any]:
         """Each row's value plus all its descendants'. Rows run along the first axis."""
@@ -37,8 +50,8 @@ class Hierarchy:
     def inherited(self, marked: Bools) -> Bools:
         """Whether each row is marked or lies under a marked row."""
         marked = marked.copy()
-        for level in reversed(self._levels):
-            marked[level] |= marked[self.parent[level]]
+        for level, parents in reversed(self._levels) if np.count_nonzero(marked) else ():
+            marked[level] |= marked[parents]
         return marked
 
     def outermost(self, marked: Bools) -> Bools:
@@ -49,8 +62,8 @@ class Hierarchy:
 
     def _gather(self, own: NDArray[Any], combine: np.ufunc) -> NDArray[Any]:
         values = own.copy()
-        for level in self._levels if values.any() else ():
-            combine.at(values, self.parent[level], values[level])
+        for level, parents in self._levels if np.count_nonzero(values) else ():
+            combine.at(values, parents, values[level])
         return values
 
 
@@ -58,5 +71,6 @@ def grown(values: NDArray[Any], size: int) -> NDArray[Any]:
     """`values`, with zeros for the rows that were added since it was made."""
     if len(values) >= size:
         return values
-    padding = np.zeros((size - len(values), *values.shape[1:]), dtype=values.dtype)
-    return np.concatenate([values, padding])
+    longer = np.zeros(size, dtype=values.dtype)
+    longer[: len(values)] = values
+    return longer

@@ -20,6 +20,7 @@ from nbprof.recording import (
     OPEN,
     UNKNOWN,
     Bools,
+    Events,
     Floats,
     Ints,
     Recording,
@@ -47,7 +48,7 @@ class Ledger:
 
     def own(self, name: str, size: int) -> Floats:
         """A running sum for each of `size` rows, without children. Times are nanoseconds."""
-        return grown(self._sums.get(name, np.zeros(0)), size)[:size]
+        return grown(self._sums[name], size)[:size] if name in self._sums else np.zeros(size)
 
     def add(self, recording: Recording) -> Ownership:
         """Fold in the recording that follows the last one."""
@@ -55,7 +56,7 @@ class Ledger:
         owners = Ownership(recording, self._origins)
         self.wall_ns += recording.end - recording.start
 
-        idles = (shape.kind == "root") | (shape.kind == "section")
+        idles = shape.is_kind("root", "section")
         if (owners.spans["thread"] != MAIN_THREAD).any():
             idles |= [row.type in _DISPATCHERS for row in self.tree.rows[: shape.size]]
         index, length = owners.host_time(idles)
@@ -67,8 +68,8 @@ class Ledger:
         if len(recording.kernels):
             self._add_kernels(recording, owners)
         on_host = recording.memory["device"] == HOST
-        self.memory["cpu"].add(recording.memory[on_host], owners, shape)
-        self.memory["cuda"].add(recording.memory[~on_host], owners, shape)
+        self.memory["cpu"].add(recording.memory.compress(on_host), owners, shape)
+        self.memory["cuda"].add(recording.memory.compress(~on_host), owners, shape)
         return owners
 
     def _add(self, name: str, rows: Ints, amounts: Ints | Bools | None = None) -> None:
@@ -90,28 +91,17 @@ class Ledger:
         if len(owners.nodes):
             self.last_node_row = int(owners.nodes["row"][owners.nodes["start"].argmax()])
 
-        calls = spans[owners.is_call]
-        rows, closed = calls["row"], closed[owners.is_call]
-        self._add("calls", rows[closed])
-        self._add("calls_elsewhere", rows[closed & (calls["thread"] != MAIN_THREAD)])
+        rows, ended = spans["row"], closed & owners.is_call
+        self._add("calls", rows[ended])
+        self._add("calls_elsewhere", rows[ended & (spans["thread"] != MAIN_THREAD)])
         self._add("nodes", owners.nodes["row"])
-        passes = spans[(spans["is_pass"] == 1) & ~owners.is_node]
-        self._add("passes", passes["row"])
 
-        # A call inside another of the same row is recursion, and counts once in time.
-        order = np.argsort(rows, kind="stable")
-        calls, closed = calls[order], closed[order]
-        rows = calls["row"]
-        ends = np.unique(owners.extent(calls)[1], return_inverse=True)[1] + rows * len(calls)
-        outermost = np.diff(np.maximum.accumulate(ends), prepend=-1) > 0
-        self._add(
-            "graph_nodes", rows[outermost], (calls["end_seq"] - calls["first_seq"])[outermost]
-        )
-        calls = calls[outermost & closed]
+        calls = _outermost(spans.compress(owners.is_call), owners)
+        self._add("graph_nodes", calls["row"], calls["end_seq"] - calls["first_seq"])
+        calls = calls.compress(calls["end"] != OPEN)
+        calls = calls.take(np.lexsort((calls["start"], calls["row"])))
         rows, duration = calls["row"], calls["end"] - calls["start"]
-        by_start = np.argsort(calls["start"], kind="stable")
-        first = by_start[np.unique(rows[by_start], return_index=True)[1]]
-        first = first[self.own("timed_calls", shape.size)[rows[first]] == 0]
+        first = _rises(rows) & (self.own("timed_calls", shape.size)[rows] == 0)
         self._add("first_call", rows[first], duration[first])
         self._add("timed_calls", rows)
         self._add("span", rows, duration)
@@ -139,3 +129,18 @@ class Ledger:
         self.timeline["cuda"].add(start, end, rows, phases, device, kernels["stream"])
         for gpu in np.unique(device).tolist():
             self.gpu_busy_ns[gpu] += Union(start[device == gpu], end[device == gpu]).length
+
+
+def _outermost(calls: Events, owners: Ownership) -> Events:
+    """Leave out each call that lies inside another of the same row, which is recursion."""
+    calls = calls.take(calls["row"].argsort(kind="stable"))
+    ends = owners.position(calls["thread"], calls["end"])
+    ranks = np.sort(ends).searchsorted(ends) + calls["row"] * len(calls)
+    return calls.compress(_rises(np.maximum.accumulate(ranks)))
+
+
+def _rises(values: Ints) -> Bools:
+    """Whether each value is the first, or above the one before."""
+    rises = np.ones(len(values), dtype=bool)
+    rises[1:] = values[1:] > values[:-1]
+    return rises

@@ -5,15 +5,15 @@ from __future__ import annotations
 import numpy as np
 
 from nbprof.analysis.hierarchy import Hierarchy, grown
+from nbprof.analysis.intervals import NEVER, appended
 from nbprof.analysis.ownership import Ownership
-from nbprof.recording import OPEN, Bools, Events, Floats, Ints
+from nbprof.recording import OPEN, Events, Floats, Ints
 from nbprof.rows import RowTree
 
 #: Points kept of memory over time.
 MAX_POINTS = 2_000
 # The most cells of the rows-by-steps matrix that are in memory at once.
 _MAX_CELLS = 2_000_000
-_NEVER = np.iinfo(np.int64).max
 
 
 class MemoryLedger:
@@ -49,9 +49,9 @@ class MemoryLedger:
 
     def add(self, memory: Events, owners: Ownership, tree: Hierarchy) -> None:
         """Fold in the next recording's events."""
-        self.grow(tree.size)
         if not len(memory) and not self.events:
             return
+        self.grow(tree.size)
         self.events += len(memory)
         self.has_owners &= bool(memory["address"].all())
         time, blocks, release = self._match(memory, owners)
@@ -74,14 +74,14 @@ class MemoryLedger:
         if len(owners.backward_starts):
             moments = older + np.searchsorted(time, owners.backward_starts)
             # An optimizer has no forward: what it keeps is state, not activations.
-            forward = (size > 0) & (phases == 0) & (tree.kind != "optimizer")[rows]
+            forward = (size > 0) & (phases == 0) & ~tree.is_kind("optimizer")[rows]
             first = np.searchsorted(moments, index[forward], side="right")
             last = np.searchsorted(moments, release[forward], side="right")
             self._add_held(rows[forward], size[forward], first, last, tree)
 
-        self._live = blocks[:, (size > 0) & (release == _NEVER) & self.has_owners]
+        self._live = blocks[:, (size > 0) & (release == NEVER) & self.has_owners]
         self._level = int(level[-1])
-        points = np.stack([time, level[1:], rows[older:]])
+        points = np.array([time, level[1:], rows[older:]])
         self.curve = _thinned(np.concatenate([self.curve, points], axis=1))
 
     def grow(self, size: int) -> None:
@@ -98,14 +98,14 @@ class MemoryLedger:
         time = memory["time"][order]
         rows, phases = owners.owner(memory["thread"][order], time)
         address = (memory["address"] ^ (memory["device"] << 56))[order]
-        new = np.stack([address, memory["size"][order], rows, phases])
+        new = np.array([address, memory["size"][order], rows, phases])
         blocks = np.concatenate([self._live, new], axis=1)
         if not self.has_owners:
-            return time, blocks, np.full(blocks.shape[1], _NEVER)
+            return time, blocks, np.full(blocks.shape[1], NEVER)
 
         older = self._live.shape[1]
         release = _next_at_address(blocks)
-        ended = np.flatnonzero(release != _NEVER)
+        ended = np.flatnonzero(release != NEVER)
         if not self._trust_older:
             matched = blocks[1] > 0
             matched[release[ended]] = True
@@ -123,11 +123,11 @@ class MemoryLedger:
 
     def _add_call_peaks(self, time: Ints, level: Ints, owners: Ownership) -> None:
         spans = owners.spans
-        calls = spans[owners.is_call | (spans["row"] == RowTree.UNATTRIBUTED_INDEX)]
+        calls = spans.compress(owners.is_call | (spans["row"] == RowTree.UNATTRIBUTED_INDEX))
         first = np.searchsorted(time, calls["start"])
         last = np.searchsorted(time, calls["end"])
-        bounds = np.stack([first, last + 1], axis=1).ravel()
-        highest = np.maximum.reduceat(np.append(level, 0), bounds)[::2]
+        bounds = np.array([first, last + 1]).T.ravel()
+        highest = np.maximum.reduceat(appended(level, 0), bounds)[::2]
         base = level[first]
 
         running = {}
@@ -146,7 +146,7 @@ class MemoryLedger:
         """Each block is live at the start of the backward passes from `first` up to `last`."""
         kept = first < last
         rows, size, first, last = rows[kept], size[kept], first[kept], last[kept]
-        models: Bools = (tree.depth == 1) & np.isin(tree.kind, ["module", "compiled", "scripted"])
+        models = (tree.depth == 1) & tree.is_kind("module", "compiled", "scripted")
         chunk = max(1, _MAX_CELLS // tree.size)
         steps = int(last.max(initial=0))
         for low in range(0, steps, chunk):
@@ -164,7 +164,7 @@ def _next_at_address(blocks: Ints) -> Ints:
     order = np.argsort(blocks[0], kind="stable")
     this, following = order[:-1], order[1:]
     pair = (blocks[0, this] == blocks[0, following]) & (blocks[1, this] > 0)
-    release = np.full(blocks.shape[1], _NEVER)
+    release = np.full(blocks.shape[1], NEVER)
     release[this[pair]] = following[pair]
     return release
 

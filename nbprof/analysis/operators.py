@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbprof.analysis.intervals import Intervals
+from nbprof.analysis.intervals import Intervals, appended
 from nbprof.analysis.ownership import Ownership
 from nbprof.recording import Events, Floats, Ints, Recording
 
@@ -15,7 +15,7 @@ PHASES = np.array(["forward", "backward"], dtype=object)
 
 def nested(ops: Events, owners: Ownership) -> tuple[Events, Intervals]:
     """The operators by thread and start, and their intervals on the shared axis."""
-    ops = ops[np.lexsort((-ops["end"], ops["start"], ops["thread"]))]
+    ops = ops.take(np.lexsort((-ops["end"], ops["start"], ops["thread"])))
     return ops, Intervals(*owners.extent(ops))
 
 
@@ -23,7 +23,7 @@ def self_time(intervals: Intervals, owners: Ownership) -> Floats:
     """Each operator's time outside the operators, modules and nodes that ran inside it."""
     start, length = intervals.pieces(*owners.extent(owners.spans))
     op, span = intervals.at(start), owners.intervals.at(start)
-    innermost = (op >= 0) & (intervals.start[op] >= np.append(owners.intervals.start, 0)[span])
+    innermost = (op >= 0) & (intervals.start[op] >= appended(owners.intervals.start, 0)[span])
     return np.bincount(op[innermost], length[innermost], len(intervals.start)).astype(np.float64)
 
 

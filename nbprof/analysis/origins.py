@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbprof.analysis.intervals import Intervals, fill_forward
+from nbprof.analysis.intervals import Intervals, appended, fill_forward
 from nbprof.recording import UNKNOWN, Events, Ints
 from nbprof.rows import RowTree
 
@@ -24,13 +24,13 @@ class Origins:
 
     def learn(self, calls: Events) -> None:
         """Take in calls, sorted by thread and start."""
-        calls = calls[calls["end_seq"] > calls["first_seq"]]
+        calls = calls.compress(calls["end_seq"] > calls["first_seq"])
         if not len(calls):
             return
         base = calls["thread"] * _STRETCH
         first, end = base + calls["first_seq"], base + calls["end_seq"]
         cuts = np.unique(np.concatenate([first, end]))
-        rows = np.append(calls["row"], UNKNOWN)[Intervals(first, end).at(cuts)]
+        rows = appended(calls["row"], UNKNOWN)[Intervals(first, end).at(cuts)]
         self._chunks.append((cuts, rows))
         kept = sum(len(cuts) for cuts, _ in self._chunks)
         while kept > MAX_RUNS and len(self._chunks) > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbprof.analysis.intervals import Intervals, Union, next_at_or_after
+from nbprof.analysis.intervals import Intervals, Union, appended, next_at_or_after
 from nbprof.analysis.origins import Origins
 from nbprof.recording import (
     CALL,
@@ -31,29 +31,34 @@ class Ownership:
         self.start, self.end = recording.start, recording.end
         calls = _in_order(recording.calls)
         origins.learn(calls)
-        nodes = _in_order(recording.nodes)
-        passes = calls[calls["is_pass"] == 1]
-        workers = np.unique(calls["thread"][calls["thread"] != MAIN_THREAD])[::-1]
-        until, reductions = self._linger(nodes, passes, recording.reducer)
+        nodes, passes = recording.nodes, calls.compress(calls["is_pass"])
         #: Backward nodes as spans of the rows that made them.
-        self.nodes = _spans(nodes, origins.rows_of(nodes, workers), until)
+        self.nodes = calls[:0]
         #: Waits for DistributedDataParallel's gradients.
-        self.reductions = reductions
-
-        spans = join(calls, self.nodes, reductions)
-        order = _order(spans)
+        self.reductions = calls[:0]
         #: Calls, passes and nodes, by thread and start. The masks below run along it.
-        self.spans = spans = spans[order]
+        self.spans = calls
+        self.is_node: Bools = np.zeros(len(calls), dtype=bool)
+        if len(nodes):
+            nodes = _in_order(nodes)
+            workers = np.unique(calls["thread"][calls["thread"] != MAIN_THREAD])[::-1]
+            until, self.reductions = self._linger(nodes, passes, recording.reducer)
+            self.nodes = _spans(nodes, origins.rows_of(nodes, workers), until)
+            spans = join(calls, self.nodes, self.reductions)
+            order = _order(spans)
+            self.spans, self.is_node = spans.take(order), order >= len(calls)
+
+        spans = self.spans
         start, end = self.extent(spans)
         self.intervals = Intervals(start, end)
         engine = spans["is_pass"] == 1
-        self.is_node: Bools = order >= len(calls)
-        self._in_backward = Union(start[engine], end[engine])
-        self.is_backward: Bools = engine | self._in_backward.holds(start)
+        self.is_backward: Bools = engine
+        if engine.any():
+            self.is_backward = engine | Union(start[engine], end[engine]).holds(start)
         #: Forward calls, leaving out recomputation.
         self.is_call: Bools = ~self.is_backward
-        self._rows = np.append(spans["row"], RowTree.ROOT_INDEX)
-        self._phases = np.append(self.is_backward, False).astype(np.int64)
+        self._rows = appended(spans["row"], RowTree.ROOT_INDEX)
+        self._phases = appended(self.is_backward, 0)
         #: When each outermost backward pass of this recording began.
         self.backward_starts = _backward_starts(passes, nodes, self.start)
 
@@ -106,7 +111,7 @@ class Ownership:
 
         Recordings without passes are traces, whose nodes include that work already.
         """
-        if not len(passes) or not len(nodes):
+        if not len(passes):
             return nodes["end"], passes[:0]
         pass_ends = np.sort(np.minimum(passes["end"], self.end))
         limit = next_at_or_after(pass_ends, nodes["end"], OPEN)
@@ -129,7 +134,7 @@ def _order(spans: Events) -> Ints:
 
 
 def _in_order(spans: Events) -> Events:
-    return spans[_order(spans)]
+    return spans.take(_order(spans))
 
 
 def _spans(nodes: Events, rows: Ints | int, end: Ints) -> Events:
@@ -146,9 +151,11 @@ def _spans(nodes: Events, rows: Ints | int, end: Ints) -> Events:
 
 
 def _backward_starts(passes: Events, nodes: Events, since: int) -> Ints:
-    if len(passes) or not len(nodes):
+    if len(passes):
         starts = Union(passes["start"], passes["end"]).start
         return starts[starts >= since]
+    if not len(nodes):
+        return nodes["start"]
     # A trace has no passes. Within one, the outermost nodes run in falling order of number.
     nodes = nodes[nodes["seq"] >= 0]
     nodes = nodes[np.argsort(nodes["start"], kind="stable")]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from nbprof import schema
 from nbprof.analysis.hierarchy import Hierarchy
+from nbprof.analysis.intervals import appended
 from nbprof.analysis.ledger import Ledger
-from nbprof.analysis.timeline import KEPT_SPANS, SpanSample
+from nbprof.analysis.timeline import KEPT_SPANS, SpanSample, memory_columns, span_columns
 from nbprof.recording import Bools, Floats
 from nbprof.rows import RowTree
 from nbprof.summary import MemoryBudget, Summary
@@ -33,9 +35,9 @@ class Table:
         self._ledger, self.summary = ledger, summary
         self._shape = shape = Hierarchy(ledger.tree)
         self._rows = ledger.tree.rows[: shape.size]
-        paths = {i: path for i, path in ledger.tree.paths().items() if i < shape.size}
+        paths = ledger.tree.paths()
         #: By row index.
-        self.paths = np.array([paths[i] for i in range(shape.size)], dtype=object)
+        self.paths = _texts(map(paths.get, range(shape.size)))
         self.calls = self._own("calls").astype(np.int64)
         # One pass reads every row's fields: on a large model, each pass waits for memory.
         fields = zip(*map(attrgetter(*_ROW_FIELDS), self._rows), strict=True)
@@ -47,15 +49,18 @@ class Table:
         self.ran: Bools = shape.total(active + self._own("cpu_fwd") + self._own("cpu_bwd")) > 0
         self.ran[RowTree.ROOT_INDEX] = True
         self.unseen: Bools = np.zeros(shape.size, dtype=bool)
-        self._kinds = shape.kind.copy()
-        idle = (shape.kind == "module") & (self.calls == 0)
+        self._absent = np.full(shape.size, np.nan)
+        self._kinds = shape.kinds()
+        idle = shape.is_kind("module") & (self.calls == 0)
         self._kinds[idle] = np.where(self.ran[idle], "container", "uncalled")
 
         # The inside of a compiled module was not seen, which is not the same as not called.
         inside = shape.inherited(np.array(self._of["sealed"]))[shape.parent]
-        shown = self.ran | ((shape.kind == "module") & ~inside)
-        order = [i for i in paths if shown[i] and i != RowTree.UNATTRIBUTED_INDEX]
-        self._order = np.array(order + [RowTree.UNATTRIBUTED_INDEX] * int(shown[1]))
+        shown = self.ran | (shape.is_kind("module") & ~inside)
+        order = np.fromiter(paths, np.int64, len(paths))
+        last = RowTree.UNATTRIBUTED_INDEX
+        order = appended(order[(order < shape.size) & (order != last)], last)
+        self._order = order[shown[order]]
 
     def _own(self, name: str) -> Floats:
         return self._ledger.own(name, self._shape.size)
@@ -67,12 +72,18 @@ class Table:
         """One of the ledger's sums, with children, by row index."""
         return self._shape.total(self._own(name))
 
-    def frames(self, has_params: bool) -> dict[str, Columns]:
-        """Every frame's columns. Also completes the summary."""
+    def frames(self, has_params: bool) -> dict[str, Any]:
+        """Every frame, as `Profile` takes it. Also completes the summary."""
         missing, ledger = self.summary.missing, self._ledger
         rows, order = self._rows, self._order
-        figures = self._times() | self._memory() | self._parameters(has_params)
-        figures["flops"] = self._if("flops" not in missing, self.total("flops"), self.unseen)
+        figures = self._parameters() if has_params else {}
+        for device in schema.DEVICES:
+            if device not in missing:
+                figures |= self._times(device)
+            if self._has_memory(device):
+                figures |= self._memory(device)
+        if "flops" not in missing:
+            figures["flops"] = self._seen(self.total("flops"))
         parents = self.paths[self._shape.parent]
         parents[RowTree.ROOT_INDEX] = None
         table = {
@@ -90,18 +101,16 @@ class Table:
         place = np.zeros(len(rows), dtype=np.int64)
         place[order] = np.arange(len(order))
         self._summarise()
-        frames = {
-            "df": {name: table[name][order] for name in schema.TABLE},
+        curves = {device: ledger.memory[device].curve for device in self.summary.memory}
+        return {
+            "df": {name: table.get(name, self._absent)[order] for name in schema.TABLE},
             "details": {name: values[order] for name, values in self._details().items()},
             "ops": ledger.operators.columns(
                 self.paths, place, "flops" not in missing, "cuda" not in missing
             ),
-            "timeline": _stacked(
-                [sample.columns(self.paths) for sample in self._samples() if sample.kept]
-            ),
-            "memory_timeline": _stacked([self._curve(device) for device in self.summary.memory]),
+            "timeline": partial(span_columns, self._samples(), self.paths),
+            "memory_timeline": partial(memory_columns, curves, self.paths),
         }
-        return {name: columns for name, columns in frames.items() if columns}
 
     def notes(self) -> list[str]:
         """What the figures themselves show may mislead. Call it after `frames`."""
@@ -125,66 +134,49 @@ class Table:
         routine = [*self.summary.missing.values(), self.summary.timeline_note]
         return notes + [note for note in dict.fromkeys(routine) if note]
 
-    def _if(self, measured: bool, values: Floats, unseen: Bools | None = None) -> Floats:
-        if not measured:
-            return np.full(self._shape.size, np.nan)
-        return values if unseen is None else np.where(unseen, np.nan, values)
+    def _if(self, measured: bool, values: Floats) -> Floats:
+        return values if measured else self._absent
 
-    def _times(self) -> Columns:
-        columns = {}
-        for device in schema.DEVICES:
-            own = np.stack([self._own(f"{device}_fwd"), self._own(f"{device}_bwd")], axis=1)
-            total = self._shape.total(own)
-            parts = {
-                "": total.sum(1),
-                "_self": own.sum(1),
-                "_fwd": total[:, 0],
-                "_bwd": total[:, 1],
-            }
-            for part, values in parts.items():
-                measured = device not in self.summary.missing
-                columns[f"{device}{part}_ms"] = self._if(measured, values / _MS)
-        return columns
+    def _seen(self, values: Floats) -> Floats:
+        return np.where(self.unseen, np.nan, values)
+
+    def _times(self, device: str) -> Columns:
+        own = [self._own(f"{device}_{phase}") for phase in ("fwd", "bwd")]
+        forward, backward = map(self._shape.total, own)
+        parts = {"": forward + backward, "_self": sum(own), "_fwd": forward, "_bwd": backward}
+        return {f"{device}{part}_ms": values / _MS for part, values in parts.items()}
 
     def _has_memory(self, device: str) -> bool:
         return not {"memory", f"{device}_memory"} & self.summary.missing.keys()
 
-    def _memory(self) -> Columns:
-        columns, shape = {}, self._shape
-        for device, memory in self._ledger.memory.items():
-            memory.grow(shape.size)
-            measured = self._has_memory(device)
-            peak = np.where(self.calls > 0, memory.peak, shape.highest(memory.peak))
-            peak[RowTree.ROOT_INDEX] = memory.peak_bytes
-            sums = shape.total(np.stack([memory.alloc, memory.freed, memory.at_peak], axis=1))
-            for part, values, known in (
-                ("alloc", sums[:, 0], True),
-                ("freed", sums[:, 1], True),
-                ("peak", peak, True),
-                ("at_peak", sums[:, 2], memory.has_owners),
-                ("held", shape.highest(memory.held), memory.has_owners),
-            ):
-                columns[f"{device}_{part}_bytes"] = self._if(
-                    measured and known, values, self.unseen
-                )
-        return columns
+    def _memory(self, device: str) -> Columns:
+        shape, memory = self._shape, self._ledger.memory[device]
+        memory.grow(shape.size)
+        peak = np.where(self.calls > 0, memory.peak, shape.highest(memory.peak))
+        peak[RowTree.ROOT_INDEX] = memory.peak_bytes
+        parts = {"alloc": shape.total(memory.alloc), "freed": shape.total(memory.freed)}
+        parts["peak"] = peak
+        if memory.has_owners:
+            parts |= {"at_peak": shape.total(memory.at_peak), "held": shape.highest(memory.held)}
+        return {f"{device}_{part}_bytes": self._seen(values) for part, values in parts.items()}
 
-    def _parameters(self, measured: bool) -> Columns:
-        holders = defaultdict(list)
-        for row in self._rows:
-            for param in row.params:
-                holders[param].append(row)
-        single = [(rows[0].index, *p[1:3]) for p, rows in holders.items() if len(rows) == 1]
-        index, *sizes = np.array(single, dtype=np.int64).reshape(-1, 3).T
-        own = np.stack([np.bincount(index, size, self._shape.size) for size in sizes], axis=1)
-        total = self._shape.total(own.astype(np.float64))
-        for param, rows in holders.items():
-            if len(rows) > 1:
-                total[list({above.index for row in rows for above in row.lineage()})] += param[1:3]
-        return {
-            "params": self._if(measured, total[:, 0]),
-            "param_bytes": self._if(measured, total[:, 1]),
-        }
+    def _parameters(self) -> Columns:
+        held = [(param, row) for row in self._rows for param in row.params]
+        holders = Counter(param[0] for param, _ in held)
+        tied: dict[Any, set[int]] = defaultdict(set)
+        if len(holders) < len(held):
+            for param, row in held:
+                if holders[param[0]] > 1:
+                    tied[param].update(above.index for above in row.lineage())
+            held = [pair for pair in held if pair[0] not in tied]
+        rows = np.array([row.index for _, row in held], dtype=np.int64)
+        columns = {}
+        for name, field in (("params", 1), ("param_bytes", 2)):
+            own = np.bincount(rows, [param[field] for param, _ in held], self._shape.size)
+            columns[name] = self._shape.total(own.astype(np.float64))
+            for param, above in tied.items():
+                columns[name][list(above)] += param[field]
+        return columns
 
     def _details(self) -> Columns:
         has_cuda = "cuda" not in self.summary.missing
@@ -226,7 +218,7 @@ class Table:
                     peak_path=self.paths[memory.peak_row],
                     activation_bytes=float(memory.activation_bytes) if memory.has_owners else None,
                 )
-        seen, kept = np.sum([(s.seen, s.kept) for s in self._samples()], axis=0)
+        seen, kept = sum(s.seen for s in self._samples()), sum(s.kept for s in self._samples())
         if seen > kept:
             summary.timeline_note = (
                 f"The timeline keeps {kept:,} of {seen:,} spans: the first {KEPT_SPANS:,} and the "
@@ -238,32 +230,15 @@ class Table:
         timeline = self._ledger.timeline
         return [timeline[device] for device in timeline if device not in self.summary.missing]
 
-    def _curve(self, device: str) -> Columns:
-        curve = self._ledger.memory[device].curve
-        time, level, rows = np.concatenate([np.zeros((3, 1), dtype=np.int64), curve], axis=1)
-        return {
-            "device": np.full(len(time), device, dtype=object),
-            "time_ms": time / _MS,
-            "bytes": level.astype(np.float64),
-            "path": self.paths[rows],
-        }
-
 
 def count_steps(shape: Hierarchy, calls: Any) -> int:
     """Optimizer steps or, without any, the calls of the most-called outermost module."""
-    optimizers = shape.kind == "optimizer"
+    optimizers = shape.is_kind("optimizer")
     if optimizers.any():
         return int(calls[optimizers].max())
-    called = (calls > 0) & np.isin(shape.kind, schema.MODULE_KINDS)
+    called = (calls > 0) & shape.is_kind(*schema.MODULE_KINDS)
     return int(calls[shape.outermost(called)].max(initial=0))
 
 
-def _texts(values: Sequence[Any]) -> Any:
-    texts = np.empty(len(values), dtype=object)
-    texts[:] = values
-    return texts
-
-
-def _stacked(parts: list[Columns]) -> Columns:
-    names = parts[0] if parts else ()
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}
+def _texts(values: Iterable[Any]) -> Any:
+    return np.fromiter(values, dtype=object)

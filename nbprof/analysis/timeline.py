@@ -1,4 +1,4 @@
-"""A bounded sample of spans, for the timeline chart and the trace export."""
+"""Bounded samples of spans and of memory, for the charts over time and the trace export."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class SpanSample:
     def add(self, start: Ints, end: Ints, rows: Ints, phases: Ints, *lane: Ints) -> None:
         """Offer spans. `lane` is a thread twice over, or a GPU and a stream."""
         self.seen += len(start)
-        spans = np.concatenate([self._spans, np.stack([start, end, rows, phases, *lane])], axis=1)
+        spans = np.concatenate([self._spans, np.array([start, end, rows, phases, *lane])], axis=1)
         if spans.shape[1] > 2 * KEPT_SPANS:
             order = np.argpartition(spans[0], KEPT_SPANS)
             first, rest = order[:KEPT_SPANS], order[KEPT_SPANS:]
@@ -56,3 +56,29 @@ class SpanSample:
         if self._device == "cuda":
             return f"GPU {major} stream {minor}"
         return "main thread" if major == MAIN_THREAD else f"thread {major + 1}"
+
+
+def span_columns(samples: list[SpanSample], paths: Any) -> dict[str, Any]:
+    """The columns of `Profile.timeline`, given each row's path."""
+    return _stacked([sample.columns(paths) for sample in samples if sample.kept])
+
+
+def memory_columns(curves: dict[str, Ints], paths: Any) -> dict[str, Any]:
+    """The columns of `Profile.memory_timeline`, given each device's curve."""
+    parts = []
+    for device, curve in curves.items():
+        time, level, rows = np.concatenate([np.zeros((3, 1), dtype=np.int64), curve], axis=1)
+        parts.append(
+            {
+                "device": np.full(len(time), device, dtype=object),
+                "time_ms": time / 1e6,
+                "bytes": level.astype(np.float64),
+                "path": paths[rows],
+            }
+        )
+    return _stacked(parts)
+
+
+def _stacked(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    names = parts[0] if parts else ()
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}

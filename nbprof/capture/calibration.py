@@ -18,7 +18,7 @@ from nbprof.capture.clock import now
 from nbprof.capture.models import Models
 from nbprof.capture.variables import Variables
 
-_ROUNDS, _REPEATS = 3, 30
+_ROUNDS, _REPEATS = 8, 20
 #: Between a model's operators the profiler's code runs on cold caches, and costs about this many
 #: times what it does in a tight loop. tests/benchmarks/overhead.py shows how well that holds.
 COLD_FACTOR = 3.0
@@ -40,7 +40,7 @@ def _best(action: Callable[[], object]) -> float:
         start = now()
         for _ in range(_REPEATS):
             action()
-        times.append((now() - start) / _REPEATS)
+        times.append((now() - start) * 1e9 / _REPEATS)
     return min(times)
 
 

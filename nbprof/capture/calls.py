@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import struct
 import threading
 from collections.abc import Callable
@@ -22,11 +23,11 @@ from nbprof.capture.threads import Threads
 from nbprof.recording import CALL, OPEN, WAIT, Events, events, from_columns, join
 
 #: A running call: its row, start, first sequence number, and the frame it was made from.
-Frame = tuple[LiveRow, int, int, Any]
+Frame = tuple[LiveRow, float, int, Any]
 Token = tuple["Lane", Frame]
 P = ParamSpec("P")
 T = TypeVar("T")
-_RECORD = struct.Struct("=5q")
+_RECORD = struct.Struct("qddqq")
 _MAX_CALLEES = 4096
 
 
@@ -39,9 +40,10 @@ class Lane:
         self.top: Frame = (base, 0, 0, None)
         #: For each call its row's code, start, end, and first and next sequence number.
         self.log = bytearray()
-        self.waits: list[int] = []
+        #: The start and end of each wait for other ranks.
+        self.waits: list[float] = []
         #: When the next call should stop to fold the log.
-        self.due = OPEN
+        self.due = math.inf
         self.folded_seq = state.next_seq()
         #: Ranges that were closed while something inside them was still open.
         self.closing: list[Frame] = []
@@ -85,24 +87,29 @@ class CallLog:
         self._lock = threading.RLock()
         #: The first fault in nbprof's own bookkeeping.
         self.fault: Exception | None = None
-        #: Time spent meeting new modules.
-        self.slow_ns = 0
+        #: Seconds spent meeting new modules.
+        self.slow_s = 0.0
         #: Whether a thread other than the main one has recorded an autograd graph.
         self.graphs_elsewhere = False
-        self._nowhere = Lane(-1, LiveRow(0, None, "", "", ""))
-        self.local: Any = type("Local", (threading.local,), {"lane": self._nowhere})()
+        #: Has `lane` on each thread that has been seen.
+        self.local = threading.local()
         self._lanes: list[Lane] = []
         self.main = self._lane()
 
     def _lane(self) -> Lane:
-        lane: Lane = self.local.lane
-        if lane is self._nowhere:
+        lane: Lane | None = getattr(self.local, "lane", None)
+        if lane is None:
             engine = bool(self._lanes) and state.in_backward()
             base = self.tree.root.stand_in(PASS) if engine else self.tree.root
             with self._lock:
                 lane = self.local.lane = Lane(self.threads.claim(fresh=not engine), base)
                 self._lanes.append(lane)
         return lane
+
+    @_shielded
+    def meet_thread(self) -> Lane:
+        """Make the calling thread's lane."""
+        return self._lane()
 
     def _around(self, lane: Lane) -> list[LiveRow]:
         return [self.tree.rows[frame[0].index] for frame in lane.frames()]
@@ -135,7 +142,7 @@ class CallLog:
             top.callees[id(module)] = row
             return row
         finally:
-            self.slow_ns += now() - began
+            self.slow_s += now() - began
 
     @_shielded
     def reread(self, row: LiveRow) -> None:
@@ -153,7 +160,7 @@ class CallLog:
         """The main thread's calls and autograd nodes since the last drain. Ask on that thread."""
         return len(self.main.log) // _RECORD.size + state.next_seq() - self.main.folded_seq
 
-    def overdue(self) -> int:
+    def overdue(self) -> float:
         """Fold the log if that is safe now, and return the time."""
         self._fold()
         return now()
@@ -194,6 +201,7 @@ class CallLog:
         self.optimizers.watch(optimizer)
         return self._open(lane, row.stand_in(0, opaque=True) if lane.top[0].opaque else row)
 
+    @_shielded
     def open_pass(self) -> Token:
         """Begin a call of the autograd engine."""
         lane = self._lane()
@@ -238,14 +246,17 @@ class CallLog:
         row.source = source
         return row
 
+    @_shielded
     def enter_module(self, module: nn.Module, args: Any) -> None:
         """Begin a module call that a global hook reported."""
         lane = self._lane()
-        row = None if lane.top[0].opaque else self.resolve(module, args, {})
-        if row is not None and row.given is None:
-            row.given = shapes.sketch(args)
-        lane.hooked.append(None if row is None else self._open(lane, row))
+        lane.hooked.append(None)
+        if not lane.top[0].opaque and (row := self.resolve(module, args, {})):
+            if row.given is None:
+                row.given = shapes.sketch(args)
+            lane.hooked[-1] = self._open(lane, row)
 
+    @_shielded
     def leave_module(self, _module: nn.Module, output: Any) -> None:
         """End the call that `enter_module` began."""
         hooked = self._lane().hooked
@@ -254,12 +265,12 @@ class CallLog:
             row = token[1][0]
             row.returned = row.returned or shapes.sketch(output)
 
-    def waited(self, start: int) -> None:
+    @_shielded
+    def waited(self, start: float) -> None:
         """Take note of a wait for other ranks that has just ended."""
-        lane = self._lane()
-        lane.waits += (lane.thread, start, now())
+        self._lane().waits += (start, now())
 
-    def calls(self, clock: CellClock, end: int, *, drain: bool, final: bool = False) -> Events:
+    def calls(self, clock: CellClock, end: float, *, drain: bool, final: bool = False) -> Events:
         """The calls since the last drain, with running ones open or, if `final`, ended."""
         parts = []
         for lane in self._lanes[:]:
@@ -277,7 +288,7 @@ class CallLog:
             # A call of no length gives the cell the nodes that were made outside any other.
             values += self.pack(0, clock.origin - 1, clock.origin - 1, lane.folded_seq, seq)
             table = np.frombuffer(values, dtype=np.int64).reshape(-1, _RECORD.size // 8)
-            table[:, 1:3] = clock.convert(np.minimum(table[:, 1:3], end))
+            table[:, 1:3] = clock.convert(np.minimum(table.view(np.float64)[:, 1:3], end))
             table[:, 3:] = np.maximum(table[:, 3:], lane.folded_seq)
             if not final:
                 table[ended:-1, 2] = OPEN
@@ -304,16 +315,12 @@ class CallLog:
 
     def collectives(self, clock: CellClock) -> Events:
         """Drain the waits for other ranks."""
-        values: list[int] = []
+        waits = events(WAIT)
         for lane in self._lanes[:]:
-            values += (taken := lane.waits[:])
-            del lane.waits[: len(taken)]
-        waits = events(WAIT, values)
-        if values:
-            waits["start"], waits["end"] = (
-                clock.convert(waits["start"]),
-                clock.convert(waits["end"]),
-            )
+            if taken := lane.waits[:]:
+                del lane.waits[: len(taken)]
+                start, end = clock.convert(np.reshape(taken, (-1, 2))).T
+                waits = join(waits, from_columns(WAIT, thread=lane.thread, start=start, end=end))
         return waits
 
 

@@ -7,9 +7,10 @@ import time
 import numpy as np
 
 from nbprof.analysis.intervals import Union
-from nbprof.recording import Ints
+from nbprof.recording import Floats, Ints
 
-now = time.perf_counter_ns
+#: Seconds. Python makes a float in about half the time that it takes to make a long integer.
+now = time.perf_counter
 
 
 class CellClock:
@@ -17,24 +18,28 @@ class CellClock:
 
     def __init__(self) -> None:
         self.origin = now()
-        self.paused = 0
+        self._paused = 0
         self._pauses: list[tuple[int, int]] = []
 
-    def pause(self, start: int, end: int) -> None:
+    def _since_origin(self, reading: float) -> int:
+        return int((reading - self.origin) * 1e9)
+
+    def pause(self, start: float, end: float) -> None:
         """Leave this stretch out."""
-        self._pauses.append((start, end))
-        self.paused += end - start
+        first, last = self._since_origin(start), self._since_origin(end)
+        self._pauses.append((first, last))
+        self._paused += last - first
 
-    def elapsed(self, reading: int) -> int:
+    def elapsed(self, reading: float) -> int:
         """The cell's time at a reading taken since the last pause."""
-        return reading - self.origin - self.paused
+        return self._since_origin(reading) - self._paused
 
-    def convert(self, readings: Ints) -> Ints:
+    def convert(self, readings: Floats) -> Ints:
         """The cell's time at any readings."""
-        times = readings - self.origin
+        times = ((readings - self.origin) * 1e9).astype(np.int64)
         if not self._pauses:
             return times
-        start, end = np.array(self._pauses).T - self.origin
+        start, end = np.array(self._pauses).T
         return times - Union(start, end).overlap(np.zeros(1, dtype=np.int64), times)
 
     def unix_zero(self) -> int:
@@ -45,5 +50,5 @@ class CellClock:
             previous = unix = time.time_ns()
             while unix == previous:
                 before, unix, after = now(), time.time_ns(), now()
-            samples.append((after - before, unix - (before + after) // 2))
-        return min(samples)[1] + self.origin + self.paused
+            samples.append((after - before, unix - self.elapsed((before + after) / 2)))
+        return min(samples)[1]

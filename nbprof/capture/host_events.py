@@ -43,14 +43,23 @@ class HostEvents:
             *("extra_fields", "start_time_ns", "end_time_ns", "start_tid", "children", "name"),
         )
         size_of, address_of, device_of = _getters(allocation, "alloc_size", "ptr", "device")
-        add_node, add_memory, ops = self.nodes.extend, self.memory.extend, self.ops
+        add_node, add_memory, add_op = self.nodes.extend, self.memory.extend, self.ops.extend
         if with_ops:
             from nbprof.capture.flops import formula, may_be_heavy
+        # Most operators are ATen's and have no FLOPs. Their name alone tells what they are.
+        light: dict[str, int] = {}
 
         def walk(events: list[Any], outer_thread: int | None, counted: bool) -> bool:
             """Return whether anything in `events` was counted or reported as uncounted."""
             any_counted = False
             for event in events:
+                name = name_of(event) if with_ops else NODE_PREFIX
+                if name in light:
+                    thread = outer_thread or thread_of(event)
+                    add_op((thread, start_of(event), end_of(event), light[name], 0))
+                    if inner := children_of(event):
+                        any_counted |= walk(inner, thread, counted)
+                    continue
                 fields = fields_of(event)
                 kind = type(fields)
                 if kind is allocation:
@@ -64,15 +73,17 @@ class HostEvents:
                     walk(children_of(event), outer_thread, counted)
                     continue
                 thread = outer_thread or thread_of(event)
-                name = name_of(event) if with_ops else NODE_PREFIX
                 if name.startswith(NODE_PREFIX):
                     seq = fields.sequence_number
                     add_node((thread, start_of(event), end_of(event), seq, UNKNOWN))
-                    any_counted |= walk(children_of(event), thread, counted)
+                    if inner := children_of(event):
+                        any_counted |= walk(inner, thread, counted)
                     continue
+                if name.startswith("aten::") and not (formula(name) or may_be_heavy(name)):
+                    light[name] = names[name]
                 # An operator with a formula stands for all that it calls.
                 flops = None if counted or not formula(name) else self._flops(name, event, fields)
-                ops.extend((thread, start_of(event), end_of(event), names[name], flops or 0))
+                add_op((thread, start_of(event), end_of(event), names[name], flops or 0))
                 inner = children_of(event)
                 done = flops is not None
                 done |= bool(inner) and walk(inner, thread, counted or done)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -29,7 +30,7 @@ EVENTS_PER_FOLD = 40_000
 #: Seconds until the first fold, and the least and most between two.
 FIRST_FOLD_S, MIN_FOLD_S, MAX_FOLD_S = 1.0, 0.1, 2.0
 # How often to check whether the rate has jumped.
-_LOOK_NS = 50_000_000
+_LOOK_S = 0.05
 
 
 class Recorder:
@@ -49,7 +50,7 @@ class Recorder:
         self._lock = threading.RLock()
         self.clock = CellClock()
         self._folded = 0
-        self._next_fold = OPEN
+        self._next_fold = math.inf
         #: How many calls, nodes, operators and allocations were recorded.
         self.counts: Counter[str] = Counter()
         #: Why Kineto's part of the recording is incomplete, as the start of a sentence.
@@ -76,21 +77,21 @@ class Recorder:
         try:
             self._fold(final=True)
         finally:
-            self.log.main.due = OPEN
+            self.log.main.due = math.inf
             self._undo.close()
 
     def abandon(self) -> None:
         """Stop recording in a forked child, such as a DataLoader's worker."""
-        self.log.main.due = OPEN
+        self.log.main.due = math.inf
         self._undo.close()
         self._kineto.abandon()
 
     def _schedule(self, seconds: float) -> None:
-        self._next_fold = now() + int(seconds * 1e9)
+        self._next_fold = now() + seconds
         self._look_again()
 
     def _look_again(self) -> None:
-        self.log.main.due = OPEN if self._whole else min(self._next_fold, now() + _LOOK_NS)
+        self.log.main.due = math.inf if self._whole else min(self._next_fold, now() + _LOOK_S)
 
     def _fold_if_due(self) -> None:
         # Kineto does not tell how many events it holds, but most calls and nodes make a few.
@@ -130,7 +131,7 @@ class Recorder:
             self._schedule(min(max(EVENTS_PER_FOLD / rate, MIN_FOLD_S), MAX_FOLD_S))
             self.clock.pause(end, now())
 
-    def _fold(self, final: bool) -> int:
+    def _fold(self, final: bool) -> float:
         """Add all that has happened to the ledger, and return the reading at which that ends."""
         waiting = now()
         # A GPU that has failed raises here too. That is the user's error, and theirs to see.
@@ -169,7 +170,7 @@ class Recorder:
         estimate = counts["calls"] * costs.call + counts["memory"] * costs.allocation
         # Sketching a first call's inputs and outputs costs about as much as logging two calls.
         first_calls = sum(row.given is not None for row in self.ledger.tree.rows)
-        estimate += 2 * first_calls * costs.call + ranges * costs.range + self.log.slow_ns
+        estimate += 2 * first_calls * costs.call + ranges * costs.range + self.log.slow_s * 1e9
         return min(estimate, self.ledger.wall_ns)
 
     def progress(self, top: int = 3) -> Progress:
@@ -179,7 +180,7 @@ class Recorder:
             calls = self.log.calls(self.clock, end, drain=False)
             shape = Hierarchy(self.ledger.tree)
             owners = Ownership(Recording(self._folded, self.clock.elapsed(end), calls), Origins())
-            index, length = owners.host_time(shape.kind == "root")
+            index, length = owners.host_time(shape.is_kind("root"))
             rows, phases = owners.owner_of_span(index)
             time = self.ledger.own("cpu_fwd", shape.size)
             time = time + np.bincount(rows, length * (1 - phases), shape.size)
@@ -188,7 +189,7 @@ class Recorder:
             paths = self.ledger.tree.paths()
         hottest = [row for row in np.argsort(-time)[: top + 1].tolist() if row and time[row]]
         return Progress(
-            elapsed_s=(end - self.clock.origin) / 1e9,
+            elapsed_s=end - self.clock.origin,
             steps=count_steps(shape, counts),
             hottest=[(paths[row], time[row] / 1e6) for row in hottest[:top]],
         )

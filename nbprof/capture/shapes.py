@@ -29,6 +29,7 @@ Sketch = tuple[Any, ...]
 _MAX_TENSORS = 8
 _MAX_ITEMS = 16
 _MAX_DEPTH = 4
+_latest: list[Sketch] = [()]
 
 
 @skipped_by_dynamo
@@ -37,9 +38,14 @@ def sketch(value: Any, kwargs: dict[str, Any] | None = None) -> Sketch:
     if type(value) is tuple and len(value) == 1:
         value = value[0]
     plain = type(value) is Tensor and not kwargs
-    if plain and not (has_torch_function_unary(value) or value.is_nested or jit_tracing()):
-        return None, value.shape, value.dtype
-    return _search(value, kwargs)
+    if not plain or has_torch_function_unary(value) or value.is_nested or jit_tracing():
+        return _search(value, kwargs)
+    # Neighbours often have the same one. Sharing it leaves the garbage collector less to visit.
+    made, latest = (None, value.shape, value.dtype), _latest[0]
+    if made == latest:
+        return latest
+    _latest[0] = made
+    return made
 
 
 @hidden_from_dynamo

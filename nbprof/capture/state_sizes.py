@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,15 +14,13 @@ from nbprof.summary import MemoryBudget
 
 
 def _bytes(tensors: Iterable[Any]) -> Counter[str]:
-    sizes: Counter[str] = Counter()
+    sizes: dict[str, int] = defaultdict(int)
     with state.unobserved():
         for tensor in {id(t): t for t in tensors if isinstance(t, torch.Tensor)}.values():
             if tensor.is_sparse:
                 tensor = state.sparse_values(tensor)
-            sizes["cpu" if tensor.is_cpu else tensor.device.type] += (
-                tensor.numel() * tensor.element_size()
-            )
-    return sizes
+            sizes["cpu" if tensor.is_cpu else tensor.device.type] += tensor.nbytes
+    return Counter(sizes)
 
 
 def _gradient_bytes(parameters: Iterable[Any]) -> Counter[str]:
@@ -63,7 +61,9 @@ class OptimizerSizes:
 
     def fill(self, budgets: dict[str, MemoryBudget], rows: list[Any], trained: bool) -> None:
         """Set the sizes in each device's budget. Gradients are looked for only if `trained`."""
-        parameters: Counter[str] = Counter()
+        if not budgets:
+            return
+        parameters: dict[str, int] = defaultdict(int)
         for _, _, size, device in {param for row in rows for param in row.params}:
             parameters[device] += size
         gradients = self._gradients

@@ -45,7 +45,7 @@ class LiveRow(Row):
     """A row, with what the capture needs to recognise its calls."""
 
     # What every call reads lies together, in the object itself.
-    __slots__ = ("callees", "code", "given", "ref")
+    __slots__ = ("caller", "code", "latest", "ref", "successor")
 
     #: Called by its parent row, but not registered in it.
     guest = False
@@ -68,6 +68,9 @@ class LiveRow(Row):
         self.children = []
         #: The rows of the modules that are called from here, by `id`.
         self.callees: dict[int, LiveRow] = {}
+        #: The row that this one called last; and the one that followed it, under `caller`.
+        self.latest = self.successor = self
+        self.caller: LiveRow | None = None
         self.ref: Callable[[], Any] = _nobody
         self.module_id = 0
         self.facts: ClassFacts | None = None
@@ -149,6 +152,8 @@ class Structure:
         above.add(key)
         known = {c.name: c for c in row.children if c.module_id and not c.guest}
         found: dict[int, LiveRow] = {}
+        # The members of a ModuleList or ModuleDict are called by the module that holds it.
+        listed: dict[int, LiveRow] = {}
         for name, inner in list(children.items()):
             inner_id = id(inner)
             if inner is None or inner_id in found or inner_id in above:
@@ -161,7 +166,13 @@ class Structure:
                 child = child or self.tree.add(row, name, "", "module")
             found[inner_id] = child
             self._read(child, inner, above)
-        row.callees = row.callees | found if row.callees else found
+            if child.children and not facts_of(type(inner)).has_forward:
+                for member in child.children:
+                    if not member.guest:
+                        listed.setdefault(member.module_id, member)
+        for before in row.callees.values():
+            before.caller = None
+        row.callees = row.callees | listed | found if row.callees or listed else found
         above.discard(key)
         for replaced in known.values():
             replaced.guest = True

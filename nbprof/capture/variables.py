@@ -6,16 +6,19 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import dropwhile, islice
 from typing import Any
 
 from torch import nn
 
 from nbprof.capture._torch.state import sealed_kind, submodules
+from nbprof.capture.classes import per_class
 from nbprof.capture.frames import is_ours, is_users, local_variables, outward
 
 Named = list[tuple[str, nn.Module]]
+#: A value, its key, the form of the expression for it, and the place of what holds it.
+_Place = tuple[Any, Any, str, Any]
 
 # IPython's history of inputs and outputs.
 _HISTORY = re.compile(r"_+|_i*\d*|_[oid]h|In|Out|__\w+__")
@@ -24,6 +27,7 @@ _MAX_DEPTH = 3
 _MAX_ITEMS = 256
 _MAX_VISITS = 20_000
 _PLAIN = (str, bytes, int, float, type, types.ModuleType, types.FunctionType)
+_PLAINEST = set(map(id, (*_PLAIN, bool, type(None), types.BuiltinFunctionType)))
 
 
 def is_module(value: object) -> bool:
@@ -47,41 +51,49 @@ def contains(model: nn.Module, part: nn.Module) -> bool:
 def held_modules(variables: Iterable[tuple[str, Any]]) -> Named:
     """Modules that these variables hold, by the expression that reaches them."""
     found: Named = []
-    level, budget = list(variables), _MAX_VISITS
+    level: list[_Place] = [(value, name, "{1}", None) for name, value in variables]
+    budget = _MAX_VISITS
     for _ in range(_MAX_DEPTH):
-        inner: list[tuple[str, Any]] = []
-        for name, value in level:
+        inner: list[_Place] = []
+        for place in level:
             if len(inner) > budget:
                 break
-            inner += _members(name, value)
+            if lister := _lister(type(place[0])):
+                inner += _members(place, *lister)
         budget -= len(inner)
-        found += [pair for pair in inner if is_module(pair[1])]
+        found += [(_expression(place), place[0]) for place in inner if is_module(place[0])]
         level = inner
     return found
 
 
-def _members(name: str, value: Any) -> list[tuple[str, Any]]:
-    cls = type(value)
-    if issubclass(cls, (*_PLAIN, nn.Module)):
+def _expression(place: _Place) -> str:
+    _, key, form, holder = place
+    return form.format(holder and _expression(holder), key)
+
+
+def _members(holder: _Place, form: str, items: Callable[[Any], Iterable[Any]]) -> list[_Place]:
+    try:
+        members = list(islice(items(holder[0]), _MAX_ITEMS))
+    except AttributeError:
         return []
-    items: Iterable[tuple[Any, Any]]
-    if issubclass(cls, dict):
-        form, items = "{}[{!r}]", dict.items(value)
-    elif issubclass(cls, list | tuple):
-        form, items = (
-            "{}[{}]",
-            enumerate((list if issubclass(cls, list) else tuple).__iter__(value)),
-        )
-    else:
-        try:
-            form, items = "{}.{}", object.__getattribute__(value, "__dict__").items()
-        except AttributeError:
-            return []
     return [
-        (form.format(name, key), item)
-        for key, item in list(islice(items, _MAX_ITEMS))
-        if type(key) in (str, int) and not issubclass(type(item), _PLAIN)
+        (item, key, form, holder)
+        for key, item in members
+        if id(type(item)) not in _PLAINEST and type(key) in (str, int)
     ]
+
+
+@per_class
+def _lister(cls: type) -> tuple[str, Callable[[Any], Iterable[Any]]] | None:
+    """How to write a member of this class's objects, and how to list them without user code."""
+    if issubclass(cls, (*_PLAIN, nn.Module)):
+        return None
+    if issubclass(cls, dict):
+        return "{}[{!r}]", dict.items
+    if issubclass(cls, list | tuple):
+        items: Any = (list if issubclass(cls, list) else tuple).__iter__
+        return "{}[{}]", lambda value: enumerate(items(value))
+    return "{}.{}", lambda value: object.__getattribute__(value, "__dict__").items()
 
 
 class Variables:
@@ -135,7 +147,9 @@ class Variables:
 
     def held(self) -> Named:
         """Modules inside the variables' lists, dicts and attributes."""
-        return held_modules(pair for pair in self._all() if _is_name(pair[0]))
+        return held_modules(
+            (name, value) for name, value in self._all() if _lister(type(value)) and _is_name(name)
+        )
 
     def model_of(self, module: nn.Module) -> tuple[nn.Module, list[str]]:
         """The model that a module called from outside any other is part of, and its names.

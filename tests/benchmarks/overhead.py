@@ -7,6 +7,7 @@ import argparse
 import gc
 import os
 import statistics
+import struct
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -20,6 +21,7 @@ import nbprof
 from nbprof.capture._torch.hooks import replace
 from nbprof.capture._torch.kineto import Kineto
 from nbprof.capture._torch.state import next_seq
+from nbprof.capture.shapes import sketch
 from tests.benchmarks.timing import interleaved, ratios
 
 
@@ -83,17 +85,22 @@ def profiled(run, profiler, table):
     return body, time.perf_counter() - start
 
 
-def floor(run):
+def floor(run, first_calls=False):
     """The least that this design can cost: Kineto, and a wrapper that only logs each call.
 
-    It finds no names, callers or shapes, reads no event, and builds no table.
+    It knows no threads, names or callers, reads no event, and builds no table. With `first_calls`
+    it also takes what is gone after the run: each module's first shapes and parameter sizes.
     """
-    log, now = [], time.perf_counter_ns
+    log, seen, now, pack = bytearray(), {}, time.perf_counter, struct.Struct("qddqq").pack
 
-    def logged(module, *args, **kwargs):
-        log.append((id(module), now(), next_seq()))
+    def logged(module, /, *args, **kwargs):
+        nonlocal log
+        key, start, seq = id(module), now(), next_seq()
         output = module._call_impl(*args, **kwargs)
-        log.append((0, now(), next_seq()))
+        log += pack(key, start, now(), seq, next_seq())
+        if first_calls and key not in seen:
+            sizes = [(p.numel(), p.nbytes) for p in module._parameters.values() if p is not None]
+            seen[key] = sizes, sketch(args, kwargs), sketch(output)
         return output
 
     kineto = Kineto(memory=True, ops=False, gpu=False)
@@ -119,6 +126,7 @@ def contenders(run, peers):
         "nbprof": ours(),
         "nbprof, memory=False": ours(memory=False),
         "floor": partial(floor, run),
+        "floor, with first calls": partial(floor, run, first_calls=True),
     }
     heavy = {
         "plain": partial(plain, run),

@@ -20,6 +20,7 @@ from nbprof.analysis.ledger import Ledger
 from nbprof.capture import session
 from nbprof.capture._torch import hooks
 from nbprof.capture.models import Models
+from nbprof.capture.structure import LiveRow
 from nbprof.rows import RowTree
 from tests.checks import assert_adds_up, rows
 from tests.engine.models import Does, calls, mlp, noted
@@ -228,7 +229,14 @@ def test_global_hooks_stand_in_if_torch_drops_the_call_slot(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "part", [(Ledger, "add"), (Models, "row_for"), (Models, "finish"), (RowTree, "range_row")]
+    "part",
+    [
+        (Ledger, "add"),
+        (Models, "row_for"),
+        (Models, "finish"),
+        (RowTree, "range_row"),
+        (LiveRow, "stand_in"),
+    ],
 )
 def test_a_fault_of_the_profiler_does_not_cost_the_cell(part, monkeypatch, fold_always):
     def broken(*args):
@@ -242,6 +250,9 @@ def test_a_fault_of_the_profiler_does_not_cost_the_cell(part, monkeypatch, fold_
     before = torch_state(model)
     with nbprof.profile() as p, record_function("range"):
         output = model(X)
+        output.sum().backward()
+    assert model[0].weight.grad.any()
+    model.zero_grad()
     assert torch_state(model) == before
     assert torch.equal(output, model(X))
     assert noted(p, "planted")

@@ -89,7 +89,7 @@ def has_call_slot() -> bool:
 
 def module_call(log: CallLog) -> Callable[..., Any]:
     """The wrapper around every module call. This is the hot path, so it is written out flat."""
-    local, pack = log.local, log.pack
+    local, pack, meet_thread = log.local, log.pack, hidden_from_dynamo(log.meet_thread)
     resolve, reread = hidden_from_dynamo(log.resolve), hidden_from_dynamo(log.reread)
     overdue = hidden_from_dynamo(log.overdue)
 
@@ -98,18 +98,26 @@ def module_call(log: CallLog) -> Callable[..., Any]:
         __tracebackhide__ = True
         if is_dynamo_compiling():
             return module._call_impl(*args, **kwargs)
-        lane = local.lane
-        outer = lane.top
-        row = outer[0].callees.get(id(module))
-        if row is None or row.ref() is not module:
-            row = None if outer[0].opaque else resolve(module, args, kwargs)
-            if row is None:
-                return module._call_impl(*args, **kwargs)
+        try:
             lane = local.lane
-            outer = lane.top
-        first = row.given is None
-        if first:
-            row.given = sketch(args, kwargs)
+        except AttributeError:
+            lane = None
+        if lane is None and (lane := meet_thread()) is None:
+            return module._call_impl(*args, **kwargs)
+        outer = lane.top
+        caller = outer[0]
+        # Calls mostly come in the same order as last time, and a guess touches less memory than a
+        # dict does. With small modules, waiting for memory is most of this function's time.
+        row, first = caller.latest.successor, False
+        if row.ref() is not module or row.caller is not caller:
+            row = caller.callees.get(id(module))
+            if row is not None and row.ref() is module:
+                caller.latest.successor, row.caller = row, caller
+            elif caller.opaque or (row := resolve(module, args, kwargs)) is None:
+                return module._call_impl(*args, **kwargs)
+            if first := row.given is None:
+                row.given = sketch(args, kwargs)
+        caller.latest = row
         start = now()
         if start > lane.due:
             start = overdue()
@@ -207,7 +215,7 @@ def _watch_backward(undo: ExitStack, log: CallLog) -> None:
         if is_dynamo_compiling():
             return run(*args, **kwargs)
         token = begin()
-        row = token[1][0]  # noqa: F841  (`row_of_frame` reads it)
+        row = token and token[1][0]  # noqa: F841  (`row_of_frame` reads it)
         try:
             return run(*args, **kwargs)
         finally:

@@ -35,8 +35,8 @@ def is_running() -> bool:
 
 def can_time_kernels() -> bool:
     """Whether there is a CUDA or ROCm device that Kineto can trace."""
-    supported = _autograd._supported_activities()
-    return torch.cuda.is_available() and _profiler.ProfilerActivity.CUDA in supported
+    cuda = _profiler.ProfilerActivity.CUDA
+    return torch.cuda.is_available() and cuda in _autograd._supported_activities()
 
 
 def gave_up() -> bool:
