@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from nbprof.analysis.align import Floats, Side
-from nbprof.analysis.noise import LOAD_GAP, MIN_RATIO, Runs, find_changes
+from nbprof.analysis.levels import Runs
+from nbprof.analysis.noise import LOAD_GAP, MIN_RATIO, Verdicts, find_changes
 
 #: With fewer runs than this, finding no change says little.
 ENOUGH_RUNS = 5
 #: Changes below a row cancel when what remains is under this share of their sum.
 CANCELLED = 0.25
+#: Runs that could hide a change by this factor get a note.
+COARSE = 1.25
 
 
 def judge(rows: pd.DataFrame, old: Side, new: Side, alike: bool) -> tuple[list[str], list[str]]:
@@ -41,6 +46,7 @@ def _from_repeats(
     witnesses = _same_work(old, new) & alike
     calls = np.nan_to_num(np.fmax(old.values("calls"), new.values("calls")))
     parents = pd.Index(rows["path"]).get_indexer(pd.Index(rows["parent"]))
+    calls = np.hstack([calls, calls + np.bincount(parents[1:], calls[1:], len(calls))])
     loads = _load(old), _load(new)
     status = np.full(len(rows), "same", dtype=object)
     notes = []
@@ -57,26 +63,56 @@ def _from_repeats(
 
     # Kernel time is judged last, so that it decides wherever it changed.
     for device in ("cpu", "cuda"):
-        first, second = _runs(old, device, loads[0]), _runs(new, device, loads[1])
-        if not all(len(side.total) > 1 and side.total[:, 0].all() for side in (first, second)):
+        totals = [np.nan_to_num(side.samples(f"{device}_ms")[:, 0]) for side in (old, new)]
+        if not all(len(total) > 1 and total.all() for total in totals):
             continue
+        first, second = (_runs(side, device, parents) for side in (old, new))
         verdicts = find_changes(first, second, calls if device == "cpu" else calls * 0, witnesses)
         direction = _directions(verdicts.total, verdicts.own, parents)
         status[direction > 0], status[direction < 0] = "slower", "faster"
         if verdicts.excused and status[0] == "same":
             status[0] = "unknown"
-        if max(verdicts.drift, 1 / verdicts.drift) > MIN_RATIO:
-            notes.append(
-                f"The {device.upper()} time of most rows moved together, by "
-                f"{verdicts.drift - 1:+.0%}. That is taken for the machine's drift and is not "
-                "flagged. Measure both sides again to see if it holds."
-            )
+        notes += _doubts(verdicts, device.upper(), first, second)
     return status, notes
 
 
-def _runs(side: Side, device: str, load: float) -> Runs:
-    total, own = (np.nan_to_num(side.samples(f"{device}{part}_ms")) for part in ("", "_self"))
-    return Runs(total, own, load if device == "cpu" else 0.0)
+def _doubts(verdicts: Verdicts, device: str, before: Runs, after: Runs) -> Iterator[str]:
+    if max(verdicts.drift, 1 / verdicts.drift) > MIN_RATIO:
+        yield (
+            f"The {device} time of most rows moved together, by {verdicts.drift - 1:+.0%}. That is "
+            "taken for the machine's drift and is not flagged. Measure both sides again to see if "
+            "it holds."
+        )
+    if verdicts.paged:
+        yield (
+            f"A run had {before.page_faults:,.0f} page faults before and {after.page_faults:,.0f} "
+            "after. They come and go with the allocator's state, so changes that they can explain "
+            "are not flagged."
+        )
+    if verdicts.resolution > COARSE:
+        size = f"{verdicts.resolution - 1:.0%}" if verdicts.resolution < 2 else "100% or more"
+        yield (
+            f"The runs were so noisy that a row's {device} time could change by {size} and not be "
+            "flagged. Use more repeats, or a quieter machine."
+        )
+
+
+def _runs(side: Side, device: str, parents: NDArray[np.intp]) -> Runs:
+    def columns(totals: Floats) -> Floats:
+        totals = np.nan_to_num(totals)
+        own = totals.copy()
+        np.subtract.at(own.T, parents[1:], totals.T[1:])
+        return np.hstack([totals, own.clip(min=0)])
+
+    whole, backward = (side.samples(f"{device}{part}_ms") for part in ("", "_bwd"))
+    backward = np.nan_to_num(backward) if len(backward) == len(whole) else np.zeros_like(whole)
+    times = columns(whole - backward), columns(backward)
+    churn = side.values("cpu_alloc_bytes") + side.values("cpu_freed_bytes") / 2
+    runs = Runs(*times, churn_bytes=columns(churn) + (np.inf if np.isnan(churn[0]) else 0))
+    if device == "cpu":
+        runs.page_faults = float(np.median(side.profile.summary.page_faults or [0]))
+        runs.load, runs.parallel = _load(side), side.profile.env.get("threads") != 1
+    return runs
 
 
 def _load(side: Side) -> float:

@@ -1,9 +1,20 @@
-"""How long this process was kept from running by others on the machine."""
+"""What the system did to a run: waits for a core, and page faults."""
 
 from __future__ import annotations
 
+import sys
 from contextlib import suppress
 from pathlib import Path
+
+if sys.platform != "win32":
+    import resource
+
+
+def page_faults() -> int | None:
+    """How many pages of fresh memory the process has touched, where the system tells."""
+    if sys.platform == "win32":
+        return None
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 class CpuWait:

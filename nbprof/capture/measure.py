@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -93,6 +94,9 @@ class Series:
                 self._line.show(f"nbprof: {self.label}")
                 shown = time.perf_counter()
 
+            if self._averaged and gc.isenabled():
+                # Or a run would pay, in one row or another, for clearing up after the last table.
+                gc.collect(1)
             wait, start = CpuWait() if self._averaged else None, time.perf_counter()
             self.capture = self._new_capture()
             yield self.capture

@@ -19,6 +19,7 @@ from nbprof.capture._torch import hooks, kineto, state
 from nbprof.capture.adapter import Adapter
 from nbprof.capture.calls import CallLog
 from nbprof.capture.clock import CellClock, now
+from nbprof.capture.contention import page_faults
 from nbprof.capture.guard import undisturbed
 from nbprof.capture.models import Models
 from nbprof.errors import ProfileError
@@ -56,6 +57,9 @@ class Recorder:
         #: Why Kineto's part of the recording is incomplete, as the start of a sentence.
         self.cut_short: str | None = None
         self.overflowed = False
+        #: Outside the pauses. `None` where the system does not count them.
+        self.page_faults: int | None = None
+        self._faults_before: int | None = None
         self.place = devices.place_in_job()
         self.last: tuple[Recording, Ownership] | None = None
 
@@ -69,6 +73,7 @@ class Recorder:
             devices.synchronize()
             self._kineto.start()
             undo.pop_all()
+        self._faults_before = page_faults()
         self.clock = CellClock()
         self._schedule(FIRST_FOLD_S)
 
@@ -129,6 +134,7 @@ class Recorder:
                 self.cut_short = "Recording failed part of the way"
             rate = (self.counts.total() - counted + 1) / max(self._folded - before, 1) * 1e9
             self._schedule(min(max(EVENTS_PER_FOLD / rate, MIN_FOLD_S), MAX_FOLD_S))
+            self._faults_before = page_faults()
             self.clock.pause(end, now())
 
     def _fold(self, final: bool) -> float:
@@ -137,7 +143,9 @@ class Recorder:
         # A GPU that has failed raises here too. That is the user's error, and theirs to see.
         with suppress(RuntimeError):
             devices.synchronize()
-        end = now()
+        end, faults = now(), page_faults()
+        if faults is not None and self._faults_before is not None:
+            self.page_faults = (self.page_faults or 0) + faults - self._faults_before
         with self._lock:
             result = None
             if self._kineto.running:

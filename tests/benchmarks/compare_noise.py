@@ -15,11 +15,13 @@ import time
 from contextlib import contextmanager, nullcontext
 from statistics import fmean
 
+import pandas as pd
 import torch
 import torchvision
 from torch import nn
 
 import nbprof
+from tests.benchmarks.overhead import gpt2, inference
 
 SPIN = "import os\nparent = os.getppid()\nwhile os.getppid() == parent: sum(range(10**5))"
 
@@ -37,6 +39,9 @@ def workloads():
     mlp, batch = nn.Sequential(*blocks), torch.randn(128, 512)
     yield "MLP training step", lambda: mlp(batch).sum().backward(), mlp, "5.0"
 
+    gpt, words = gpt2(3).eval(), torch.randint(1000, (2, 192))
+    yield "GPT-2 inference", inference(gpt, words), gpt, "transformer.h.1.attn"
+
 
 @contextmanager
 def busy():
@@ -51,38 +56,47 @@ def busy():
 
 
 @contextmanager
-def slowed(module, extra_ms):
+def slowed(module, factor):
+    """Add `factor` times the processor time of each forward call, whatever the machine's speed."""
+    started = []
+
     def spin(*_):
-        end = time.thread_time() + extra_ms / 1e3
+        now = time.thread_time()
+        end = now + factor * (now - started.pop())
         while time.thread_time() < end:
             pass
 
-    handle = module.register_forward_hook(spin)
-    try:
+    with (
+        module.register_forward_pre_hook(lambda *_: started.append(time.thread_time())),
+        module.register_forward_hook(spin),
+    ):
         yield
-    finally:
-        handle.remove()
 
 
-def trial(step, model, target, extra_ms, first_load, second_load):
-    """The load, the share of rows flagged in error, and if the change is flagged and largest."""
-
+def trial(step, model, target, factor, first_load, second_load):
     def measure():
         return nbprof.measure(step, model, progress=False)
 
-    with first_load():
-        before = measure()
     with second_load():
         again = measure()
-        with slowed(model.get_submodule(target), extra_ms):
-            after = measure()
-    false = nbprof.compare(before, again).df.status.isin(["slower", "faster"]).mean()
-    df = nbprof.compare(before, after).df.set_index("path")
+    with first_load():
+        before = measure()
+    with second_load(), slowed(model.get_submodule(target), factor):
+        after = measure()
+    comparison = nbprof.compare(before, after)
+    df = comparison.df.set_index("path")
     path = f"{df.index[1]}.{target}"
     lineage = [df.index[0], *(row for row in df.index if f"{path}.".startswith(f"{row}."))]
-    load = fmean(after.summary.cpu_wait_ms or [math.nan]) / after.summary.wall_ms
+    false = nbprof.compare(before, again).df.status.isin(["slower", "faster"]).mean()
     found = (df.status[lineage] == "slower").all()
-    return load, false, found, df.cpu_self_ms_delta.idxmax() == path
+    return {
+        "Waiting for a core": fmean(after.summary.cpu_wait_ms or [math.nan])
+        / after.summary.wall_ms,
+        "Itself: over 5% flagged": false > 0.05,
+        "30% slower: flagged": found,
+        "Missed, with no note": not (found or comparison.notes),
+        "Largest delta": df.cpu_self_ms_delta.idxmax() == path,
+    }
 
 
 def main():
@@ -96,20 +110,16 @@ def main():
         "busy": (busy, busy),
         "quiet, then busy": (nullcontext, busy),
     }
-    print(f"{options.trials} trials, {options.threads} thread(s), torch {torch.__version__}")
-    print("Model | Machine | Waiting | Rows flagged | Trials over 5% | 30% flagged | Largest delta")
+    results = {}
     for name, step, model, target in workloads():
-        df = nbprof.measure(step, model, warmup=3, progress=False).df
-        extra_ms = 0.3 * df.cpu_ms[df.path == f"{df.path[1]}.{target}"].item()
+        df = nbprof.measure(step, model, warmup=3, progress=False).df.set_index("path")
+        row = df.loc[f"{df.index[1]}.{target}"]
+        factor = 0.3 * row.cpu_ms / row.cpu_fwd_ms
         for machine, loads in machines.items():
-            trials = [trial(step, model, target, extra_ms, *loads) for _ in range(options.trials)]
-            load, false, found, largest = zip(*trials, strict=True)
-            figures = [
-                f"{fmean(load):.0%}",
-                f"{fmean(false):.1%}",
-                sum(share > 0.05 for share in false),
-            ]
-            print(name, machine, *figures, sum(found), sum(largest), sep=" | ", flush=True)
+            trials = [trial(step, model, target, factor, *loads) for _ in range(options.trials)]
+            results[machine, name] = pd.DataFrame(trials).mean()
+    print(f"{options.trials} trials, {options.threads} thread(s), torch {torch.__version__}")
+    print(pd.DataFrame(results).T.sort_index().to_string(float_format="{:.0%}".format))
 
 
 if __name__ == "__main__":
