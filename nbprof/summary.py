@@ -49,8 +49,6 @@ class Summary:
     runs: int = 1
     #: For repeats on Linux, how long each run's threads were ready to run but had no core.
     cpu_wait_ms: list[float] = field(default_factory=list)
-    #: For each run, the pages of fresh memory that it touched. Empty on Windows.
-    page_faults: list[int] = field(default_factory=list)
     #: Time that torch.compile spent compiling.
     compile_ms: float = 0.0
     #: Models whose second call had other input shapes than their first, as in `generate()`.
@@ -68,6 +66,8 @@ class Summary:
     #: Set when the process was one of a torch.distributed job.
     rank: int | None = None
     world_size: int | None = None
+    #: For each run, the pages of fresh memory that it touched. Empty where that is not known.
+    page_faults: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

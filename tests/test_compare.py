@@ -163,6 +163,51 @@ def test_a_slower_module_is_found_among_stalls():
     assert flagged(nbprof.compare(stalled(NET, 0), stalled(SLOWED, 1))) == LINEAGE
 
 
+def with_faults(tree, seed, faults):
+    """Repeats in which each row allocates, and a run has this many page faults."""
+    memory = {key: 2**21 * sum(k.startswith(key) for k in tree) for key in ("", *tree)}
+    profile = noisy_runs(tree, seed, columns={"cpu_alloc_bytes": memory, "cpu_freed_bytes": memory})
+    profile.summary.page_faults = (faults,) * 10
+    return profile
+
+
+def test_a_rise_that_page_faults_can_explain_gets_a_note_and_no_flag():
+    comparison = nbprof.compare(with_faults(NET, 0, 0), with_faults(SLOWED, 1, 500))
+    assert flagged(comparison) == []
+    assert any("0 page faults before and 500 after" in note for note in comparison.notes)
+
+
+@pytest.mark.parametrize("faults", [(0, 20), (500, 0), (500, 500)])
+def test_page_faults_that_cannot_explain_a_rise_do_not_hide_it(faults):
+    comparison = nbprof.compare(with_faults(NET, 0, faults[0]), with_faults(SLOWED, 1, faults[1]))
+    assert flagged(comparison) == LINEAGE
+
+
+@pytest.mark.parametrize(("threads", "status"), [(1, "slower"), (4, "same")])
+def test_threads_that_hold_each_other_up_can_explain_a_rise(threads, status):
+    tree = {"net": 0.1} | {f"net/{number}": 1.0 for number in range(40)}
+    sides = [noisy_runs(t, 0, env={"threads": threads}) for t in (tree, tree | {"net/7": 4.0})]
+    for side in sides:
+        side.summary.cpu_wait_ms = [0.8 * side.summary.wall_ms]
+    assert rows(nbprof.compare(*sides)).status["net.7"] == status
+
+
+def test_runs_too_noisy_to_show_a_change_say_so():
+    def jittery(spread, seed):
+        rng = np.random.default_rng(seed)
+        trees = ({key: ms * rng.lognormal(0, spread) for key, ms in NET.items()} for _ in range(10))
+        return mean_of_runs([make_profile(tree) for tree in trees])
+
+    assert nbprof.compare(jittery(0.03, 0), jittery(0.03, 1)).notes == []
+    assert "so noisy" in nbprof.compare(jittery(0.3, 0), jittery(0.3, 1)).notes[-1]
+
+
+def test_one_of_sixty_equal_modules_is_found():
+    tree = {"net": 0.1} | {f"net/{number}": 5.0 for number in range(60)}
+    comparison = nbprof.compare(noisy_runs(tree, 0), noisy_runs(tree | {"net/7": 6.5}, 1))
+    assert flagged(comparison) == ["(cell)", "net", "net.7"]
+
+
 def test_kernel_time_decides_where_it_changed():
     def on_gpu(kernels, seed):
         runs = []

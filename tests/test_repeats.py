@@ -1,3 +1,6 @@
+import mmap
+import sys
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -86,6 +89,19 @@ def test_measure_runs_as_often_as_asked_and_shows_progress(capsys):
     assert len(profile.timeline) and profile.summary.timeline_note in profile.notes
     shown = capsys.readouterr()
     assert not shown.out and "warm-up 1 of 2" in shown.err and "run 3 of 3" in shown.err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts Linux's page faults")
+def test_each_runs_page_faults_are_counted():
+    sizes = iter([0, 1000, 0])
+
+    def touch_pages():
+        for _ in range(next(sizes)):
+            with mmap.mmap(-1, mmap.PAGESIZE) as page:
+                page[0] = 1
+
+    faults = nbprof.measure(touch_pages, warmup=0, repeat=3, progress=False).summary.page_faults
+    assert [count // 1000 for count in faults] == [0, 1, 0]
 
 
 def test_measure_limits_the_tree_and_can_be_silent(capsys):

@@ -83,6 +83,15 @@ def test_the_version_1_file_still_opens():
     assert "Linear" in str(profile)
 
 
+def test_a_pickle_from_before_page_faults_were_counted_still_works(tmp_path):
+    original = nbprof.load(VERSION_1)
+    vars(original.summary).pop("page_faults", None)
+    profile = pickle.loads(pickle.dumps(original))
+    assert set(nbprof.compare(profile, profile).df.status) == {"same"}
+    profile.save(tmp_path / "again.nbprof")
+    assert_same(nbprof.load(tmp_path / "again.nbprof"), nbprof.load(VERSION_1))
+
+
 def test_files_open_and_compare_without_torch():
     code = (
         "import sys, nbprof; from nbprof.cli import main; "

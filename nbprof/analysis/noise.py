@@ -23,8 +23,10 @@ SIGMAS = 3.0
 #: Rows that move together by more than this have not merely drifted. On a shared host, 1.8 occurs.
 MAX_DRIFT = 1.9
 #: The machine's speed does not reach all kinds of work alike. Each row's error grows by these
-#: shares of the drift, of the scatter among the rows' changes, and of the whole run's time.
-DRIFT_ERROR, SCATTER_ERROR, WHOLE_ERROR = 0.1, 0.4, 0.002
+#: shares of the drift and of the scatter among the rows' changes.
+DRIFT_ERROR, SCATTER_ERROR = 0.1, 0.4
+#: How much a call's time varies with the state of the caches, at most, and as a share of the run.
+CALL_ERROR_MS, CALL_ERROR_SHARE = 0.04, 0.002
 #: The rows that it takes to tell the scatter.
 SCATTER_ROWS = 5
 #: The difference in load that makes one side the busier.
@@ -55,27 +57,27 @@ class Verdicts:
 def find_changes(before: Runs, after: Runs, calls: Floats, witnesses: Bools) -> Verdicts:
     """Judge every row. `witnesses` marks those that did the same work, and so show the drift.
 
-    `calls` has, for each column, the calls whose logging it pays for.
+    `calls` has, for each column, the calls whose logging it pays for: none, for kernel time.
     """
     count, sides = len(witnesses), (before, after)
     smaller = np.minimum(*(np.median(side.forward + side.backward, axis=0) for side in sides))
     floor = _floor_ms(smaller[0], calls)
-    # The cell's own time is mostly the profiler's, spent on meeting the models.
-    floor[count] = max(floor[count], 1.0)
+    # The cell's own host time is mostly the profiler's, spent on meeting the models.
+    floor[count] = max(floor[count], min(calls[0], 1.0))
     paging = _paging_ms(before, after) * np.tile(witnesses, 2)
     witnesses = np.concatenate([np.zeros(count + 1, dtype=bool), witnesses[1:]]) & (smaller > floor)
     (was, was_error), (now, now_error) = (levels(side, witnesses) for side in sides)
     change = np.log(now / was)
 
     steady = witnesses & (paging.max(axis=0) < 0.1 * smaller)
-    others = change[steady if steady.sum() > 2 else witnesses]
-    drift = _shared(others)
+    drift = _shared(change[steady if steady.sum() > 2 else witnesses])
+    scatter = _scatter(change[steady if steady.sum() >= SCATTER_ROWS else witnesses])
     if abs(drift) > math.log(MAX_DRIFT) + max(before.stretch, after.stretch):
         drift = 0.0
-    longer = np.maximum(was, now)
-    variance = was_error**2 + now_error**2 + (WHOLE_ERROR * longer[0] / longer) ** 2
+    caches = np.minimum(CALL_ERROR_MS * np.sqrt(calls), CALL_ERROR_SHARE * smaller[0])
+    variance = was_error**2 + now_error**2 + (caches / np.maximum(was, now)) ** 2
     margin = np.maximum(SIGMAS * np.sqrt(variance), math.log(MIN_RATIO))
-    variance += (DRIFT_ERROR * drift) ** 2 + (SCATTER_ERROR * _scatter(others)) ** 2
+    variance += (DRIFT_ERROR * drift) ** 2 + (SCATTER_ERROR * scatter) ** 2
     doubt = np.maximum(SIGMAS * np.sqrt(variance), margin)
     # A row has to leave the others behind, and also to move itself: one that stays put while
     # the rest get faster is not slower.
@@ -116,7 +118,7 @@ def _paging_ms(before: Runs, after: Runs) -> Floats:
     """
     most = max(before.page_faults, after.page_faults)
     # Counts that are close, but not equal, can hide faults that moved from one row to another.
-    moved = 10 * abs(after.page_faults - before.page_faults) + 0.3 * most
+    moved = 3 * abs(after.page_faults - before.page_faults) + 0.05 * most
     pages = [
         np.minimum(s.churn_bytes / PAGE_BYTES, min(s.page_faults, moved)) for s in (before, after)
     ]

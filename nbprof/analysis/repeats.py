@@ -19,7 +19,7 @@ def mean_of_runs(runs: Sequence[Profile]) -> Profile:
     for column in schema.SPREAD_COLUMNS:
         profile.df[column] = merged.samples(column.removesuffix("_std")).std().to_numpy()
     profile.summary.runs = len(runs)
-    profile.summary.page_faults = [count for run in runs for count in run.summary.page_faults]
+    profile.summary.page_faults = tuple(n for run in runs for n in run.summary.page_faults)
     if len(runs) == 1:
         profile.notes.append("One run has no spread, so cpu_ms_std and cuda_ms_std are missing.")
     return profile

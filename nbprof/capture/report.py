@@ -34,7 +34,7 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
         missing=_missing(recorder, places),
         overhead_ms=None if overhead is None else overhead / 1e6,
         compile_ms=compile_s * 1e3,
-        page_faults=[] if recorder.page_faults is None else [recorder.page_faults],
+        page_faults=() if recorder.page_faults is None else (recorder.page_faults,),
     )
     summary.rank, summary.world_size = recorder.place or (None, None)
     table = Table(recorder.ledger, summary)
