@@ -7,9 +7,7 @@ import argparse
 import gc
 import os
 import statistics
-import struct
 import time
-from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -18,10 +16,7 @@ import transformers
 from torch import nn
 
 import nbprof
-from nbprof.capture._torch.hooks import replace
-from nbprof.capture._torch.kineto import Kineto
-from nbprof.capture._torch.state import next_seq
-from nbprof.capture.shapes import sketch
+from tests.benchmarks.floor import floor
 from tests.benchmarks.timing import interleaved, ratios
 
 
@@ -85,34 +80,6 @@ def profiled(run, profiler, table):
     return body, time.perf_counter() - start
 
 
-def floor(run, first_calls=False):
-    """The least that this design can cost: Kineto, and a wrapper that only logs each call.
-
-    It knows no threads, names or callers, reads no event, and builds no table. With `first_calls`
-    it also takes what is gone after the run: each module's first shapes and parameter sizes.
-    """
-    log, seen, now, pack = bytearray(), {}, time.perf_counter, struct.Struct("qddqq").pack
-
-    def logged(module, /, *args, **kwargs):
-        nonlocal log
-        key, start, seq = id(module), now(), next_seq()
-        output = module._call_impl(*args, **kwargs)
-        log += pack(key, start, now(), seq, next_seq())
-        if first_calls and key not in seen:
-            sizes = [(p.numel(), p.nbytes) for p in module._parameters.values() if p is not None]
-            seen[key] = sizes, sketch(args, kwargs), sketch(output)
-        return output
-
-    kineto = Kineto(memory=True, ops=False, gpu=False)
-    start = time.perf_counter()
-    with ExitStack() as undo:
-        replace(undo, nn.Module, "_compiled_call_impl", logged)
-        kineto.start()
-        undo.callback(kineto.stop)
-        body, _ = plain(run)
-    return body, time.perf_counter() - start
-
-
 def contenders(run, peers):
     def ours(**options):
         return partial(profiled, run, partial(nbprof.profile, **options), lambda p: p.df)
@@ -126,11 +93,12 @@ def contenders(run, peers):
         "nbprof": ours(),
         "nbprof, memory=False": ours(memory=False),
         "floor": partial(floor, run),
-        "floor, with first calls": partial(floor, run, first_calls=True),
+        "floor, memory=False": partial(floor, run, memory=False),
     }
     heavy = {
         "plain": partial(plain, run),
         "nbprof, ops=True": ours(ops=True),
+        "floor, ops=True": partial(floor, run, ops=True),
         "torch.profiler": theirs(),
         "torch.profiler, stacks": theirs(with_stack=True),
     }
