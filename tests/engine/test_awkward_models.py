@@ -1,7 +1,9 @@
 """Models that break other profilers."""
 
 import dataclasses
+import random
 import threading
+from collections import Counter
 
 import pytest
 import torch
@@ -38,6 +40,28 @@ def test_a_module_in_two_places_is_charged_to_the_one_that_ran():
     with nbprof.profile() as p:
         model(X)
     assert calls(p) == {"model": 1, "model.items.0": 1}
+
+
+def test_calls_that_change_their_order_stay_with_their_callers():
+    def block():
+        parts = nn.ModuleDict({"own": nn.Tanh(), "shared": shared})
+        return Does(lambda self, order: [self.parts[name](X) for name in order], parts=parts)
+
+    shared, rng = nn.ReLU(), random.Random(0)
+    steps = [(rng.choice("ab"), rng.choices(["own", "shared"], k=3)) for _ in range(40)]
+    model = Does(lambda self: [getattr(self, b)(order) for b, order in steps], a=block(), b=block())
+    with nbprof.profile() as p:
+        model()
+    leaves = Counter(f"model.{b}.parts.{name}" for b, order in steps for name in order)
+    assert calls(p) == {"model": 1, **Counter(f"model.{b}" for b, _ in steps), **leaves}
+
+
+def test_a_child_that_is_also_in_a_list_is_charged_as_the_child():
+    shared = nn.Linear(8, 8)
+    model = Does(lambda self, x: self.head(x), items=nn.ModuleList([shared]), head=shared)
+    with nbprof.profile() as p:
+        model(X)
+    assert calls(p) == {"model": 1, "model.head": 1}
 
 
 def test_a_module_passed_in_is_charged_to_its_real_caller():
