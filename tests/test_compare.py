@@ -163,11 +163,11 @@ def test_a_slower_module_is_found_among_stalls():
     assert flagged(nbprof.compare(stalled(NET, 0), stalled(SLOWED, 1))) == LINEAGE
 
 
-def with_faults(tree, seed, faults):
-    """Repeats in which each row allocates, and a run has this many page faults."""
+def with_faults(tree, seed, faults, step=0):
+    """Repeats in which each row allocates. Page faults start at `faults`, and rise by `step`."""
     memory = {key: 2**21 * sum(k.startswith(key) for k in tree) for key in ("", *tree)}
     profile = noisy_runs(tree, seed, columns={"cpu_alloc_bytes": memory, "cpu_freed_bytes": memory})
-    profile.summary.page_faults = (faults,) * 10
+    profile.summary.page_faults = tuple(faults + step * run for run in range(10))
     return profile
 
 
@@ -177,9 +177,11 @@ def test_a_rise_that_page_faults_can_explain_gets_a_note_and_no_flag():
     assert any("0 page faults before and 500 after" in note for note in comparison.notes)
 
 
-@pytest.mark.parametrize("faults", [(0, 20), (500, 0), (500, 500)])
-def test_page_faults_that_cannot_explain_a_rise_do_not_hide_it(faults):
-    comparison = nbprof.compare(with_faults(NET, 0, faults[0]), with_faults(SLOWED, 1, faults[1]))
+@pytest.mark.parametrize(
+    ("was", "now", "step"), [(0, 20, 0), (500, 0, 0), (500, 500, 0), (500, 800, 100)]
+)
+def test_page_faults_that_cannot_explain_a_rise_do_not_hide_it(was, now, step):
+    comparison = nbprof.compare(with_faults(NET, 0, was, step), with_faults(SLOWED, 1, now, step))
     assert flagged(comparison) == LINEAGE
 
 

@@ -84,10 +84,10 @@ def _doubts(verdicts: Verdicts, device: str, before: Runs, after: Runs) -> Itera
             "it holds."
         )
     if verdicts.paged:
+        was, now = (np.median(side.page_faults) for side in (before, after))
         yield (
-            f"A run had {before.page_faults:,.0f} page faults before and {after.page_faults:,.0f} "
-            "after. They come and go with the allocator's state, so changes that they can explain "
-            "are not flagged."
+            f"A run had {was:,.0f} page faults before and {now:,.0f} after. They come and go with "
+            "the allocator's state, so changes that they can explain are not flagged."
         )
     if verdicts.resolution > COARSE:
         size = f"{verdicts.resolution - 1:.0%}" if verdicts.resolution < 2 else "100% or more"
@@ -110,7 +110,7 @@ def _runs(side: Side, device: str, parents: NDArray[np.intp]) -> Runs:
     churn = side.values("cpu_alloc_bytes") + side.values("cpu_freed_bytes") / 2
     runs = Runs(*times, churn_bytes=columns(churn) + (np.inf if np.isnan(churn[0]) else 0))
     if device == "cpu":
-        runs.page_faults = float(np.median(side.profile.summary.page_faults or [0]))
+        runs.page_faults = side.profile.summary.page_faults or (0,)
         runs.load, runs.parallel = _load(side), side.profile.env.get("threads") != 1
     return runs
 

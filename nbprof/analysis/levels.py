@@ -35,7 +35,7 @@ class Runs:
     backward: Floats
     #: The memory that each column took and gave back. Infinite where it was not recorded.
     churn_bytes: Floats
-    page_faults: float = 0.0
+    page_faults: tuple[int, ...] = (0,)
     #: The share of the time that threads waited for a core.
     load: float = 0.0
     #: Whether operators ran on several threads.

@@ -116,11 +116,15 @@ def _paging_ms(before: Runs, after: Runs) -> Floats:
     Whether `malloc` hands a tensor fresh pages or used ones depends on all that the process has
     done before, and it can treble the time of a cheap layer.
     """
-    most = max(before.page_faults, after.page_faults)
-    # Counts that are close, but not equal, can hide faults that moved from one row to another.
-    moved = 3 * abs(after.page_faults - before.page_faults) + 0.05 * most
+    low, usual, high = np.array(
+        [np.percentile(s.page_faults, (20, 50, 80)) for s in (before, after)]
+    ).T
+    # Where the sides' counts overlap, the spread of each row's own runs shows what faults do. Where
+    # they are apart, more faults than the gap may have moved from one row to another.
+    moved = 3 * max(low.max() - high.min(), 0) + 0.02 * usual.max()
     pages = [
-        np.minimum(s.churn_bytes / PAGE_BYTES, min(s.page_faults, moved)) for s in (before, after)
+        np.minimum(side.churn_bytes / PAGE_BYTES, min(faults, moved))
+        for side, faults in zip((before, after), usual, strict=True)
     ]
     allowed: Floats = np.stack(pages) * PAGE_MS
     return allowed
