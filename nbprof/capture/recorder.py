@@ -103,7 +103,8 @@ class Recorder:
         if now() < self._next_fold and 3 * self.log.backlog() < 1.6 * EVENTS_PER_FOLD:
             self._look_again()
             return
-        # Kineto must not restart while one of its ranges is open.
+        # Kineto must not restart while one of its ranges is open: its end would be written into
+        # freed memory.
         if state.in_backward() or devices.capturing_graph():
             return
         if self.ops and (self.log.main.top[0].opaque or state.inside_operator()):

@@ -60,6 +60,23 @@ def test_counts_and_memory_are_exact_across_folds_inside_one_outer_call(
     assert rows(folded).kind["trainer.Adam.step"] == "optimizer"
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_with_ops_no_fold_falls_inside_an_autograd_function(mode, fold_always, monkeypatch):
+    inner, place, folds, add = mlp(), ["outside"], [], Ledger.add
+
+    class Calls(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            place.append("inside")
+            return inner(x), place.pop()
+
+    fold_always()
+    monkeypatch.setattr(Ledger, "add", lambda *args: folds.append(place[-1]) or add(*args))
+    with nbprof.profile(ops=True), mode():
+        Calls.apply(inner(torch.ones(2, 8)))
+    assert set(folds) == {"outside"} and len(folds) > 2
+
+
 def test_the_pause_is_left_out_of_the_times(fold_always, monkeypatch):
     fold_always()
     add, paused = Ledger.add, []

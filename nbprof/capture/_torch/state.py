@@ -74,12 +74,20 @@ def in_backward() -> bool:
 
 def inside_operator() -> bool:
     """Whether this thread's Python code was called by an operator or an autograd function."""
+    # In newer torch `Function.apply` leaves no frame, but it switches forward-mode autograd off.
+    # So does inference mode, where the sign is a `forward` that is not a method.
+    suspect = not _native._is_fwd_grad_enabled()
+    if suspect and not torch.is_inference_mode_enabled():
+        return True
     frame: FrameType | None = sys._getframe()
     while frame is not None:
+        code = frame.f_code
+        if suspect and code.co_name == "forward" and code.co_varnames[:1] != ("self",):
+            return True
         module = frame.f_globals.get("__name__")
         if module in ("torch._ops", "torch.autograd.function"):
             return True
-        if frame.f_code.co_name == "__torch_dispatch__":
+        if code.co_name == "__torch_dispatch__":
             return True
         frame = frame.f_back
     return False
