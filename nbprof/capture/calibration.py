@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from nbprof.capture import devices
-from nbprof.capture._torch import hooks
 from nbprof.capture._torch.kineto import Kineto
 from nbprof.capture._torch.state import without_torch_function
+from nbprof.capture._torch.wrapper import Probe, Wrapper
 from nbprof.capture.calls import CallLog
 from nbprof.capture.clock import now
 from nbprof.capture.models import Models
@@ -49,10 +49,10 @@ def _allocate() -> None:
 
 
 @functools.cache
-def costs() -> Costs:
+def costs(wrap: Callable[[CallLog], Wrapper]) -> Costs:
     """Time a module call, an allocation and a range, each with recording and without."""
-    module = hooks.Probe()
-    wrapper = hooks.module_call(CallLog(Models([module], Variables({})), lambda: None))
+    module = Probe()
+    wrapper = wrap(CallLog(Models([module], Variables({})), lambda: None))
     call = _best(lambda: wrapper(module)) - _best(module.forward)
 
     with without_torch_function():

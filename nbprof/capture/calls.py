@@ -34,6 +34,9 @@ _MAX_CALLEES = 4096
 class Lane:
     """One thread's running calls, and its log of those that have ended."""
 
+    # The wrapper in C reads these where they lie.
+    __slots__ = ("__dict__", "due", "log", "top")
+
     def __init__(self, thread: int, base: LiveRow) -> None:
         self.thread = thread
         self.python_thread = threading.current_thread()

@@ -40,10 +40,11 @@ class Recorder:
     def __init__(self, models: Models, *, memory: bool, ops: bool, whole: bool) -> None:
         self.memory, self.ops, self._whole = memory, ops, whole
         self.gpu = kineto.can_time_kernels()
-        self.uses_slot = hooks.has_call_slot()
+        #: Makes the wrapper round module calls. Without one, global hooks are used.
+        self.wrap = hooks.choose_wrapper()
         self.log = CallLog(models, self._fold_if_due)
         self.ledger = Ledger(models.tree)
-        self.costs = calibration.costs() if self.uses_slot else None
+        self.costs = calibration.costs(self.wrap) if self.wrap else None
         thread = calibration.warm_up(self.gpu)
         self.adapter = Adapter(self.log.threads, thread, ops=ops, gpu=self.gpu)
         self._kineto = kineto.Kineto(memory=memory, ops=ops, gpu=self.gpu)
@@ -66,7 +67,7 @@ class Recorder:
     def start(self) -> None:
         with ExitStack() as undo:
             undo.push(self._undo)
-            hooks.install(self._undo, self.log, use_slot=self.uses_slot)
+            hooks.install(self._undo, self.log, self.wrap(self.log) if self.wrap else None)
             kineto.give_way(self._undo, self._step_aside)
             if self.memory:
                 kineto.mute_allocator(self._undo)

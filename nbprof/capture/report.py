@@ -11,9 +11,9 @@ import torch
 
 from nbprof.analysis.table import Table
 from nbprof.capture import devices
-from nbprof.capture._torch import hooks
+from nbprof.capture._torch import hooks, state
 from nbprof.capture.recorder import Recorder
-from nbprof.capture.structure import PASS
+from nbprof.capture.structure import PASS, LiveRow, Structure
 from nbprof.result import Profile
 from nbprof.schema import MODULE_KINDS
 from nbprof.summary import Failure, Summary
@@ -87,11 +87,24 @@ def _missing(recorder: Recorder, places: set[str]) -> dict[str, str]:
     return missing
 
 
+def _innermost_row(error: BaseException, structure: Structure) -> LiveRow | None:
+    """Follow the traceback's module calls and backward passes down the rows."""
+    row = root = structure.tree.root
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if (module := state.module_of_frame(frame)) is not None:
+            called = [other for other in structure.rows_of(module) if other.given is not None]
+            # A shared module has a row under each caller.
+            expected = row.callees.get(id(module))
+            row = expected if expected in called else next(iter(called), row)
+        else:
+            row = hooks.pass_of_frame(frame) or row
+    return None if row is root else row
+
+
 def _failure(error: BaseException, recorder: Recorder, table: Table) -> Failure:
     row, cause = None, error
     for _ in range(8):
-        frames = [frame for frame, _ in traceback.walk_tb(cause.__traceback__)]
-        row = next(filter(None, map(hooks.row_of_frame, frames[::-1])), None)
+        row = _innermost_row(cause, recorder.log.models.structure)
         if row is not None or cause.__cause__ is None:
             break
         cause = cause.__cause__
@@ -166,7 +179,7 @@ def _recording_notes(
         yield f"nbprof hit a fault of its own, so rows may be incomplete: {fault!r}."
     if recorder.cut_short and not any(recorder.cut_short in m for m in summary.missing.values()):
         yield f"{recorder.cut_short}, so later backward time is not charged to modules."
-    if not recorder.uses_slot:
+    if recorder.wrap is None:
         yield (
             "This torch has no call slot, so global hooks were used. They cost more, and can "
             "make compiled models recompile."

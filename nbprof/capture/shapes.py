@@ -29,7 +29,6 @@ Sketch = tuple[Any, ...]
 _MAX_TENSORS = 8
 _MAX_ITEMS = 16
 _MAX_DEPTH = 4
-_latest: list[Sketch] = [()]
 
 
 @skipped_by_dynamo
@@ -40,12 +39,7 @@ def sketch(value: Any, kwargs: dict[str, Any] | None = None) -> Sketch:
     plain = type(value) is Tensor and not kwargs
     if not plain or has_torch_function_unary(value) or value.is_nested or jit_tracing():
         return _search(value, kwargs)
-    # Neighbours often have the same one. Sharing it leaves the garbage collector less to visit.
-    made, latest = (None, value.shape, value.dtype), _latest[0]
-    if made == latest:
-        return latest
-    _latest[0] = made
-    return made
+    return None, value.shape, value.dtype
 
 
 @hidden_from_dynamo

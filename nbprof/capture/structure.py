@@ -44,8 +44,8 @@ facts_of = per_class(ClassFacts)
 class LiveRow(Row):
     """A row, with what the capture needs to recognise its calls."""
 
-    # What every call reads lies together, in the object itself.
-    __slots__ = ("caller", "code", "latest", "ref", "successor")
+    # The wrapper in C reads these where they lie.
+    __slots__ = ("callees", "code", "given", "lazy", "ref", "returned")
 
     #: Called by its parent row, but not registered in it.
     guest = False
@@ -53,8 +53,6 @@ class LiveRow(Row):
     opaque = False
     #: Whether the second call's input shapes differed from the first's. Checked for models only.
     varies: bool | None = None
-    #: Its parameters exist only after its first call.
-    lazy = False
     #: The next row that stands for the same module, or for a dead one with the same `id`.
     twin: LiveRow | None = None
 
@@ -66,11 +64,11 @@ class LiveRow(Row):
         self.type = type_name
         self.kind = kind
         self.children = []
-        #: The rows of the modules that are called from here, by `id`.
+        #: The rows of the modules that are called from here, by `id`. The wrapper in C remembers
+        #: what it found in this dict, so to move a live module to another row, make a new dict.
         self.callees: dict[int, LiveRow] = {}
-        #: The row that this one called last; and the one that followed it, under `caller`.
-        self.latest = self.successor = self
-        self.caller: LiveRow | None = None
+        #: Its parameters exist only after its first call.
+        self.lazy = False
         self.ref: Callable[[], Any] = _nobody
         self.module_id = 0
         self.facts: ClassFacts | None = None
@@ -170,8 +168,6 @@ class Structure:
                 for member in child.children:
                     if not member.guest:
                         listed.setdefault(member.module_id, member)
-        for before in row.callees.values():
-            before.caller = None
         row.callees = row.callees | listed | found if row.callees or listed else found
         above.discard(key)
         for replaced in known.values():

@@ -18,7 +18,7 @@ from torch.profiler import record_function
 import nbprof
 from nbprof.analysis.ledger import Ledger
 from nbprof.capture import session
-from nbprof.capture._torch import hooks
+from nbprof.capture._torch import wrapper
 from nbprof.capture.models import Models
 from nbprof.capture.structure import LiveRow
 from nbprof.rows import RowTree
@@ -217,7 +217,7 @@ def test_kineto_stays_quiet_after_torch_profiler_has_run(capfd):
 
 
 def test_global_hooks_stand_in_if_torch_drops_the_call_slot(monkeypatch):
-    monkeypatch.setattr(hooks, "has_call_slot", lambda: False)
+    monkeypatch.setattr(wrapper, "has_call_slot", lambda: False)
     model = mlp()
     with nbprof.profile() as p:
         model(X).sum().backward()

@@ -7,20 +7,18 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from types import FrameType
-from typing import TYPE_CHECKING, Any
+from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from nbprof.capture._torch.state import hidden_from_dynamo, next_seq, skipped_by_dynamo
+from nbprof.capture._torch import wrapper
+from nbprof.capture._torch.state import hidden_from_dynamo, skipped_by_dynamo
+from nbprof.capture.calls import CallLog
 from nbprof.capture.clock import now
-from nbprof.capture.frames import local_variables
-from nbprof.capture.shapes import sketch
-
-if TYPE_CHECKING:
-    from nbprof.capture.calls import CallLog
+from nbprof.capture.frames import local_variables, outward
 
 _SLOT = "_compiled_call_impl"
 _ABSENT = object()
@@ -36,9 +34,40 @@ def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
         undo.callback(setattr, owner, name, before)
 
 
-def install(undo: ExitStack, log: CallLog, *, use_slot: bool) -> None:
+def choose_wrapper() -> Callable[[CallLog], wrapper.Wrapper] | None:
+    """What makes the best wrapper for a capture that starts now. `None` if there is no slot."""
+    if not wrapper.has_call_slot():
+        return None
+    native = wrapper.native_class() and _can_avoid_dynamo()
+    return wrapper.native_wrapper if native else wrapper.python_wrapper
+
+
+def _can_avoid_dynamo() -> bool:
+    """Whether `_watch_compiled` will empty the slot before dynamo next traces."""
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    if eval_frame is None:
+        return True
+    switchers = _switchers(eval_frame)
+    return bool(switchers) and not any(id(f.f_code) in switchers for f in outward(sys._getframe()))
+
+
+@functools.cache
+def _switchers(eval_frame: Any) -> set[int]:
+    """The ids of the code of dynamo's wrappers round compiled functions, if they are as expected."""
+    with suppress(AttributeError):
+        return {
+            id(code)
+            for code in eval_frame._TorchDynamoContext.__call__.__code__.co_consts
+            if isinstance(code, CodeType)
+            and "cleanups" in code.co_varnames
+            and "_maybe_set_eval_frame" in code.co_names
+        }
+    return set()
+
+
+def install(undo: ExitStack, log: CallLog, module_call: wrapper.Wrapper | None) -> None:
     """Report module calls, named ranges, backward passes and collectives to `log`."""
-    slot = _Slot(undo, module_call(log)) if use_slot else None
+    slot = _Slot(undo, module_call) if module_call else None
     if slot is None:
         _install_global_hooks(undo, log)
     _watch_ranges(undo, log)
@@ -54,11 +83,11 @@ class _Slot:
     must find what it finds in an unprofiled run, or it compiles again.
     """
 
-    def __init__(self, undo: ExitStack, wrapper: Any) -> None:
-        self._empty, self._wrapper = vars(nn.Module).get(_SLOT), wrapper
+    def __init__(self, undo: ExitStack, module_call: wrapper.Wrapper) -> None:
+        self._empty, self._wrapper = vars(nn.Module).get(_SLOT), module_call
         self._lock = threading.RLock()
         self._away = 0
-        replace(undo, nn.Module, _SLOT, wrapper)
+        replace(undo, nn.Module, _SLOT, module_call)
         undo.callback(self.vacate, 1)
 
     def vacate(self, change: int) -> None:
@@ -70,75 +99,8 @@ class _Slot:
                 setattr(nn.Module, _SLOT, wanted)
 
 
-class Probe(nn.Module):
-    """A module that does nothing, and that no hook of the user's sees."""
-
-    def forward(self) -> bool:
-        return False
-
-    _call_impl = forward
-
-    def _compiled_call_impl(self) -> bool:
-        return True
-
-
-def has_call_slot() -> bool:
-    """Whether `Module.__call__` still defers to the class attribute that `install` sets."""
-    return hasattr(nn.Module, "_call_impl") and Probe()() is True
-
-
-def module_call(log: CallLog) -> Callable[..., Any]:
-    """The wrapper around every module call. This is the hot path, so it is written out flat."""
-    local, pack, meet_thread = log.local, log.pack, hidden_from_dynamo(log.meet_thread)
-    resolve, reread = hidden_from_dynamo(log.resolve), hidden_from_dynamo(log.reread)
-    overdue = hidden_from_dynamo(log.overdue)
-
-    @skipped_by_dynamo
-    def profiled_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if is_dynamo_compiling():
-            return module._call_impl(*args, **kwargs)
-        try:
-            lane = local.lane
-        except AttributeError:
-            lane = None
-        if lane is None and (lane := meet_thread()) is None:
-            return module._call_impl(*args, **kwargs)
-        outer = lane.top
-        caller = outer[0]
-        # Calls mostly come in the same order as last time, and a guess touches less memory than a
-        # dict does. With small modules, waiting for memory is most of this function's time.
-        row, first = caller.latest.successor, False
-        if row.ref() is not module or row.caller is not caller:
-            row = caller.callees.get(id(module))
-            if row is not None and row.ref() is module:
-                caller.latest.successor, row.caller = row, caller
-            elif caller.opaque or (row := resolve(module, args, kwargs)) is None:
-                return module._call_impl(*args, **kwargs)
-            if first := row.given is None:
-                row.given = sketch(args, kwargs)
-        caller.latest = row
-        start = now()
-        if start > lane.due:
-            start = overdue()
-        seq = next_seq()
-        try:
-            lane.top = (row, start, seq, outer)
-            output = module._call_impl(*args, **kwargs)
-        finally:
-            lane.log += pack(row.code, start, now(), seq, next_seq())
-            lane.top = outer
-        if first:
-            row.returned = sketch(output)
-            if row.lazy:
-                reread(row)
-        return output
-
-    return profiled_call
-
-
-def row_of_frame(frame: FrameType) -> Any:
-    """The row that a frame of one of these wrappers was running, or `None`."""
+def pass_of_frame(frame: FrameType) -> Any:
+    """The row that stands for the backward pass that this frame began, or `None`."""
     return local_variables(frame).get("row") if frame.f_globals is globals() else None
 
 
@@ -215,7 +177,7 @@ def _watch_backward(undo: ExitStack, log: CallLog) -> None:
         if is_dynamo_compiling():
             return run(*args, **kwargs)
         token = begin()
-        row = token and token[1][0]  # noqa: F841  (`row_of_frame` reads it)
+        row = token and token[1][0]  # noqa: F841  (`pass_of_frame` reads it)
         try:
             return run(*args, **kwargs)
         finally:

@@ -6,16 +6,15 @@ import ctypes
 import functools
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from nbprof.capture._torch.hooks import replace
+from nbprof.capture._torch.state import library
 
 _autograd: Any = torch._C._autograd
 _profiler: Any = torch._C._profiler
@@ -112,10 +111,8 @@ def mute_allocator(undo: ExitStack) -> None:
 
 @functools.cache
 def _log_level() -> ctypes.c_int | None:
-    name = {"darwin": "libc10.dylib", "win32": "c10.dll"}.get(sys.platform, "libc10.so")
     with suppress(OSError, ValueError):
-        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / name))
-        return ctypes.c_int.in_dll(library, "FLAGS_caffe2_log_level")
+        return ctypes.c_int.in_dll(library("c10"), "FLAGS_caffe2_log_level")
     return None
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -13,6 +15,7 @@ import torch
 from torch import nn
 
 from nbprof.capture.classes import per_class
+from nbprof.capture.frames import local_variables
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -25,6 +28,23 @@ next_seq: Callable[[], int] = torch._C._autograd._get_sequence_nr
 without_torch_function: Any = torch._C.DisableTorchFunction
 #: Truthy while `torch.jit.trace` runs, when reading a shape would add to the graph.
 jit_tracing: Callable[[], Any] = torch._C._get_tracing_state
+
+
+def library(name: str) -> ctypes.CDLL:
+    """One of torch's shared libraries, such as "c10". Raises `OSError` if it is not there."""
+    form = {"darwin": "lib{}.dylib", "win32": "{}.dll"}.get(sys.platform, "lib{}.so")
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / form.format(name)))
+
+
+@functools.cache
+def next_seq_address() -> int | None:
+    """The C++ function behind `next_seq`, whose binding costs as much as the rest of a call's log."""
+    with suppress(AttributeError, OSError):
+        peek = library("torch_cpu")._ZN2at15sequence_number4peekEv
+        peek.restype = ctypes.c_uint64
+        if peek() == next_seq():
+            return ctypes.cast(peek, ctypes.c_void_p).value
+    return None
 
 
 def skipped_by_dynamo(function: F) -> F:
@@ -103,6 +123,12 @@ def compile_seconds() -> float:
 def has_cuda_context(device: int) -> bool:
     """Whether the process has used this GPU. Asking does not start it."""
     return bool(_native._cuda_hasPrimaryContext(device))
+
+
+def module_of_frame(frame: FrameType) -> nn.Module | None:
+    """The module that was called, if this is a frame of `Module.__call__`."""
+    is_call = frame.f_code is nn.Module._wrapped_call_impl.__code__
+    return local_variables(frame).get("self") if is_call else None
 
 
 def submodules(module: nn.Module) -> Any:
