@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nbprof import schema
+from nbprof import dataframes, schema
 from nbprof.errors import ProfileError
 from nbprof.summary import Finding, Summary
 
@@ -64,7 +64,7 @@ class Profile:
             frame = frame() if callable(frame) else frame
             if not frame:
                 frame = {key: pd.Series(dtype=kind) for key, kind in schema.FRAMES[name].items()}
-            frame = self._frames[name] = pd.DataFrame(dict(frame), copy=False)
+            frame = self._frames[name] = dataframes.from_columns(frame)
         return frame
 
     @property

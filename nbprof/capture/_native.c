@@ -51,6 +51,8 @@ typedef struct {
     int64_t code;
 } Shortcut;
 #define SHORTCUT_BITS 13
+/* A short cell would not win back the cost of their table. */
+#define LOOKUPS_BEFORE_SHORTCUTS 256
 
 typedef struct {
     PyObject_HEAD
@@ -58,6 +60,7 @@ typedef struct {
     uint64_t (*next_seq)(void);
     Py_ssize_t offsets[FIELDS];
     PyObject *parts[PARTS];
+    uint64_t lookups;
     Shortcut *shortcuts;
 } Wrapper;
 
@@ -143,13 +146,26 @@ static void clear_shortcut(Shortcut old)
     Py_XDECREF(old.ref);
 }
 
+static void keep_shortcut(Wrapper *self, size_t place, Shortcut found)
+{
+    if (!self->shortcuts && !(self->shortcuts = PyMem_Calloc(1 << SHORTCUT_BITS, sizeof(Shortcut))))
+        return;
+    Shortcut old = self->shortcuts[place];
+    self->shortcuts[place] = found;
+    Py_INCREF(found.callees);
+    Py_INCREF(found.row);
+    Py_INCREF(found.ref);
+    clear_shortcut(old);
+}
+
 /* The call's row and its `code`, or None if the call stays part of its caller. */
 static PyObject *find_row(Wrapper *self, PyObject *caller, const Arguments *call, int64_t *code)
 {
     PyObject *module = call->values[0], *callees = FIELD(caller, CALLEES);
     uint64_t hash = ((uintptr_t)module + (uintptr_t)callees * 3) * UINT64_C(0x9E3779B97F4A7C15);
-    Shortcut *shortcut = &self->shortcuts[hash >> (64 - SHORTCUT_BITS)];
-    if (shortcut->callees == callees && refers_to(shortcut->ref, module)
+    size_t place = hash >> (64 - SHORTCUT_BITS);
+    Shortcut *shortcut = self->shortcuts ? &self->shortcuts[place] : NULL;
+    if (shortcut && shortcut->callees == callees && refers_to(shortcut->ref, module)
         && FIELD(shortcut->row, REF) == shortcut->ref) {
         *code = shortcut->code;
         return Py_NewRef(shortcut->row);
@@ -162,13 +178,8 @@ static PyObject *find_row(Wrapper *self, PyObject *caller, const Arguments *call
     Py_DECREF(key);
     if (row && refers_to(FIELD(row, REF), module)) {
         *code = PyLong_AsLongLong(FIELD(row, CODE));
-        /* Most modules of a short cell run once, and need none. */
-        if (FIELD(row, GIVEN) != Py_None) {
-            Shortcut old = *shortcut;
-            *shortcut = (Shortcut){
-                Py_NewRef(callees), Py_NewRef(row), Py_NewRef(FIELD(row, REF)), *code};
-            clear_shortcut(old);
-        }
+        if (++self->lookups > LOOKUPS_BEFORE_SHORTCUTS)
+            keep_shortcut(self, place, (Shortcut){callees, row, FIELD(row, REF), *code});
         return row;
     }
     Py_XDECREF(row);
@@ -311,8 +322,6 @@ static int set_up(Wrapper *self, PyObject *kwargs)
         if (find_offset(self, field))
             return -1;
     self->next_seq = (uint64_t (*)(void))PyLong_AsVoidPtr(self->parts[NEXT_SEQ_ADDRESS]);
-    if (!(self->shortcuts = PyMem_Calloc(1 << SHORTCUT_BITS, sizeof(Shortcut))))
-        PyErr_NoMemory();
     return PyErr_Occurred() ? -1 : 0;
 }
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+# `signal` wraps this only to turn handlers into enums, by an exception that costs 0.1 ms a time.
+import _signal as signal  # type: ignore[import-not-found]
 import gc
-import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -17,13 +18,17 @@ def undisturbed() -> Iterator[None]:
     A collection could free the user's tensors at a moment when nothing records that.
     """
     interrupts: list[Any] = []
-    handler = signal.getsignal(signal.SIGINT)
-    with ExitStack() as undo:
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            undo.callback(lambda: interrupts and handler(*interrupts[0]))
-            undo.callback(signal.signal, signal.SIGINT, handler)
+    handler, collecting = signal.getsignal(signal.SIGINT), gc.isenabled()
+    holding = callable(handler) and threading.current_thread() is threading.main_thread()
+    try:
+        if holding:
             signal.signal(signal.SIGINT, lambda *args: interrupts.append(args))
-        if gc.isenabled():
-            undo.callback(gc.enable)
-            gc.disable()
+        gc.disable()
         yield
+    finally:
+        if collecting:
+            gc.enable()
+        if holding:
+            signal.signal(signal.SIGINT, handler)
+        if interrupts:
+            handler(*interrupts[0])

@@ -53,7 +53,7 @@ def _can_avoid_dynamo() -> bool:
 
 @functools.cache
 def _switchers(eval_frame: Any) -> set[int]:
-    """The ids of the code of dynamo's wrappers round compiled functions, if they are as expected."""
+    """The code of dynamo's wrappers round compiled functions, by id, if it is as expected."""
     with suppress(AttributeError):
         return {
             id(code)
@@ -240,24 +240,28 @@ def _watch_compiled(undo: ExitStack, log: CallLog, slot: _Slot | None, eval_fram
     replace(undo, eval_frame, "_maybe_set_eval_frame", profiled_switch)
 
 
+class _DynamoWatcher:
+    """An import hook that finds nothing, and acts once dynamo's `eval_frame` is there."""
+
+    def __init__(self, action: Callable[[Any], None]) -> None:
+        self._action = action
+        self.done = False
+
+    def find_spec(self, *_: Any, **__: Any) -> None:
+        eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+        if not self.done and hasattr(eval_frame, "_maybe_set_eval_frame"):
+            self.done = True
+            self._action(eval_frame)
+
+    def remove(self) -> None:
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
+
+
 def _when_dynamo_loads(undo: ExitStack, action: Callable[[Any], None]) -> None:
     """Importing dynamo takes seconds, so wait for the profiled code to do it."""
-
-    class Watcher:
-        done = False
-
-        def find_spec(self, *_: Any, **__: Any) -> None:
-            eval_frame = sys.modules.get("torch._dynamo.eval_frame")
-            if not self.done and hasattr(eval_frame, "_maybe_set_eval_frame"):
-                self.done = True
-                action(eval_frame)
-
-    def remove() -> None:
-        with suppress(ValueError):
-            sys.meta_path.remove(watcher)
-
-    watcher = Watcher()
+    watcher = _DynamoWatcher(action)
     watcher.find_spec()
     if not watcher.done:
         sys.meta_path.insert(0, watcher)
-        undo.callback(remove)
+        undo.callback(watcher.remove)

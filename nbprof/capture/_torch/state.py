@@ -38,7 +38,7 @@ def library(name: str) -> ctypes.CDLL:
 
 @functools.cache
 def next_seq_address() -> int | None:
-    """The C++ function behind `next_seq`, whose binding costs as much as the rest of a call's log."""
+    """The C++ function behind `next_seq`, whose Python binding is slow."""
     with suppress(AttributeError, OSError):
         peek = library("torch_cpu")._ZN2at15sequence_number4peekEv
         peek.restype = ctypes.c_uint64

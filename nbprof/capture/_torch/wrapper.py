@@ -70,7 +70,7 @@ def native_wrapper(log: CallLog) -> Wrapper:
 
 
 def python_wrapper(log: CallLog) -> Wrapper:
-    """The wrapper that works everywhere. It is written out flat, for speed. _native.c mirrors it."""
+    """The wrapper that works everywhere, written out flat for speed. _native.c mirrors it."""
     local, pack, meet_thread = log.local, log.pack, hidden_from_dynamo(log.meet_thread)
     resolve, reread = hidden_from_dynamo(log.resolve), hidden_from_dynamo(log.reread)
     overdue = hidden_from_dynamo(log.overdue)
