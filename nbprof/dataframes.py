@@ -23,8 +23,8 @@ def from_columns(columns: Mapping[str, Any]) -> pd.DataFrame:
     plain = len(shapes) == 1 and len(shapes.pop()) == 1
     if not (plain and create_dataframe_from_blocks and pd.get_option("future.infer_string")):
         return pd.DataFrame(dict(columns), copy=False)
-    text = pd.StringDtype(na_value=np.nan)
-    to_text: Any = text.construct_array_type()._from_sequence
+    text: Any = pd.StringDtype(na_value=np.nan)
+    to_text = text.construct_array_type()._from_sequence
     blocks: list[tuple[Any, Any]] = []
     places = defaultdict(list)
     for place, array in enumerate(arrays):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbprof.recording import Bools, Ints
+from nbprof.recording import Bools, Floats, Ints
 from nbprof.rows import RowTree
 from nbprof.schema import KINDS
 
@@ -65,6 +65,27 @@ class Hierarchy:
         for level, parents in self._levels if np.count_nonzero(values) else ():
             combine.at(values, parents, values[level])
         return values
+
+
+class Sums:
+    """Running sums by name and row, without children. Times are nanoseconds."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Floats] = {}
+
+    def add(self, name: str, rows: Ints, amounts: Ints | Bools | None = None) -> None:
+        """Add each amount, or else 1, to its row."""
+        if len(rows):
+            before = self._by_name.get(name)
+            if before is None:
+                self._by_name[name] = np.bincount(rows, amounts).astype(np.float64, copy=False)
+            else:
+                sums = np.bincount(rows, amounts, len(before))
+                self._by_name[name] = grown(before, len(sums)) + sums
+
+    def own(self, name: str, size: int) -> Floats:
+        """The sum for each of `size` rows."""
+        return grown(self._by_name[name], size)[:size] if name in self._by_name else np.zeros(size)
 
 
 def grown(values: NDArray[Any], size: int) -> NDArray[Any]:

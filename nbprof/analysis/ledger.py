@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from nbprof.analysis.hierarchy import Hierarchy, grown
+from nbprof.analysis.hierarchy import Hierarchy, Sums
 from nbprof.analysis.intervals import Union
 from nbprof.analysis.memory import MemoryLedger
 from nbprof.analysis.operators import OperatorLedger
@@ -21,7 +21,6 @@ from nbprof.recording import (
     UNKNOWN,
     Bools,
     Events,
-    Floats,
     Ints,
     Recording,
 )
@@ -37,7 +36,7 @@ class Ledger:
     def __init__(self, tree: RowTree) -> None:
         self.tree = tree
         self._origins = Origins()
-        self._sums: dict[str, Floats] = {}
+        self.sums = Sums()
         self.wall_ns = 0
         self.gpu_busy_ns: Counter[int] = Counter()
         self.memory = {"cpu": MemoryLedger(False), "cuda": MemoryLedger(True)}
@@ -45,10 +44,6 @@ class Ledger:
         self.timeline = {device: SpanSample(device) for device in ("cpu", "cuda")}
         #: The row of the backward node that started last.
         self.last_node_row: int | None = None
-
-    def own(self, name: str, size: int) -> Floats:
-        """A running sum for each of `size` rows, without children. Times are nanoseconds."""
-        return grown(self._sums[name], size)[:size] if name in self._sums else np.zeros(size)
 
     def add(self, recording: Recording) -> Ownership:
         """Fold in the recording that follows the last one."""
@@ -64,7 +59,7 @@ class Ledger:
         self._add_calls(owners, shape)
         self._add_waits(recording, owners)
         if len(recording.ops):
-            self._add("flops", *self.operators.add_operators(recording, owners))
+            self.sums.add("flops", *self.operators.add_operators(recording, owners))
         if len(recording.kernels):
             self._add_kernels(recording, owners)
         on_host = recording.memory["device"] == HOST
@@ -72,14 +67,9 @@ class Ledger:
         self.memory["cuda"].add(recording.memory.compress(~on_host), owners, shape)
         return owners
 
-    def _add(self, name: str, rows: Ints, amounts: Ints | Bools | None = None) -> None:
-        if len(rows):
-            sums = np.bincount(rows, amounts, len(self._sums.get(name, ())))
-            self._sums[name] = self.own(name, len(sums)) + sums
-
     def _add_by_phase(self, device: str, rows: Ints, phases: Ints, time: Ints) -> None:
-        self._add(f"{device}_fwd", rows, time * (1 - phases))
-        self._add(f"{device}_bwd", rows, time * phases)
+        self.sums.add(f"{device}_fwd", rows, time * (1 - phases))
+        self.sums.add(f"{device}_bwd", rows, time * phases)
 
     def _add_calls(self, owners: Ownership, shape: Hierarchy) -> None:
         spans = owners.spans
@@ -92,28 +82,28 @@ class Ledger:
             self.last_node_row = int(owners.nodes["row"][owners.nodes["start"].argmax()])
 
         rows, ended = spans["row"], closed & owners.is_call
-        self._add("calls", rows[ended])
-        self._add("calls_elsewhere", rows[ended & (spans["thread"] != MAIN_THREAD)])
-        self._add("nodes", owners.nodes["row"])
+        self.sums.add("calls", rows[ended])
+        self.sums.add("calls_elsewhere", rows[ended & (spans["thread"] != MAIN_THREAD)])
+        self.sums.add("nodes", owners.nodes["row"])
 
         calls = _outermost(spans.compress(owners.is_call), owners)
-        self._add("graph_nodes", calls["row"], calls["end_seq"] - calls["first_seq"])
+        self.sums.add("graph_nodes", calls["row"], calls["end_seq"] - calls["first_seq"])
         calls = calls.compress(calls["end"] != OPEN)
         calls = calls.take(np.lexsort((calls["start"], calls["row"])))
         rows, duration = calls["row"], calls["end"] - calls["start"]
-        first = _rises(rows) & (self.own("timed_calls", shape.size)[rows] == 0)
-        self._add("first_call", rows[first], duration[first])
-        self._add("timed_calls", rows)
-        self._add("span", rows, duration)
+        first = _rises(rows) & (self.sums.own("timed_calls", shape.size)[rows] == 0)
+        self.sums.add("first_call", rows[first], duration[first])
+        self.sums.add("timed_calls", rows)
+        self.sums.add("span", rows, duration)
 
     def _add_waits(self, recording: Recording, owners: Ownership) -> None:
         for name, waits in (("sync", recording.syncs), ("cpu_comm", recording.collectives)):
             if len(waits):
                 rows, _ = owners.owner(waits["thread"], (waits["start"] + waits["end"]) // 2)
-                self._add(name, rows, waits["end"] - waits["start"])
-                self._add(f"{name}_calls", rows)
+                self.sums.add(name, rows, waits["end"] - waits["start"])
+                self.sums.add(f"{name}_calls", rows)
         tails = owners.reductions
-        self._add("cpu_comm", tails["row"], tails["end"] - tails["start"])
+        self.sums.add("cpu_comm", tails["row"], tails["end"] - tails["start"])
 
     def _add_kernels(self, recording: Recording, owners: Ownership) -> None:
         kernels = recording.kernels
@@ -122,9 +112,9 @@ class Ledger:
         rows, phases = owners.owner(kernels["thread"], kernels["launch"])
         rows, phases = np.where(launched, rows, RowTree.UNATTRIBUTED_INDEX), phases * launched
         self._add_by_phase("cuda", rows, phases, end - start)
-        self._add("launches", rows)
+        self.sums.add("launches", rows)
         talks = np.array([bool(COMMUNICATION_KERNEL.search(name)) for name in recording.names])
-        self._add("cuda_comm", rows, (end - start) * talks[kernels["name"]])
+        self.sums.add("cuda_comm", rows, (end - start) * talks[kernels["name"]])
         self.operators.add_kernels(recording, rows, phases)
         self.timeline["cuda"].add(start, end, rows, phases, device, kernels["stream"])
         for gpu in np.unique(device).tolist():

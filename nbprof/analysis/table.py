@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbprof import schema
+from nbprof.analysis.details import detail_columns, objects, parts
 from nbprof.analysis.hierarchy import Hierarchy
 from nbprof.analysis.intervals import appended
 from nbprof.analysis.ledger import Ledger
@@ -18,10 +18,9 @@ from nbprof.analysis.timeline import KEPT_SPANS, SpanSample, memory_columns, spa
 from nbprof.recording import Bools, Floats
 from nbprof.rows import RowTree
 from nbprof.summary import MemoryBudget, Summary
-from nbprof.units import format_ms
+from nbprof.units import NS_PER_MS, format_ms
 
 Columns = dict[str, Any]
-_MS = 1e6
 _ROW_FIELDS = ("name", "type", "sealed", "uncounted", "inputs", "outputs", "source", "extra_repr")
 
 
@@ -37,11 +36,11 @@ class Table:
         self._rows = ledger.tree.rows[: shape.size]
         paths = ledger.tree.paths()
         #: By row index.
-        self.paths = _texts(map(paths.get, range(shape.size)))
+        self.paths = objects(map(paths.get, range(shape.size)))
         self.calls = self._own("calls").astype(np.int64)
         # One pass reads every row's fields: on a large model, each pass waits for memory.
         fields = zip(*map(attrgetter(*_ROW_FIELDS), self._rows), strict=True)
-        self._of = dict(zip(_ROW_FIELDS, fields, strict=True))
+        self._of = dict(zip(_ROW_FIELDS, fields, strict=True), path=self.paths)
         self.calls -= np.array(self._of["uncounted"])
         self.calls[RowTree.ROOT_INDEX] = 1
 
@@ -63,10 +62,7 @@ class Table:
         self._order = order[shown[order]]
 
     def _own(self, name: str) -> Floats:
-        return self._ledger.own(name, self._shape.size)
-
-    def _part(self, field: str, index: int) -> Any:
-        return _texts([pair and pair[index] for pair in self._of[field]])
+        return self._ledger.sums.own(name, self._shape.size)
 
     def total(self, name: str) -> Floats:
         """One of the ledger's sums, with children, by row index."""
@@ -75,7 +71,7 @@ class Table:
     def frames(self, has_params: bool) -> dict[str, Any]:
         """Every frame, as `Profile` takes it. Also completes the summary."""
         missing, ledger = self.summary.missing, self._ledger
-        rows, order = self._rows, self._order
+        rows, order, has_cuda = self._rows, self._order, "cuda" not in missing
         figures = self._parameters() if has_params else {}
         for device in schema.DEVICES:
             if device not in missing:
@@ -89,13 +85,13 @@ class Table:
         table = {
             "path": self.paths,
             "parent": parents,
-            "name": _texts(self._of["name"]),
+            "name": objects(self._of["name"]),
             "depth": self._shape.depth,
-            "type": _texts(self._of["type"]),
+            "type": objects(self._of["type"]),
             "kind": self._kinds,
             "calls": self.calls,
-            "input_shapes": self._part("inputs", 0),
-            "output_shapes": self._part("outputs", 0),
+            "input_shapes": parts(self._of["inputs"], 0),
+            "output_shapes": parts(self._of["outputs"], 0),
             **figures,
         }
         place = np.zeros(len(rows), dtype=np.int64)
@@ -104,9 +100,9 @@ class Table:
         curves = {device: ledger.memory[device].curve for device in self.summary.memory}
         return {
             "df": {name: table.get(name, self._absent)[order] for name in schema.TABLE},
-            "details": {name: values[order] for name, values in self._details().items()},
-            "ops": ledger.operators.columns(
-                self.paths, place, "flops" not in missing, "cuda" not in missing
+            "details": partial(detail_columns, ledger.sums, self._shape, self._of, order, has_cuda),
+            "ops": partial(
+                ledger.operators.columns, self.paths, place, "flops" not in missing, has_cuda
             ),
             "timeline": partial(span_columns, self._samples(), self.paths),
             "memory_timeline": partial(memory_columns, curves, self.paths),
@@ -115,11 +111,12 @@ class Table:
     def notes(self) -> list[str]:
         """What the figures themselves show may mislead. Call it after `frames`."""
         notes = []
-        charged = float((self._own("cpu_fwd") + self._own("cpu_bwd")).sum())
-        if charged > self._ledger.wall_ns * 1.001:
+        charged_ms = float((self._own("cpu_fwd") + self._own("cpu_bwd")).sum()) / NS_PER_MS
+        wall_ms = self._ledger.wall_ns / NS_PER_MS
+        if charged_ms > wall_ms * 1.001:
             notes.append(
-                f"Threads overlapped, so the rows add up to {format_ms(charged / _MS)} of host "
-                f"time, more than the {format_ms(self._ledger.wall_ns / _MS)} of wall time."
+                f"Threads overlapped, so the rows add up to {format_ms(charged_ms)} of host "
+                f"time, more than the {format_ms(wall_ms)} of wall time."
             )
         if self._own("nodes")[RowTree.UNATTRIBUTED_INDEX]:
             notes.append(
@@ -134,17 +131,14 @@ class Table:
         routine = [*self.summary.missing.values(), self.summary.timeline_note]
         return notes + [note for note in dict.fromkeys(routine) if note]
 
-    def _if(self, measured: bool, values: Floats) -> Floats:
-        return values if measured else self._absent
-
     def _seen(self, values: Floats) -> Floats:
         return np.where(self.unseen, np.nan, values)
 
     def _times(self, device: str) -> Columns:
         own = [self._own(f"{device}_{phase}") for phase in ("fwd", "bwd")]
         forward, backward = map(self._shape.total, own)
-        parts = {"": forward + backward, "_self": sum(own), "_fwd": forward, "_bwd": backward}
-        return {f"{device}{part}_ms": values / _MS for part, values in parts.items()}
+        figures = {"": forward + backward, "_self": sum(own), "_fwd": forward, "_bwd": backward}
+        return {f"{device}{part}_ms": values / NS_PER_MS for part, values in figures.items()}
 
     def _has_memory(self, device: str) -> bool:
         return not {"memory", f"{device}_memory"} & self.summary.missing.keys()
@@ -154,11 +148,11 @@ class Table:
         memory.grow(shape.size)
         peak = np.where(self.calls > 0, memory.peak, shape.highest(memory.peak))
         peak[RowTree.ROOT_INDEX] = memory.peak_bytes
-        parts = {"alloc": shape.total(memory.alloc), "freed": shape.total(memory.freed)}
-        parts["peak"] = peak
+        figures = {"alloc": shape.total(memory.alloc), "freed": shape.total(memory.freed)}
+        figures["peak"] = peak
         if memory.has_owners:
-            parts |= {"at_peak": shape.total(memory.at_peak), "held": shape.highest(memory.held)}
-        return {f"{device}_{part}_bytes": self._seen(values) for part, values in parts.items()}
+            figures |= {"at_peak": shape.total(memory.at_peak), "held": shape.highest(memory.held)}
+        return {f"{device}_{part}_bytes": self._seen(values) for part, values in figures.items()}
 
     def _parameters(self) -> Columns:
         held = [(param, row) for row in self._rows for param in row.params]
@@ -178,43 +172,18 @@ class Table:
                 columns[name][list(above)] += param[field]
         return columns
 
-    def _details(self) -> Columns:
-        has_cuda = "cuda" not in self.summary.missing
-        timed, span, first = (self._own(name) for name in ("timed_calls", "span", "first_call"))
-        timed = timed * (self._shape.depth > 0)
-        graph = self._own("graph_nodes")
-        graph = np.maximum(graph, self._shape.total(graph * self._shape.outermost(timed > 0)))
-        later = (span - first) / np.maximum(timed - 1, 1)
-        return {
-            "path": self.paths,
-            "extra_repr": _texts(self._of["extra_repr"]),
-            "source_file": self._part("source", 0),
-            "source_line": self._part("source", 1).astype(float),
-            "input_dtypes": self._part("inputs", 1),
-            "output_dtypes": self._part("outputs", 1),
-            "first_call_ms": np.where(timed > 0, first / _MS, np.nan),
-            "later_call_ms": np.where(timed > 1, later / _MS, np.nan),
-            "span_ms": np.where(timed > 0, span / _MS, np.nan),
-            "graph_nodes": graph,
-            "launches": self._if(has_cuda, self.total("launches")),
-            "syncs": self._if(has_cuda, self.total("sync_calls")),
-            "sync_ms": self._if(has_cuda, self.total("sync") / _MS),
-            "cpu_comm_ms": self.total("cpu_comm") / _MS,
-            "cuda_comm_ms": self._if(has_cuda, self.total("cuda_comm") / _MS),
-        }
-
     def _summarise(self) -> None:
         summary, ledger = self.summary, self._ledger
-        summary.wall_ms = ledger.wall_ns / _MS
+        summary.wall_ms = ledger.wall_ns / NS_PER_MS
         summary.steps = count_steps(self._shape, self.calls)
         if "cuda" not in summary.missing:
             busy = sorted(ledger.gpu_busy_ns.items())
-            summary.gpu_busy_ms = {f"cuda:{gpu}": time / _MS for gpu, time in busy}
+            summary.gpu_busy_ms = {f"cuda:{gpu}": time / NS_PER_MS for gpu, time in busy}
         for device, memory in ledger.memory.items():
             if self._has_memory(device):
                 summary.memory[device] = MemoryBudget(
                     peak_bytes=float(memory.peak_bytes),
-                    peak_ms=memory.peak_time / _MS,
+                    peak_ms=memory.peak_time / NS_PER_MS,
                     peak_path=self.paths[memory.peak_row],
                     activation_bytes=float(memory.activation_bytes) if memory.has_owners else None,
                 )
@@ -238,7 +207,3 @@ def count_steps(shape: Hierarchy, calls: Any) -> int:
         return int(calls[optimizers].max())
     called = (calls > 0) & shape.is_kind(*schema.MODULE_KINDS)
     return int(calls[shape.outermost(called)].max(initial=0))
-
-
-def _texts(values: Iterable[Any]) -> Any:
-    return np.fromiter(values, dtype=object)

@@ -1,13 +1,15 @@
-"""Caching by class, without keeping the class alive."""
+"""Questions about the user's classes, asked without running their code or keeping them alive."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+#: Lists an object's members, each with its key.
+Lister = Callable[[Any], Iterable[tuple[Any, Any]]]
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
@@ -23,3 +25,13 @@ def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
             return cache.setdefault(id(cls), function(cls))
 
     return cached
+
+
+def container_lister(cls: type) -> Lister | None:
+    """For a dict, list or tuple, the built-in way to list it, which no subclass can override."""
+    if issubclass(cls, dict):
+        return dict.items
+    if issubclass(cls, list | tuple):
+        items: Any = (list if issubclass(cls, list) else tuple).__iter__
+        return lambda value: enumerate(items(value))
+    return None

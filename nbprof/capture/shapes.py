@@ -21,7 +21,7 @@ from nbprof.capture._torch.state import (
     skipped_by_dynamo,
     without_torch_function,
 )
-from nbprof.capture.classes import per_class
+from nbprof.capture.classes import container_lister, per_class
 
 #: The label, shape and dtype of each tensor, one after another. A nested tensor has no shape.
 Sketch = tuple[Any, ...]
@@ -71,14 +71,11 @@ def _collect(found: list[Any], label: str | None, members: Iterable[Any], depth:
 
 @per_class
 def _reader(cls: Any) -> Any:
-    """How to list an object's members. Built-in methods are used, so no code of the user's runs."""
+    """How to list an object's members, or `Tensor` if it is one."""
     if issubclass(cls, Tensor):
         return Tensor
-    if issubclass(cls, dict):
-        return dict.items
-    if issubclass(cls, list | tuple):
-        items: Any = (list if issubclass(cls, list) else tuple).__iter__
-        return lambda value: enumerate(items(value))
+    if lister := container_lister(cls):
+        return lister
     if dataclasses.is_dataclass(cls):
         names = [field.name for field in dataclasses.fields(cls)]
         return lambda value: ((name, getattr(value, name, None)) for name in names)

@@ -6,14 +6,15 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from gc import is_tracked
 from itertools import dropwhile, islice
 from typing import Any
 
 from torch import nn
 
 from nbprof.capture._torch.state import sealed_kind, submodules
-from nbprof.capture.classes import per_class
+from nbprof.capture.classes import Lister, container_lister, per_class
 from nbprof.capture.frames import is_ours, is_users, local_variables, outward
 
 Named = list[tuple[str, nn.Module]]
@@ -26,8 +27,7 @@ _HISTORY = re.compile(r"_+|_i*\d*|_[oid]h|In|Out|__\w+__")
 _MAX_DEPTH = 3
 _MAX_ITEMS = 256
 _MAX_VISITS = 20_000
-_PLAIN = (str, bytes, int, float, type, types.ModuleType, types.FunctionType)
-_PLAINEST = set(map(id, (*_PLAIN, bool, type(None), types.BuiltinFunctionType)))
+_NOT_SEARCHED = (str, bytes, int, float, type, types.ModuleType, types.FunctionType, nn.Module)
 
 
 def is_module(value: object) -> bool:
@@ -71,28 +71,26 @@ def _expression(place: _Place) -> str:
     return form.format(holder and _expression(holder), key)
 
 
-def _members(holder: _Place, form: str, items: Callable[[Any], Iterable[Any]]) -> list[_Place]:
+def _members(holder: _Place, form: str, items: Lister) -> list[_Place]:
     try:
         members = list(islice(items(holder[0]), _MAX_ITEMS))
     except AttributeError:
         return []
+    # What the garbage collector leaves alone, such as a tuple of numbers, leads to no module.
     return [
         (item, key, form, holder)
         for key, item in members
-        if id(type(item)) not in _PLAINEST and type(key) in (str, int)
+        if is_tracked(item) and type(key) in (str, int)
     ]
 
 
 @per_class
-def _lister(cls: type) -> tuple[str, Callable[[Any], Iterable[Any]]] | None:
+def _lister(cls: type) -> tuple[str, Lister] | None:
     """How to write a member of this class's objects, and how to list them without user code."""
-    if issubclass(cls, (*_PLAIN, nn.Module)):
+    if issubclass(cls, _NOT_SEARCHED):
         return None
-    if issubclass(cls, dict):
-        return "{}[{!r}]", dict.items
-    if issubclass(cls, list | tuple):
-        items: Any = (list if issubclass(cls, list) else tuple).__iter__
-        return "{}[{}]", lambda value: enumerate(items(value))
+    if lister := container_lister(cls):
+        return "{}[{!r}]", lister
     return "{}.{}", lambda value: object.__getattribute__(value, "__dict__").items()
 
 
