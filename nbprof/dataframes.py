@@ -21,10 +21,11 @@ def from_columns(columns: Mapping[str, Any]) -> pd.DataFrame:
     arrays = list(columns.values())
     shapes = {array.shape if _is_plain(array) else () for array in arrays}
     plain = len(shapes) == 1 and len(shapes.pop()) == 1
-    if not (plain and create_dataframe_from_blocks and pd.get_option("future.infer_string")):
+    labels = _labels(tuple(columns))
+    text = labels.dtype
+    if not (plain and create_dataframe_from_blocks and isinstance(text, pd.StringDtype)):
         return pd.DataFrame(dict(columns), copy=False)
-    text: Any = pd.StringDtype(na_value=np.nan)
-    to_text = text.construct_array_type()._from_sequence
+    to_text = text.construct_array_type()._from_sequence  # type: ignore[attr-defined]
     blocks: list[tuple[Any, Any]] = []
     places = defaultdict(list)
     for place, array in enumerate(arrays):
@@ -33,8 +34,8 @@ def from_columns(columns: Mapping[str, Any]) -> pd.DataFrame:
         else:
             places[array.dtype].append(place)
     blocks += [(np.array([arrays[i] for i in same]), np.array(same)) for same in places.values()]
-    rows, labels = pd.RangeIndex(len(arrays[0])), _labels(tuple(columns)).view()
-    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, rows, labels)
+    rows = pd.RangeIndex(len(arrays[0]))
+    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, rows, labels.view())
     return frame
 
 

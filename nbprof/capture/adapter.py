@@ -35,6 +35,8 @@ class Adapter:
         self._numbers = {kineto_thread: MAIN_THREAD}
         self.lost_kernels = 0
         self.uncounted: set[str] = set()
+        #: Whether one of Kineto's ranges was open when it last stopped.
+        self.left_open = False
 
     def fill(self, recording: Recording, result: Any, zero: int, *, threaded: bool) -> None:
         """Add Kineto's events to `recording`, given the Unix time of the cell's zero.
@@ -47,6 +49,7 @@ class Adapter:
             result, names, ops=self._ops, only_thread=None if threaded else self._main
         )
         self.uncounted |= host.uncounted
+        self.left_open = host.left_open
         nodes = recording.nodes = events(NODE, host.nodes)
         recording.memory = events(MEMORY, host.memory)
         recording.ops = events(OP, host.ops)

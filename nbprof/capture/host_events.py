@@ -33,6 +33,8 @@ class HostEvents:
         self.ops: list[int] = []
         #: Heavy operators whose FLOPs are not in the count.
         self.uncounted: set[str] = set()
+        #: Whether a range was open round `Kineto.mark`.
+        self.left_open = False
         self._result = result
         self._read(result.experimental_event_tree(), names, ops, only_thread)
 
@@ -71,6 +73,9 @@ class HostEvents:
                     continue
                 if kind is not operator:
                     walk(children_of(event), outer_thread, counted)
+                    continue
+                if name == kineto.MARK:
+                    self.left_open = outer_thread is not None
                     continue
                 thread = outer_thread or thread_of(event)
                 if name.startswith(NODE_PREFIX):

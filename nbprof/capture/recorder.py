@@ -105,7 +105,7 @@ class Recorder:
             self._look_again()
             return
         # Kineto must not restart while one of its ranges is open: its end would be written into
-        # freed memory.
+        # freed memory. These checks find the usual ones in time, and `_pause` finds any other.
         if state.in_backward() or devices.capturing_graph():
             return
         if self.ops and (self.log.main.top[0].opaque or state.inside_operator()):
@@ -129,7 +129,9 @@ class Recorder:
             end = now()
             try:
                 end = self._fold(final=False)
-                if resume:
+                if resume and self.adapter.left_open:
+                    self.cut_short = "Recording could not go on inside a range opened from C++"
+                elif resume:
                     self._kineto.start()
             except Exception as error:
                 self.log.fault = self.log.fault or error
@@ -152,6 +154,8 @@ class Recorder:
             result = None
             if self._kineto.running:
                 self.overflowed |= self.gpu and kineto.gave_up()
+                if self.ops and not final:
+                    self._kineto.mark()
                 result = self._kineto.stop()
             log, clock = self.log, self.clock
             recording = Recording(self._folded, clock.elapsed(end), reducer=log.reducer)

@@ -11,7 +11,7 @@ import torch
 
 from nbprof.analysis.table import Table
 from nbprof.capture import devices
-from nbprof.capture._torch import hooks, state
+from nbprof.capture._torch import hooks, state, wrapper
 from nbprof.capture.recorder import Recorder
 from nbprof.capture.structure import PASS, LiveRow, Structure
 from nbprof.result import Profile
@@ -21,6 +21,7 @@ from nbprof.units import format_bytes, format_ms
 
 #: Above this share of the cell, the profiler's own cost gets a note.
 OVERHEAD_LIMIT = 0.10
+_NOT_BUILT = " It is lower on Linux and macOS if nbprof is installed with a C compiler at hand."
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.I)
 
 
@@ -202,4 +203,4 @@ def _recording_notes(
             yield (
                 f"The profiler's own overhead is about {share:.0%} of the measured time, so small "
                 "modules and their parents look slower than they are."
-            )
+            ) + ("" if wrapper.native_class() else _NOT_BUILT)

@@ -115,6 +115,7 @@ class Capture:
             except Exception as error:
                 raise ProfileError(f"nbprof could not start recording: {error}") from error
 
+    @state.hidden_from_dynamo
     def stop(self, error: BaseException | None = None) -> None:
         """Finish `profile`. `error` is the exception that ended the profiled code, if any."""
         recorder = self._recorder

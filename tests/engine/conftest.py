@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from nbprof.capture import recorder, session
+from nbprof.capture._torch import wrapper
 
 
 @pytest.fixture(autouse=True)
@@ -34,3 +35,17 @@ def fold_always(monkeypatch):
             monkeypatch.setattr(recorder, name, 0)
 
     return switch_on
+
+
+@pytest.fixture
+def native():
+    if wrapper.native_class() is None:
+        pytest.skip("the wrapper in C is not built")
+
+
+@pytest.fixture(params=["c", "python"])
+def each_wrapper(request, monkeypatch):
+    if request.param == "c":
+        request.getfixturevalue("native")
+    else:
+        monkeypatch.setattr(wrapper, "native_class", lambda: None)

@@ -15,6 +15,7 @@ import nbprof
 from tests.checks import assert_adds_up, rows
 from tests.engine.models import Does, Sleeper, calls, mlp, noted
 
+pytestmark = pytest.mark.usefixtures("each_wrapper")
 X = torch.ones(2, 8)
 
 

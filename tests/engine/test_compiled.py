@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from types import FunctionType
 
 import pytest
 import torch
 from torch import nn
 
 import nbprof
+from nbprof.capture._torch import hooks, wrapper
 from tests.checks import assert_adds_up
 from tests.engine.models import mlp, noted
 
@@ -99,7 +101,7 @@ def test_compiled_code_is_one_row_and_is_compiled_no_more_often(form, breaks, wa
 
 
 @pytest.mark.parametrize("form", [wrapped, in_place])
-def test_a_compiled_block_inside_an_eager_model(form):
+def test_a_compiled_block_inside_an_eager_model(form, each_wrapper):
     torch._dynamo.reset()
     model = nn.Sequential(nn.Linear(8, 8), form(Net(False), "aot_eager"), nn.ReLU())
     with nbprof.profile() as p:
@@ -129,6 +131,34 @@ def test_a_compiled_training_step_is_one_row():
     assert_adds_up(p)
     assert p.df.path.tolist() == ["(cell)", "train"]
     assert p.df.cpu_bwd_ms[1] > 0
+
+
+def test_a_profile_may_start_inside_compiled_code():
+    def step(x):
+        with nbprof.profile():
+            y = net(x)
+            kinds.append(type(vars(nn.Module)["_compiled_call_impl"]))
+        return y
+
+    torch._dynamo.reset()
+    net, kinds = Net(breaks=False), []
+    assert torch.equal(torch.compile(step, backend="eager")(X), net(X))
+    assert kinds == [FunctionType]
+
+
+def test_dynamo_traces_the_whole_graph_if_its_switch_is_not_recognised(monkeypatch):
+    monkeypatch.setattr(hooks, "_switchers", lambda eval_frame: set())
+    monkeypatch.setattr(hooks, "_watch_compiled", lambda *args: None)
+    torch._dynamo.reset()
+    net = Net(breaks=False)
+    with nbprof.profile():
+        result = torch.compile(net, backend="eager", fullgraph=True)(X)
+    assert torch.equal(result, net(X))
+
+
+def test_loading_dynamo_does_not_rule_out_the_wrapper_in_c(native):
+    torch._dynamo.reset()
+    assert hooks.choose_wrapper() is wrapper.native_wrapper
 
 
 def test_dynamo_may_be_imported_inside_the_cell():

@@ -21,6 +21,8 @@ from nbprof.capture.session import Capture
 from tests.checks import assert_adds_up, rows
 from tests.engine.models import Does, Sleeper, calls, mlp, noted
 
+HIDDEN_RANGE = torch._C._profiler._RecordFunctionFast
+
 
 def epoch(ops):
     def loop(self):
@@ -75,6 +77,32 @@ def test_with_ops_no_fold_falls_inside_an_autograd_function(mode, fold_always, m
     with nbprof.profile(ops=True), mode():
         Calls.apply(inner(torch.ones(2, 8)))
     assert set(folds) == {"outside"} and len(folds) > 2
+
+
+def test_with_ops_folds_wait_for_a_fast_range_that_the_code_names(fold_always):
+    def step():
+        with torch._C._profiler._RecordFunctionFast("step"):
+            model(torch.ones(2, 8))
+
+    model = mlp()
+    fold_always()
+    with nbprof.profile(ops=True) as p:
+        step()
+        model(torch.ones(2, 8))
+    assert p.df.flops[0] == 2 * 2 * (2 * 2 * 8 * 8)
+    assert p.ops.calls[p.ops.op == "step"].tolist() == [1]
+    assert not p.ops.op.str.contains("nbprof").any()
+
+
+def test_with_ops_kineto_is_not_restarted_inside_any_other_open_range(fold_always):
+    model = mlp()
+    fold_always()
+    with nbprof.profile(ops=True) as p, HIDDEN_RANGE("step"):
+        model(torch.ones(2, 8))
+        assert not torch._C._autograd._profiler_enabled()
+    assert set(calls(p).values()) == {1}
+    assert p.df.flops.isna().all() and noted(p, "range opened from C++")
+    assert_adds_up(p)
 
 
 def test_the_pause_is_left_out_of_the_times(fold_always, monkeypatch):

@@ -135,7 +135,7 @@ class Annotated(nn.Module):
         torch.vmap,
     ],
 )
-def test_transforms_work_in_the_cell(convert):
+def test_transforms_work_in_the_cell(convert, each_wrapper):
     model = mlp()
     with nbprof.profile() as p:
         found = convert(model)(X)

@@ -24,6 +24,9 @@ TreeEvent = _profiler._ProfilerEvent
 Allocation = _profiler._ExtraFields_Allocation
 Operator = _profiler._ExtraFields_TorchOp
 
+#: The name of the operator that `Kineto.mark` records.
+MARK = "nbprof: is a range open?"
+
 _LOG_LINE = re.compile(rb"^(STAGE|USDT|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d .*\n?", re.MULTILINE)
 
 
@@ -66,6 +69,11 @@ class Kineto:
             _autograd._prepare_profiler(self._config, self._activities)
             _autograd._enable_profiler(self._config, self._activities, self._scopes)
         self.running = True
+
+    def mark(self) -> None:
+        """Record an empty operator. Whatever the result shows round it is still open."""
+        with _profiler._RecordFunctionFast(MARK):
+            pass
 
     def stop(self) -> Any:
         """Stop, and return the raw result."""

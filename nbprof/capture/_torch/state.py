@@ -63,10 +63,10 @@ def hidden_from_dynamo(function: F) -> F:
 
     @functools.wraps(function)
     @skipped_by_dynamo
-    def hidden(*args: Any) -> Any:
+    def hidden(*args: Any, **kwargs: Any) -> Any:
         callback = set_eval_frame(None)
         try:
-            return function(*args)
+            return function(*args, **kwargs)
         finally:
             set_eval_frame(callback)
 
@@ -93,7 +93,7 @@ def in_backward() -> bool:
 
 
 def inside_operator() -> bool:
-    """Whether this thread's Python code was called by an operator or an autograd function."""
+    """Whether this thread's Python code may be inside an operator or an autograd function."""
     # In newer torch `Function.apply` leaves no frame, but it switches forward-mode autograd off.
     # So does inference mode, where the sign is a `forward` that is not a method.
     suspect = not _native._is_fwd_grad_enabled()
@@ -107,7 +107,7 @@ def inside_operator() -> bool:
         module = frame.f_globals.get("__name__")
         if module in ("torch._ops", "torch.autograd.function"):
             return True
-        if code.co_name == "__torch_dispatch__":
+        if code.co_name == "__torch_dispatch__" or "_RecordFunctionFast" in code.co_names:
             return True
         frame = frame.f_back
     return False
