@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from nbprof import schema
 from nbprof.analysis.merge import unused_path
+from nbprof.recording import Floats
 from nbprof.result import Profile
-
-Floats = NDArray[np.float64]
 
 #: Classes that only wrap a model, and the attribute that holds it.
 WRAPPERS = {

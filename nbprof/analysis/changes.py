@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nbprof.analysis.align import Floats, Side
+from nbprof.analysis.align import Side
 from nbprof.analysis.levels import Runs
 from nbprof.analysis.noise import LOAD_GAP, MIN_RATIO, Verdicts, find_changes
+from nbprof.recording import Bools, Floats
 
 #: With fewer runs than this, finding no change says little.
 ENOUGH_RUNS = 5
@@ -63,10 +64,9 @@ def _from_repeats(
 
     # Kernel time is judged last, so that it decides wherever it changed.
     for device in ("cpu", "cuda"):
-        totals = [np.nan_to_num(side.samples(f"{device}_ms")[:, 0]) for side in (old, new)]
-        if not all(len(total) > 1 and total.all() for total in totals):
-            continue
         first, second = (_runs(side, device, parents) for side in (old, new))
+        if first is None or second is None:
+            continue
         verdicts = find_changes(first, second, calls if device == "cpu" else calls * 0, witnesses)
         direction = _directions(verdicts.total, verdicts.own, parents)
         status[direction > 0], status[direction < 0] = "slower", "faster"
@@ -97,14 +97,19 @@ def _doubts(verdicts: Verdicts, device: str, before: Runs, after: Runs) -> Itera
         )
 
 
-def _runs(side: Side, device: str, parents: NDArray[np.intp]) -> Runs:
+def _runs(side: Side, device: str, parents: NDArray[np.intp]) -> Runs | None:
+    """`None` unless the device's time was measured in several runs."""
+
     def columns(totals: Floats) -> Floats:
         totals = np.nan_to_num(totals)
         own = totals.copy()
         np.subtract.at(own.T, parents[1:], totals.T[1:])
         return np.hstack([totals, own.clip(min=0)])
 
-    whole, backward = (side.samples(f"{device}{part}_ms") for part in ("", "_bwd"))
+    whole = side.samples(f"{device}_ms")
+    if len(whole) < 2 or not np.nan_to_num(whole[:, 0]).all():
+        return None
+    backward = side.samples(f"{device}_bwd_ms")
     backward = np.nan_to_num(backward) if len(backward) == len(whole) else np.zeros_like(whole)
     times = columns(whole - backward), columns(backward)
     churn = side.values("cpu_alloc_bytes") + side.values("cpu_freed_bytes") / 2
@@ -123,8 +128,8 @@ def _load(side: Side) -> float:
     return min(float(np.mean(summary.cpu_wait_ms)) / summary.wall_ms, 1.0)
 
 
-def _same_work(old: Side, new: Side) -> NDArray[np.bool_]:
-    same: NDArray[np.bool_] = old.present & new.present
+def _same_work(old: Side, new: Side) -> Bools:
+    same: Bools = old.present & new.present
     for metric in ("calls", "cpu_alloc_bytes", "cuda_alloc_bytes", "flops"):
         was, now = old.values(metric), new.values(metric)
         same &= np.isclose(was, now, rtol=0.01) | np.isnan(was) | np.isnan(now)

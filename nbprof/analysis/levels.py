@@ -6,10 +6,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Bools = NDArray[np.bool_]
+from nbprof.recording import Bools, Floats
 
 #: The share of each row's runs that is left out, slowest first.
 SLOWEST_RUNS = 0.2
@@ -40,6 +38,12 @@ class Runs:
     load: float = 0.0
     #: Whether operators ran on several threads.
     parallel: bool = False
+
+    @property
+    def typical_ms(self) -> Floats:
+        """Each column's median over the runs."""
+        medians: Floats = np.median(self.forward + self.backward, axis=0)
+        return medians
 
     @property
     def stretch(self) -> float:

@@ -13,7 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbprof.analysis.levels import SLICE_MS, Bools, Floats, Runs, levels
+from nbprof.analysis.levels import SLICE_MS, Runs, levels
+from nbprof.recording import Bools, Floats
 
 #: The smallest change that counts. Between two sittings, caches and the allocator move an
 #: unchanged row by nearly as much, however steady its runs are.
@@ -60,7 +61,7 @@ def find_changes(before: Runs, after: Runs, calls: Floats, witnesses: Bools) -> 
     `calls` has, for each column, the calls whose logging it pays for: none, for kernel time.
     """
     count, sides = len(witnesses), (before, after)
-    smaller = np.minimum(*(np.median(side.forward + side.backward, axis=0) for side in sides))
+    smaller = np.minimum(before.typical_ms, after.typical_ms)
     floor = _floor_ms(smaller[0], calls)
     # The cell's own host time is mostly the profiler's, spent on meeting the models.
     floor[count] = max(floor[count], min(calls[0], 1.0))
@@ -134,8 +135,7 @@ def _waiting_ms(side: Runs, other: Runs, times: Floats) -> Floats:
     """How much of each of one side's times may be waiting for a core that fell on it alone."""
     share = JAMMED_SHARE * side.load if side.parallel and side.load > JAMMED_LOAD else 0.0
     extra = side.load - other.load if side.load > other.load + LOAD_GAP else 0.0
-    whole_ms = float(np.median(side.forward[:, 0] + side.backward[:, 0]))
-    return whole_ms * np.where(times > SLICE_MS, max(share, extra), share)
+    return float(side.typical_ms[0]) * np.where(times > SLICE_MS, max(share, extra), share)
 
 
 def _typical(values: Floats, weights: Floats) -> float:

@@ -7,12 +7,9 @@ from numbers import Integral
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from nbprof.errors import ProfileError
-
-Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+from nbprof.recording import Bools, Floats
 
 #: A branch beside the hottest one also opens when it holds this share of the whole.
 _NOTABLE_SHARE = 0.1
@@ -69,14 +66,14 @@ class Outline:
             below[self.parents[row]] += sizes[row]
         return np.array(sizes)
 
-    def opened(self, weights: Floats, depth: int | None, reveal: Iterable[int] = ()) -> Mask:
+    def opened(self, weights: Floats, depth: int | None, reveal: Iterable[int] = ()) -> Bools:
         """Rows that show their children: down to `depth`, or else along the hottest path."""
         opened = self._hottest(weights) if depth is None else self.depths < depth
         for row in reveal:
             opened[self.ancestors(row)] = True
         return opened
 
-    def _hottest(self, weights: Floats) -> Mask:
+    def _hottest(self, weights: Floats) -> Bools:
         opened = np.zeros(len(self.parents), dtype=bool)
         notable = _NOTABLE_SHARE * weights[0]
         waiting = [0]
@@ -91,7 +88,7 @@ class Outline:
                 waiting.append(branches[0])
         return opened
 
-    def visible(self, opened: Mask) -> list[int]:
+    def visible(self, opened: Bools) -> list[int]:
         """Rows whose ancestors are all open."""
         shown: list[bool] = []
         for parent in self.parents:

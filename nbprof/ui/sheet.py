@@ -15,11 +15,12 @@ import pandas as pd
 from nbprof import schema, units
 from nbprof.analysis.by_type import by_type
 from nbprof.errors import ProfileError
+from nbprof.recording import Bools, Floats
 from nbprof.result import Profile
 from nbprof.summary import Finding
 from nbprof.ui import colours, lenses
 from nbprof.ui.lenses import Column, Lens
-from nbprof.ui.outline import Floats, Mask, Outline
+from nbprof.ui.outline import Outline
 
 if TYPE_CHECKING:
     from nbprof.comparison import Comparison
@@ -197,7 +198,7 @@ class Sheet:
         shares: Floats = values / (whole or 1.0)
         return shares
 
-    def opened(self, view: str, depth: int | None) -> Mask:
+    def opened(self, view: str, depth: int | None) -> Bools:
         """The rows that start open. The row in which the cell failed is never hidden."""
         lens = next(iter(self.lenses(view)), None)
         weights = self.weights(lens) if lens else np.zeros(len(self.df))
