@@ -9,6 +9,7 @@ import os
 import statistics
 import time
 from functools import partial
+from unittest import mock
 
 import torch
 import torchvision
@@ -16,6 +17,7 @@ import transformers
 from torch import nn
 
 import nbprof
+from nbprof.capture._torch import wrapper
 from tests.benchmarks.floor import floor
 from tests.benchmarks.timing import interleaved, ratios
 
@@ -80,6 +82,12 @@ def profiled(run, profiler, table):
     return body, time.perf_counter() - start
 
 
+def without_c(contender):
+    """What an install with no compiler gets."""
+    with mock.patch.object(wrapper, "native_class", lambda: None):
+        return contender()
+
+
 def contenders(run, peers):
     def ours(**options):
         return partial(profiled, run, partial(nbprof.profile, **options), lambda p: p.df)
@@ -92,6 +100,7 @@ def contenders(run, peers):
         "plain": partial(plain, run),
         "nbprof": ours(),
         "nbprof, memory=False": ours(memory=False),
+        "nbprof, Python wrapper": partial(without_c, ours()),
         "floor": partial(floor, run),
         "floor, memory=False": partial(floor, run, memory=False),
     }
@@ -122,6 +131,8 @@ def main():
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, one thread. Ratios to plain: median (quartiles).")
+    if wrapper.native_class() is None:
+        print("The wrapper in C is not built, so every figure is the Python wrapper's.")
     for name in [options.only] if options.only else WORKLOADS:
         torch.manual_seed(0)
         run = WORKLOADS[name]()

@@ -53,13 +53,19 @@ def test_both_give_the_same_table(native, monkeypatch, plan):
 
 
 def test_a_new_module_at_a_dead_ones_address_gets_its_own_row(each_wrapper):
-    kinds = [type(f"Kind{i}", (nn.Identity,), {}) for i in range(2)]
-    model = Does(lambda self, layer: [layer(X) for _ in range(3)])
+    model = Does(lambda self, layer: layer(X))
     with nbprof.profile() as p:
-        for step in range(MANY):
-            model(kinds[step % 3 == 0]())
-    by_type = dict(zip(p.df.type[1:], p.df.calls[1:], strict=True))
-    assert by_type == {"Does": MANY, "Kind1": MANY, "Kind0": 2 * MANY}
+        old = [nn.Identity() for _ in range(MANY)]
+        for layer in old * 2:
+            model(layer)
+        addresses = set(map(id, old))
+        del old, layer
+        new = [nn.ReLU() for _ in range(4 * MANY)]
+        heirs = [layer for layer in new if id(layer) in addresses]
+        for layer in heirs:
+            model(layer)
+    by_type = p.df.groupby("type").calls.sum()
+    assert heirs and (by_type["Identity"], by_type["ReLU"]) == (2 * MANY, len(heirs))
 
 
 def test_a_guest_that_becomes_a_child_moves_to_the_childs_row(each_wrapper):
