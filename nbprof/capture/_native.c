@@ -15,11 +15,11 @@
 
 /* The keyword arguments of `Wrapper`. */
 enum {
-    LOCAL, MEET_THREAD, RESOLVE, REREAD, OVERDUE, SKETCH, NOW, NEXT_SEQ_ADDRESS,
+    LOCAL, MEET_THREAD, RESOLVE, REREAD, OVERDUE, SKETCH, NEXT_SEQ_ADDRESS,
     TENSOR, HAS_TORCH_FUNCTION, JIT_TRACING, LANE_CLASS, ROW_CLASS, PARTS
 };
 static const char *const PART_NAMES[PARTS] = {
-    "local", "meet_thread", "resolve", "reread", "overdue", "sketch", "now", "next_seq_address",
+    "local", "meet_thread", "resolve", "reread", "overdue", "sketch", "next_seq_address",
     "tensor", "has_torch_function", "jit_tracing", "lane_class", "row_class",
 };
 
@@ -193,33 +193,36 @@ static PyObject *find_row(Wrapper *self, PyObject *caller, const Arguments *call
     return row;
 }
 
-/* Ends `record` and adds it to the lane's log. The module's own error, if it raised, is kept. */
-static int log_call(Wrapper *self, PyObject *lane, Record *record)
+/* `clock.now`, without the way through Python. */
+static double now(void)
 {
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyObject *end = PyObject_CallNoArgs(self->parts[NOW]), *log = FIELD(lane, LOG);
-    Py_ssize_t size = PyByteArray_GET_SIZE(log);
-    int failed = !end || PyByteArray_Resize(log, size + sizeof(Record));
-    if (!failed) {
-        record->end = PyFloat_AsDouble(end);
-        record->end_seq = self->next_seq();
-        memcpy(PyByteArray_AS_STRING(log) + size, record, sizeof(Record));
-    }
-    Py_XDECREF(end);
-    if (type)
-        PyErr_Restore(type, error, traceback);
-    return failed;
+#if PY_VERSION_HEX >= 0x030D0000
+    PyTime_t nanoseconds;
+    PyTime_PerfCounterRaw(&nanoseconds);
+    return nanoseconds / 1e9;
+#else
+    return _PyTime_GetPerfCounter() / 1e9;
+#endif
 }
 
-/* Runs the module as the lane's top frame, and logs the call. */
+static int append(PyObject *log, const Record *record)
+{
+    Py_ssize_t size = PyByteArray_GET_SIZE(log);
+    if (PyByteArray_Resize(log, size + sizeof(Record)))
+        return -1;
+    memcpy(PyByteArray_AS_STRING(log) + size, record, sizeof(Record));
+    return 0;
+}
+
+/* Runs the module as the lane's top frame, and logs the call, also if it raises. */
 static PyObject *
 run_logged(Wrapper *self, PyObject *lane, PyObject *outer, PyObject *row, int64_t code,
            const Arguments *call)
 {
-    PyObject *start = PyObject_CallNoArgs(self->parts[NOW]);
-    if (start && PyFloat_AsDouble(start) > PyFloat_AsDouble(FIELD(lane, DUE)))
-        Py_SETREF(start, PyObject_CallNoArgs(self->parts[OVERDUE]));
+    double began = now();
+    PyObject *start = began > PyFloat_AsDouble(FIELD(lane, DUE))
+                          ? PyObject_CallNoArgs(self->parts[OVERDUE])
+                          : PyFloat_FromDouble(began);
     if (!start)
         return NULL;
     Record record = {.code = code, .start = PyFloat_AsDouble(start), .first_seq = self->next_seq()};
@@ -232,7 +235,9 @@ run_logged(Wrapper *self, PyObject *lane, PyObject *outer, PyObject *row, int64_
 
     Py_SETREF(FIELD(lane, TOP), frame);
     PyObject *output = run_module(call);
-    if (log_call(self, lane, &record))
+    record.end = now();
+    record.end_seq = self->next_seq();
+    if (append(FIELD(lane, LOG), &record))
         Py_CLEAR(output);
     Py_SETREF(FIELD(lane, TOP), Py_NewRef(outer));
     return output;

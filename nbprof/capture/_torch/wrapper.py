@@ -58,7 +58,6 @@ def native_wrapper(log: CallLog) -> Wrapper:
         reread=hidden_from_dynamo(log.reread),
         overdue=hidden_from_dynamo(log.overdue),
         sketch=sketch,
-        now=now,
         next_seq_address=state.next_seq_address(),
         tensor=Tensor,
         has_torch_function=has_torch_function_unary,
