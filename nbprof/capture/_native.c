@@ -146,15 +146,31 @@ static void clear_shortcut(Shortcut old)
     Py_XDECREF(old.ref);
 }
 
-static void keep_shortcut(Wrapper *self, size_t place, Shortcut found)
+/* The two places that a shortcut can have, newer first. */
+static Shortcut *shortcut_pair(Wrapper *self, PyObject *callees, PyObject *module)
+{
+    uint64_t hash = ((uintptr_t)module + (uintptr_t)callees * 3) * UINT64_C(0x9E3779B97F4A7C15);
+    return self->shortcuts + 2 * (hash >> (65 - SHORTCUT_BITS));
+}
+
+static Shortcut *find_shortcut(Wrapper *self, PyObject *callees, PyObject *module)
+{
+    Shortcut *pair = self->shortcuts ? shortcut_pair(self, callees, module) : NULL;
+    for (Shortcut *one = pair; pair && one < pair + 2; one++)
+        if (one->callees == callees && refers_to(one->ref, module)
+            && FIELD(one->row, REF) == one->ref)
+            return one;
+    return NULL;
+}
+
+static void keep_shortcut(Wrapper *self, PyObject *callees, PyObject *module, PyObject *row,
+                          int64_t code)
 {
     if (!self->shortcuts && !(self->shortcuts = PyMem_Calloc(1 << SHORTCUT_BITS, sizeof(Shortcut))))
         return;
-    Shortcut old = self->shortcuts[place];
-    self->shortcuts[place] = found;
-    Py_INCREF(found.callees);
-    Py_INCREF(found.row);
-    Py_INCREF(found.ref);
+    Shortcut *pair = shortcut_pair(self, callees, module), old = pair[1];
+    pair[1] = pair[0];
+    pair[0] = (Shortcut){Py_NewRef(callees), Py_NewRef(row), Py_NewRef(FIELD(row, REF)), code};
     clear_shortcut(old);
 }
 
@@ -162,11 +178,8 @@ static void keep_shortcut(Wrapper *self, size_t place, Shortcut found)
 static PyObject *find_row(Wrapper *self, PyObject *caller, const Arguments *call, int64_t *code)
 {
     PyObject *module = call->values[0], *callees = FIELD(caller, CALLEES);
-    uint64_t hash = ((uintptr_t)module + (uintptr_t)callees * 3) * UINT64_C(0x9E3779B97F4A7C15);
-    size_t place = hash >> (64 - SHORTCUT_BITS);
-    Shortcut *shortcut = self->shortcuts ? &self->shortcuts[place] : NULL;
-    if (shortcut && shortcut->callees == callees && refers_to(shortcut->ref, module)
-        && FIELD(shortcut->row, REF) == shortcut->ref) {
+    Shortcut *shortcut = find_shortcut(self, callees, module);
+    if (shortcut) {
         *code = shortcut->code;
         return Py_NewRef(shortcut->row);
     }
@@ -179,7 +192,7 @@ static PyObject *find_row(Wrapper *self, PyObject *caller, const Arguments *call
     if (row && refers_to(FIELD(row, REF), module)) {
         *code = PyLong_AsLongLong(FIELD(row, CODE));
         if (++self->lookups > LOOKUPS_BEFORE_SHORTCUTS)
-            keep_shortcut(self, place, (Shortcut){callees, row, FIELD(row, REF), *code});
+            keep_shortcut(self, callees, module, row, *code);
         return row;
     }
     Py_XDECREF(row);
