@@ -65,6 +65,7 @@ def tiny():
 
 
 WORKLOADS = {"resnet": resnet, "train": train, "generate": generate, "tiny": tiny}
+STACKS = "torch.profiler, stacks"
 
 
 def plain(run):
@@ -109,7 +110,7 @@ def contenders(run, peers):
         "nbprof, ops=True": ours(ops=True),
         "floor, ops=True": partial(floor, run, ops=True),
         "torch.profiler": theirs(),
-        "torch.profiler, stacks": theirs(with_stack=True),
+        STACKS: theirs(with_stack=True),
     }
     return [light, heavy] if peers else [light]
 
@@ -123,7 +124,7 @@ def estimated(run):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40, help="an eighth as many for the peers")
+    parser.add_argument("--rounds", type=int, default=100, help="a twelfth as many for the peers")
     parser.add_argument("--only", choices=WORKLOADS)
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
@@ -141,7 +142,7 @@ def main():
         gc.freeze()  # Or the collection between runs would take longer than they do.
         # The peers' large heaps slow whatever runs next, so they have rounds of their own.
         for group, rounds in zip(
-            groups, (options.rounds, max(options.rounds // 8, 2)), strict=False
+            groups, (options.rounds, max(options.rounds // 12, 2)), strict=False
         ):
             results = interleaved(group, rounds)
             base = [body for body, _ in results.pop("plain")]
@@ -150,6 +151,11 @@ def main():
             for contender, times in results.items():
                 body, table = zip(*times, strict=True)
                 print(f"  {contender:<30}{ratios(body, base):<22}{ratios(table, base)}", flush=True)
+            if STACKS in results:
+                theirs = [table for _, table in results[STACKS]]
+                for contender in ("nbprof, ops=True", "floor, ops=True"):
+                    sooner = ratios(theirs, [table for _, table in results[contender]])
+                    print(f"  {contender}: {sooner} times sooner than with stacks")
         estimate = statistics.median(estimated(run) for _ in range(5))
         print(f"  {'run, by nbprof’s estimate':<30}{estimate:.2f}")
 
