@@ -88,9 +88,12 @@ def main():
     small, big = apart(large, 2_000), apart(large, 20_000)
     print(f"Added to the run: {small:.2f} s for 2,000 modules, {big:.2f} s for 20,000")
     plain, _ = apart(epoch, 100_000, False)
-    short, short_mb = apart(epoch, 100_000, True)
-    print(f"100,000 calls: {short / plain:.2f}x the plain loop, +{short_mb:.0f} MB", flush=True)
+    # Short runs on both sides of the long one, since a machine's speed drifts over minutes.
+    shorts = [apart(epoch, 100_000, True) for _ in range(3)]
     long, long_mb = apart(epoch, 1_000_000, True)
+    shorts += [apart(epoch, 100_000, True) for _ in range(3)]
+    short, short_mb = map(statistics.mean, zip(*shorts, strict=True))
+    print(f"100,000 calls: {short / plain:.2f}x the plain loop, +{short_mb:.0f} MB")
     print(f"1,000,000 calls: {long / short:.1f}x as long as 100,000, +{long_mb:.0f} MB")
 
 
