@@ -35,7 +35,7 @@ def from_columns(columns: Mapping[str, Any]) -> pd.DataFrame:
             places[array.dtype].append(place)
     blocks += [(np.array([arrays[i] for i in same]), np.array(same)) for same in places.values()]
     rows = pd.RangeIndex(len(arrays[0]))
-    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, rows, labels.view())
+    frame: pd.DataFrame = create_dataframe_from_blocks(blocks, rows, labels.copy(deep=True))
     return frame
 
 

@@ -1,5 +1,7 @@
 """The quick way to a DataFrame gives what pandas' own constructor does."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -34,6 +36,8 @@ def test_editing_one_frame_leaves_the_next_alone():
 
     edited = fresh()
     edited.columns.name = "edited"
+    with suppress(TypeError, ValueError):  # Some versions of pandas refuse this.
+        edited.columns.values[1] = "renamed"
     edited["new"] = 1
     edited.loc[0, ["text", "time"]] = "b", 9.0
     assert edited.loc[0, ["text", "time", "bytes"]].tolist() == ["b", 9.0, 1.0]

@@ -321,7 +321,7 @@ static int find_offset(Wrapper *self, int field)
     if (slot && Py_IS_TYPE(slot, &PyMemberDescr_Type))
         self->offsets[field] = ((PyMemberDescrObject *)slot)->d_member->offset;
     else if (slot)
-        PyErr_Format(PyExc_TypeError, "%s is not in the __slots__ of %R.", FIELD_NAMES[field], owner);
+        PyErr_Format(PyExc_TypeError, "%R has no slot %s.", owner, FIELD_NAMES[field]);
     Py_XDECREF(slot);
     return PyErr_Occurred() ? -1 : 0;
 }

@@ -196,12 +196,11 @@ class Recorder:
             owners = Ownership(Recording(self._folded, self.clock.elapsed(end), calls), Origins())
             index, length = owners.host_time(shape.is_kind("root"))
             rows, phases = owners.owner_of_span(index)
-            time = self.ledger.sums.own("cpu_fwd", shape.size)
+            sums = self.ledger.sums
+            time = sums.own("cpu_fwd", shape.size)
             time = time + np.bincount(rows, length * (1 - phases), shape.size)
             ended = owners.spans["row"][owners.is_call & (owners.spans["end"] != OPEN)]
-            counts = self.ledger.sums.own("calls", shape.size) + np.bincount(
-                ended, None, shape.size
-            )
+            counts = sums.own("calls", shape.size) + np.bincount(ended, None, shape.size)
             paths = self.ledger.tree.paths()
         hottest = [row for row in np.argsort(-time)[: top + 1].tolist() if row and time[row]]
         return Progress(
