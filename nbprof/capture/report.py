@@ -21,7 +21,7 @@ from nbprof.units import format_bytes, format_ms
 
 #: Above this share of the cell, the profiler's own cost gets a note.
 OVERHEAD_LIMIT = 0.10
-_NOT_BUILT = " It is lower on Linux and macOS if nbprof is installed with a C compiler at hand."
+_NOT_BUILT = " On Linux it is lower if nbprof is installed with a C compiler at hand."
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.I)
 
 
