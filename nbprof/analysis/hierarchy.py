@@ -76,12 +76,8 @@ class Sums:
     def add(self, name: str, rows: Ints, amounts: Ints | Bools | None = None) -> None:
         """Add each amount, or else 1, to its row."""
         if len(rows):
-            before = self._by_name.get(name)
-            if before is None:
-                self._by_name[name] = np.bincount(rows, amounts).astype(np.float64, copy=False)
-            else:
-                sums = np.bincount(rows, amounts, len(before))
-                self._by_name[name] = grown(before, len(sums)) + sums
+            sums = np.bincount(rows, amounts, len(self._by_name.get(name, ())))
+            self._by_name[name] = self.own(name, len(sums)) + sums
 
     def own(self, name: str, size: int) -> Floats:
         """The sum for each of `size` rows."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -39,7 +40,7 @@ class Runs:
     #: Whether operators ran on several threads.
     parallel: bool = False
 
-    @property
+    @cached_property
     def typical_ms(self) -> Floats:
         """Each column's median over the runs."""
         medians: Floats = np.median(self.forward + self.backward, axis=0)

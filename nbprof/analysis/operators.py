@@ -9,6 +9,7 @@ import numpy as np
 from nbprof.analysis.intervals import Intervals, appended
 from nbprof.analysis.ownership import Ownership
 from nbprof.recording import Events, Floats, Ints, Recording
+from nbprof.units import NS_PER_MS
 
 PHASES = np.array(["forward", "backward"], dtype=object)
 
@@ -84,8 +85,8 @@ class OperatorLedger:
             "op": names,
             "phase": PHASES[phases],
             "calls": calls.astype(np.int64),
-            "cpu_self_ms": np.where(is_kernel, np.nan, time / 1e6),
-            "cuda_ms": np.where(is_kernel, time / 1e6, np.nan),
+            "cpu_self_ms": np.where(is_kernel, np.nan, time / NS_PER_MS),
+            "cuda_ms": np.where(is_kernel, time / NS_PER_MS, np.nan),
             "flops": np.where(is_kernel | (not has_flops), np.nan, flops),
         }
         return {name: values[order] for name, values in columns.items()}

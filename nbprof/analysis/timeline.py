@@ -8,6 +8,7 @@ import numpy as np
 
 from nbprof.analysis.operators import PHASES
 from nbprof.recording import MAIN_THREAD, Ints
+from nbprof.units import NS_PER_MS
 
 #: Kept for the host and for the GPUs each: this many first spans, and this many longest others.
 KEPT_SPANS = 10_000
@@ -48,8 +49,8 @@ class SpanSample:
             "phase": PHASES[phases],
             "device": np.full(len(start), self._device, dtype=object),
             "lane": np.array(names, dtype=object)[lane],
-            "start_ms": start / 1e6,
-            "duration_ms": (end - start) / 1e6,
+            "start_ms": start / NS_PER_MS,
+            "duration_ms": (end - start) / NS_PER_MS,
         }
 
     def _lane_name(self, major: int, minor: int) -> str:
@@ -71,7 +72,7 @@ def memory_columns(curves: dict[str, Ints], paths: Any) -> dict[str, Any]:
         parts.append(
             {
                 "device": np.full(len(time), device, dtype=object),
-                "time_ms": time / 1e6,
+                "time_ms": time / NS_PER_MS,
                 "bytes": level.astype(np.float64),
                 "path": paths[rows],
             }

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from nbprof.units import NS_PER_MS
+
 if sys.platform != "win32":
     import resource
 
@@ -28,7 +30,8 @@ class CpuWait:
         waits = _waits_ns()
         if not waits:
             return None
-        return sum(max(ns - self._start.get(thread, 0), 0) for thread, ns in waits.items()) / 1e6
+        waited = sum(max(ns - self._start.get(thread, 0), 0) for thread, ns in waits.items())
+        return waited / NS_PER_MS
 
 
 def _waits_ns() -> dict[str, int]:

@@ -25,6 +25,7 @@ from nbprof.capture.models import Models
 from nbprof.errors import ProfileError
 from nbprof.recording import OPEN, Recording
 from nbprof.summary import Progress
+from nbprof.units import NS_PER_MS
 
 #: The time between folds follows the rate of events, to have about this many waiting.
 EVENTS_PER_FOLD = 40_000
@@ -206,5 +207,5 @@ class Recorder:
         return Progress(
             elapsed_s=end - self.clock.origin,
             steps=count_steps(shape, counts),
-            hottest=[(paths[row], time[row] / 1e6) for row in hottest[:top]],
+            hottest=[(paths[row], time[row] / NS_PER_MS) for row in hottest[:top]],
         )

@@ -17,7 +17,7 @@ from nbprof.capture.structure import PASS, LiveRow, Structure
 from nbprof.result import Profile
 from nbprof.schema import MODULE_KINDS
 from nbprof.summary import Failure, Summary
-from nbprof.units import format_bytes, format_ms
+from nbprof.units import NS_PER_MS, format_bytes, format_ms
 
 #: Above this share of the cell, the profiler's own cost gets a note.
 OVERHEAD_LIMIT = 0.10
@@ -33,7 +33,7 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
     overhead = recorder.overhead_ns()
     summary = Summary(
         missing=_missing(recorder, places),
-        overhead_ms=None if overhead is None else overhead / 1e6,
+        overhead_ms=None if overhead is None else overhead / NS_PER_MS,
         compile_ms=compile_s * 1e3,
         page_faults=() if recorder.page_faults is None else (recorder.page_faults,),
     )

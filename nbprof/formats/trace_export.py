@@ -11,6 +11,7 @@ import pandas as pd
 
 from nbprof.errors import ProfileError
 from nbprof.formats.atomic import replacing
+from nbprof.units import NS_PER_MS
 
 if TYPE_CHECKING:
     from nbprof.result import Profile, StrPath
@@ -78,7 +79,7 @@ def _placed(spans: pd.DataFrame, nest: bool) -> Iterator[tuple[int, int, int]]:
     """
     tracks: list[list[int]] = []
     for start_ms, length_ms in zip(spans["start_ms"], spans["duration_ms"], strict=True):
-        start, length = round(start_ms * 1e6), round(length_ms * 1e6)
+        start, length = round(start_ms * NS_PER_MS), round(length_ms * NS_PER_MS)
         for ends in tracks:
             while ends and ends[-1] <= start:
                 ends.pop()

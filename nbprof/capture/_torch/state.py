@@ -127,7 +127,7 @@ def has_cuda_context(device: int) -> bool:
 
 def module_of_frame(frame: FrameType) -> nn.Module | None:
     """The module that was called, if this is a frame of `Module.__call__`."""
-    is_call = frame.f_code is nn.Module._wrapped_call_impl.__code__
+    is_call = frame.f_code.co_name == "_wrapped_call_impl"
     return local_variables(frame).get("self") if is_call else None
 
 

@@ -49,14 +49,21 @@ def native_class() -> Any:
     return native.Wrapper if state.next_seq_address() else None
 
 
+def _rare_paths(log: CallLog) -> list[Callable[..., Any]]:
+    """The methods to which both wrappers leave all that is not the common case."""
+    methods: list[Callable[..., Any]] = [log.meet_thread, log.resolve, log.reread, log.overdue]
+    return [hidden_from_dynamo(method) for method in methods]
+
+
 def native_wrapper(log: CallLog) -> Wrapper:
     """The quicker wrapper. Dynamo cannot trace through it, so it must never meet it."""
+    meet_thread, resolve, reread, overdue = _rare_paths(log)
     wrapper: Wrapper = native_class()(
         local=log.local,
-        meet_thread=hidden_from_dynamo(log.meet_thread),
-        resolve=hidden_from_dynamo(log.resolve),
-        reread=hidden_from_dynamo(log.reread),
-        overdue=hidden_from_dynamo(log.overdue),
+        meet_thread=meet_thread,
+        resolve=resolve,
+        reread=reread,
+        overdue=overdue,
         sketch=sketch,
         next_seq_address=state.next_seq_address(),
         tensor=Tensor,
@@ -70,9 +77,8 @@ def native_wrapper(log: CallLog) -> Wrapper:
 
 def python_wrapper(log: CallLog) -> Wrapper:
     """The wrapper that works everywhere, written out flat for speed. _native.c mirrors it."""
-    local, pack, meet_thread = log.local, log.pack, hidden_from_dynamo(log.meet_thread)
-    resolve, reread = hidden_from_dynamo(log.resolve), hidden_from_dynamo(log.reread)
-    overdue = hidden_from_dynamo(log.overdue)
+    local, pack = log.local, log.pack
+    meet_thread, resolve, reread, overdue = _rare_paths(log)
 
     @skipped_by_dynamo
     def profiled_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
