@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from nbprof.capture.measure import measure
     from nbprof.capture.session import profile
     from nbprof.comparison import Comparison, compare
-    from nbprof.formats.load import load
-    from nbprof.integrations.torchprof import LatencyObserver
+    from nbprof.loading import load
     from nbprof.result import Profile
     from nbprof.summary import Finding
+    from nbprof.torchprof import LatencyObserver
 
 __all__ = [
     "Comparison",
@@ -37,10 +37,10 @@ __all__ = [
 _HOMES = {
     "Comparison": "comparison",
     "Finding": "summary",
-    "LatencyObserver": "integrations.torchprof",
+    "LatencyObserver": "torchprof",
     "Profile": "result",
     "compare": "comparison",
-    "load": "formats.load",
+    "load": "loading",
     "measure": "capture.measure",
     "profile": "capture.session",
 }

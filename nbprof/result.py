@@ -1,135 +1,46 @@
-"""The `Profile`: plain data, and the way to every view and file format."""
+"""`Profile`: the data, and the way to every view and file format."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nbprof import dataframes, schema
-from nbprof.errors import ProfileError
-from nbprof.summary import Finding, Summary
+from nbprof.data import ComparisonData, ProfileData, StrPath
+from nbprof.summary import Finding
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
     from nbprof.ui.explorer import Explorer
 
-StrPath = str | os.PathLike[str]
-#: A frame, or its columns or a function that makes them, which become one on first use.
-Columns = pd.DataFrame | Mapping[str, Any] | Callable[[], Mapping[str, Any]]
 
+class Views:
+    """What a profile and a comparison both offer. Each view is imported when it is first used."""
 
-class Profile:
-    """What one cell, script or trace spent, by module.
+    if TYPE_CHECKING:
 
-    It holds no module or tensor, so it can be pickled and opened on any machine. `frames` are
-    named as in `nbprof.schema.FRAMES`; one that is left out is empty.
-    """
+        @property
+        def df(self) -> pd.DataFrame: ...
 
-    def __init__(
-        self,
-        *,
-        notes: list[str] | None = None,
-        env: dict[str, Any] | None = None,
-        summary: Summary | None = None,
-        **frames: Columns,
-    ) -> None:
-        if unknown := frames.keys() - schema.FRAMES.keys():
-            raise TypeError(f"A profile has no frame named {', '.join(sorted(unknown))}")
-        #: Whatever was not measured or may mislead, as sentences.
-        self.notes = notes or []
-        #: `python`, `torch`, `cuda`, `threads`, and `devices`: dicts of `device`, `name` and
-        #: `memory_bytes`. What is not known is `None`.
-        self.env = env or {}
-        self.summary = summary or Summary()
-        self._frames = frames
-
-    def _become(self, other: Profile) -> None:
-        """Take on a finished profile, so that `with profile() as p` can hand out `p` first."""
-        self.__dict__.update(other.__dict__)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A pickle holds plain columns, so that it does not depend on the code that makes them.
-        frames = {name: f() if callable(f) else f for name, f in self._frames.items()}
-        return self.__dict__ | {"_frames": frames}
-
-    def _frame(self, name: str) -> pd.DataFrame:
-        if "df" not in self._frames:
-            raise ProfileError("The profile is not ready: read it after the `with` block ends.")
-        frame = self._frames.get(name)
-        if not isinstance(frame, pd.DataFrame):
-            frame = frame() if callable(frame) else frame
-            if not frame:
-                frame = {key: pd.Series(dtype=kind) for key, kind in schema.FRAMES[name].items()}
-            frame = self._frames[name] = dataframes.from_columns(frame)
-        return frame
-
-    @property
-    def df(self) -> pd.DataFrame:
-        """One row for each module, optimizer, loader and section, in tree order."""
-        return self._frame("df")
-
-    @property
-    def ops(self) -> pd.DataFrame:
-        """Operators (with `ops=True`) and GPU kernels, by the row that ran them."""
-        return self._frame("ops")
-
-    @property
-    def details(self) -> pd.DataFrame:
-        """Further facts about each row of `df`, in the same order."""
-        return self._frame("details")
-
-    @property
-    def timeline(self) -> pd.DataFrame:
-        """A bounded sample of the spans that ran, by thread and stream."""
-        return self._frame("timeline")
-
-    @property
-    def memory_timeline(self) -> pd.DataFrame:
-        """Tensor memory over time, as a rise above the starting level."""
-        return self._frame("memory_timeline")
-
-    @property
-    def runs(self) -> pd.DataFrame:
-        """Each repeat's own figures, when `df` is a mean of runs."""
-        return self._frame("runs")
-
-    @property
-    def ranks(self) -> pd.DataFrame:
-        """Each rank's own table, when `df` is a mean of ranks."""
-        return self._frame("ranks")
-
-    @property
-    def findings(self) -> list[Finding]:
-        """The likeliest causes of waste, largest first. A healthy profile has none."""
-        from nbprof.analysis.findings import find
-
-        return find(self)
-
-    def by_type(self) -> pd.DataFrame:
-        """Totals for each module class. A module nested in one of its own class counts once."""
-        from nbprof.analysis.by_type import by_type
-
-        return by_type(self.df)
+    def _data(self) -> ProfileData | ComparisonData:
+        raise NotImplementedError
 
     def widget(self, view: str | None = None, depth: int | None = None) -> Explorer:
         """The interactive tree, showing `view` and opened to `depth` or along the hottest path."""
         from nbprof.ui.explorer import Explorer
 
-        return Explorer(self, view=view, depth=depth)
+        return Explorer(self._data(), view=view, depth=depth)
 
     def plot(self, kind: str = "icicle", *, view: str | None = None, **options: Any) -> Figure:
         """A plotly chart: "icicle", "top", "timeline" or "memory"."""
-        from nbprof.ui.charts import plot
+        from nbprof.ui.charts.plot import plot
 
-        return plot(self, kind, view=view, **options)
+        return plot(self._data(), kind, view=view, **options)
 
     def to_csv(self, path: StrPath | None = None) -> str | None:
-        """Write the table as raw numbers. With no path, return the text."""
-        from nbprof.formats.csv_write import write_csv
+        """Write `df` as raw numbers. With no path, return the text."""
+        from nbprof.formats.csv.write import write_csv
 
         return write_csv(self.df, path)
 
@@ -137,29 +48,94 @@ class Profile:
         """Write the explorer and its charts as one page that needs no kernel and no network."""
         from nbprof.ui.page import write_page
 
-        write_page(self, path)
+        write_page(self._data(), path)
+
+    def __str__(self) -> str:
+        from nbprof.ui.text import render
+
+        return render(self._data())
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _ipython_display_(self) -> None:
+        from nbprof.ui.display import show
+
+        show(self._data())
+
+
+class Profile(ProfileData, Views):
+    """What one cell, script or trace spent, by module.
+
+    It holds no module or tensor, so it can be pickled and opened on any machine. Its frames are
+    the user's to sort and edit, in place too.
+    """
+
+    @classmethod
+    def _of(cls, data: ProfileData) -> Profile:
+        profile = cls()
+        profile._become(data)
+        return profile
+
+    def _become(self, data: ProfileData) -> None:
+        """Take on finished data, so that `with profile() as p` can hand out `p` first."""
+        vars(self).update(vars(data))
+
+    def _frame(self, name: str) -> pd.DataFrame:
+        measured, handed_out = super()._frame(name), vars(self).setdefault("_handed_out", {})
+        if name not in handed_out:
+            handed_out[name] = measured.copy()
+        frame: pd.DataFrame = handed_out[name]
+        return frame
+
+    def _data(self) -> ProfileData:
+        """The profile as the layers below need it, with every frame in its first order."""
+        handed_out = vars(self).get("_handed_out", {})
+        frames = {
+            name: in_order_of(frame, handed_out[name]) if name in handed_out else frame
+            for name, frame in self._frames.items()
+        }
+        return ProfileData(notes=self.notes, env=self.env, summary=self.summary, **frames)
+
+    @property
+    def findings(self) -> list[Finding]:
+        """The likeliest causes of waste, largest first. A healthy profile has none."""
+        from nbprof.analysis.findings import find
+
+        return find(self._data())
+
+    def by_type(self) -> pd.DataFrame:
+        """Totals for each module class. A module nested in one of its own class counts once."""
+        from nbprof.analysis.by_type import by_type
+
+        return by_type(self._data().df)
 
     def to_chrome_trace(self, path: StrPath) -> None:
         """Write the timeline as module-named spans for Perfetto."""
-        from nbprof.formats.trace_export import write_trace
+        from nbprof.formats.trace.write import write_trace
 
-        write_trace(self, path)
+        write_trace(self._data(), path)
 
     def save(self, path: StrPath) -> None:
         """Store the whole profile for `nbprof.load`."""
         from nbprof.formats.store import save
 
-        save(self, path)
-
-    def __str__(self) -> str:
-        from nbprof.ui.text import render
-
-        return render(self)
+        save(self._data(), path)
 
     def __repr__(self) -> str:
         return str(self) if "df" in self._frames else "<nbprof.Profile, still recording>"
 
-    def _ipython_display_(self) -> None:
-        from nbprof.ui.display import show
 
-        show(self)
+def in_order_of(original: pd.DataFrame, edited: pd.DataFrame) -> pd.DataFrame:
+    """The user's copy of a frame with its rows put back in order, and its other edits kept.
+
+    If rows or columns were taken out of it, the result is the original.
+    """
+    if "path" in edited.index.names and "path" not in edited:
+        edited = edited.reset_index()
+    if len(edited) != len(original) or not original.columns.isin(edited.columns).all():
+        return original
+    paths = pd.Index(original["path"])
+    order = paths.get_indexer(pd.Index(edited["path"])) if paths.is_unique else edited.index
+    ordered = edited.take(order.argsort()).reset_index(drop=True)
+    return ordered if paths.equals(pd.Index(ordered["path"])) else original

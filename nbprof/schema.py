@@ -1,4 +1,13 @@
-"""Names, order and types of the columns in a profile's frames."""
+"""Every column and frame of a profile, declared once.
+
+The table, the means, the comparison, the files and the explorer's headings all read this.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 ROOT = "(cell)"
 UNATTRIBUTED = "(unattributed)"
@@ -9,93 +18,211 @@ DEVICES = ("cpu", "cuda")
 MODULE_KINDS = ("module", "container", "uncalled", "compiled", "scripted")
 KINDS = ("root", *MODULE_KINDS, "optimizer", "data", "section", "unattributed")
 
-TIME_COLUMNS = tuple(
-    f"{device}{part}_ms" for device in DEVICES for part in ("", "_self", "_fwd", "_bwd")
+#: A comparison has each figure three times, with these endings.
+SIDES = ("before", "after", "delta")
+
+
+class Rollup(Enum):
+    """How a row's figure relates to its children's."""
+
+    #: A fact about the row, which no total is made of.
+    NONE = auto()
+    #: The row's own amount, without children.
+    OWN = auto()
+    #: The row's own amount plus its children's.
+    SUM = auto()
+    #: The highest in any one call. A row that was not called itself has its largest child's.
+    PEAK = auto()
+    #: Measured with children, because theirs do not simply add: a tied parameter counts once.
+    WHOLE = auto()
+
+
+class Mean(Enum):
+    """How runs or ranks are averaged."""
+
+    #: A run that lacks the row spent nothing there, which keeps the mean table adding up.
+    AMOUNT = auto()
+    #: It describes the row or one call of it, so a run that lacks the row has no say.
+    WHERE_PRESENT = auto()
+    #: The first value that any run has.
+    FIRST = auto()
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    #: "text", "count", "calls", "ms" or "bytes".
+    unit: str
+    #: The heading in the explorer, and its explanation.
+    label: str = ""
+    help: str = ""
+    rollup: Rollup = Rollup.NONE
+    mean: Mean = Mean.AMOUNT
+    #: The column is missing if `Summary.missing` has any of these keys.
+    needs: tuple[str, ...] = ()
+    #: Figures that can be missing are floats, so that a column has one dtype either way. An `int`
+    #: becomes a float where a mean is not whole.
+    type: type = float
+
+
+def _text(name: str, label: str = "", help: str = "") -> Column:
+    return Column(name, "text", label, help, mean=Mean.FIRST, type=str)
+
+
+def _index(name: str) -> Column:
+    return Column(name, "count", mean=Mean.FIRST, type=int)
+
+
+def _times() -> Iterator[Column]:
+    for device, what, needs in (
+        ("cpu", "Wall time on the host", ()),
+        ("cuda", "GPU time of the kernels, copies and memsets that the row launched", ("cuda",)),
+    ):
+        for part, label, help, rollup in (
+            ("", "Total", f"{what}, with children.", Rollup.SUM),
+            ("_self", "Self", f"{what}, without children.", Rollup.OWN),
+            ("_fwd", "Forward", "Time outside the backward pass.", Rollup.SUM),
+            ("_bwd", "Backward", "Time in the backward pass, recomputation included.", Rollup.SUM),
+        ):
+            yield Column(f"{device}{part}_ms", "ms", label, help, rollup, needs=needs)
+
+
+def _memory() -> Iterator[Column]:
+    parts = {
+        "alloc": ("Allocated", "Tensor memory taken over all calls, with children."),
+        "freed": ("Freed", "Tensor memory given back over all calls, with children."),
+        "peak": ("Peak", "The highest rise within one call, above that call's starting level."),
+        "at_peak": ("At peak", "What the row allocated that was live at the cell's peak."),
+        "held": ("Held", "What its forward allocated that was still live when backward began."),
+    }
+    for device in DEVICES:
+        for part, (label, help) in parts.items():
+            rollup = {"peak": Rollup.PEAK, "held": Rollup.WHOLE}.get(part, Rollup.SUM)
+            needs = ("memory", f"{device}_memory")
+            yield Column(f"{device}_{part}_bytes", "bytes", label, help, rollup, needs=needs)
+
+
+def _size(name: str, unit: str, label: str, help: str) -> Column:
+    return Column(name, unit, label, help, Rollup.WHOLE, Mean.WHERE_PRESENT)
+
+
+def _on_gpu(name: str, unit: str, help: str) -> Column:
+    return Column(name, unit, help=help, rollup=Rollup.SUM, needs=("cuda",))
+
+
+_TABLE = (
+    _text("path"),
+    _text("parent"),
+    _text("name"),
+    _index("depth"),
+    _text("type", "Class", "The module's class, or the kind of row."),
+    _text("kind"),
+    Column(
+        "calls", "calls", "Calls", "Forward calls. Recomputation is not one.", Rollup.OWN, type=int
+    ),
+    *_times(),
+    *_memory(),
+    _size("params", "count", "Parameters", "Elements of the parameters, with children."),
+    _size("param_bytes", "bytes", "Params", "Size of the parameters, with children."),
+    _text("input_shapes"),
+    _text("output_shapes"),
+    Column(
+        "flops",
+        "count",
+        "FLOPs",
+        "With children. A multiply-add is 2.",
+        Rollup.SUM,
+        needs=("flops",),
+    ),
 )
-MEMORY_COLUMNS = tuple(
-    f"{device}_{part}_bytes"
-    for device in DEVICES
-    for part in ("alloc", "freed", "peak", "at_peak", "held")
+
+_DETAILS = (
+    _text("extra_repr"),
+    _text("source_file"),
+    Column("source_line", "count", mean=Mean.FIRST),
+    _text("input_dtypes"),
+    _text("output_dtypes"),
+    Column("first_call_ms", "ms", help="Host time of the first call.", mean=Mean.WHERE_PRESENT),
+    Column("later_call_ms", "ms", help="The mean of the calls after it.", mean=Mean.WHERE_PRESENT),
+    Column(
+        "span_ms",
+        "ms",
+        help="Host time from entry to exit over all calls. For a section this includes the modules "
+        "that ran inside it, which the table charges to their own rows.",
+    ),
+    Column("graph_nodes", "count", help="Autograd nodes that forward made.", rollup=Rollup.WHOLE),
+    _on_gpu("launches", "count", "Kernels, copies and memsets."),
+    _on_gpu("syncs", "count", "Calls that made the host wait for the GPU."),
+    _on_gpu("sync_ms", "ms", "The part of cpu_ms spent in those calls."),
+    Column("cpu_comm_ms", "ms", help="The part of cpu_ms spent on collectives.", rollup=Rollup.SUM),
+    _on_gpu("cuda_comm_ms", "ms", "The part of cuda_ms spent in communication kernels."),
 )
-#: Every number in the table that a run measures, and so can be averaged or compared.
-METRICS = ("calls", *TIME_COLUMNS, *MEMORY_COLUMNS, "params", "param_bytes", "flops")
+
 #: Added after the other columns when the table is a mean of several runs.
 SPREAD_COLUMNS = ("cpu_ms_std", "cuda_ms_std")
 
-# Each mapping gives a frame's columns in order, with the type of their values. Figures that can
-# be missing are floats, so that a column has one dtype whether or not it was measured.
+_OTHERS = (
+    *(Column(name, "ms") for name in (*SPREAD_COLUMNS, "start_ms", "duration_ms", "time_ms")),
+    *map(_text, ("op", "phase", "device", "lane")),
+    *map(_index, ("run", "rank")),
+    Column("bytes", "bytes"),
+)
 
-#: `Profile.df`. `calls` becomes a float where a mean over runs or ranks is not whole.
-TABLE: dict[str, type] = {
-    "path": str,
-    "parent": str,
-    "name": str,
-    "depth": int,
-    "type": str,
-    "kind": str,
-    "calls": int,
-    **dict.fromkeys((*TIME_COLUMNS, *MEMORY_COLUMNS, "params", "param_bytes"), float),
-    "input_shapes": str,
-    "output_shapes": str,
-    "flops": float,
-}
+#: By name. A name means the same in every frame.
+COLUMNS = {column.name: column for column in (*_TABLE, *_DETAILS, *_OTHERS)}
+
+#: Every number in the table that a run measures, and so can be averaged or compared.
+METRICS = tuple(column.name for column in _TABLE if column.rollup is not Rollup.NONE)
+TIME_COLUMNS = tuple(column.name for column in _times())
+MEMORY_COLUMNS = tuple(column.name for column in _memory())
+
+
+def describe(name: str) -> Column:
+    """The declaration behind any column's name.
+
+    That includes a comparison's `cpu_ms_delta`, a derived `cpu_self_alloc_bytes`, and a column of
+    the user's own, which is taken for an amount.
+    """
+    if name in COLUMNS:
+        return COLUMNS[name]
+    figure, _, side = name.rpartition("_")
+    if side in SIDES:
+        return replace(describe(figure), name=name)
+    if whole := COLUMNS.get(name.replace("_self_", "_")):
+        return replace(whole, name=name, rollup=Rollup.OWN)
+    return Column(name, "count", rollup=Rollup.SUM)
+
+
+def _frame(*names: str) -> dict[str, type]:
+    return {name: COLUMNS[name].type for name in names}
+
+
+# Each frame's columns in order, with the type of their values.
+
+#: `Profile.df`.
+TABLE = _frame(*(column.name for column in _TABLE))
+
+#: `Profile.details`: one row for each row of the table, in the same order.
+DETAILS = _frame("path", *(column.name for column in _DETAILS))
 
 #: `Profile.ops`. `phase` is "forward" or "backward". An operator has `cpu_self_ms` and `flops`; a
 #: kernel has `cuda_ms`. Each is listed under the row whose self time it is part of.
-OPS: dict[str, type] = {
-    "path": str,
-    "op": str,
-    "phase": str,
-    "calls": int,
-    "cpu_self_ms": float,
-    "cuda_ms": float,
-    "flops": float,
-}
-
-#: `Profile.details`: one row for each row of the table, in the same order.
-DETAILS: dict[str, type] = {
-    "path": str,
-    "extra_repr": str,
-    "source_file": str,
-    "source_line": float,
-    "input_dtypes": str,
-    "output_dtypes": str,
-    # Host time of the first call, and the mean of the calls after it.
-    "first_call_ms": float,
-    "later_call_ms": float,
-    # Host time from entry to exit over all calls. For a section this includes the modules that
-    # ran inside it, which the table charges to their own rows.
-    "span_ms": float,
-    # The rest include children.
-    "graph_nodes": float,  # autograd nodes that the row's forward recorded
-    "launches": float,  # kernels, copies and memsets
-    "syncs": float,  # calls that made the host wait for the GPU
-    "sync_ms": float,
-    "cpu_comm_ms": float,  # the part of cpu_ms spent in, or waiting for, collectives
-    "cuda_comm_ms": float,  # the part of cuda_ms spent in communication kernels
-}
+OPS = _frame("path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms", "flops")
 
 #: `Profile.timeline`: a bounded sample of spans. `lane` names a thread ("main thread",
 #: "thread 2") or a stream ("GPU 0 stream 7"); `device` is "cpu" or "cuda". Spans in a thread's
 #: lane nest. Times count from the start of the cell.
-TIMELINE: dict[str, type] = {
-    "path": str,
-    "phase": str,
-    "device": str,
-    "lane": str,
-    "start_ms": float,
-    "duration_ms": float,
-}
+TIMELINE = _frame("path", "phase", "device", "lane", "start_ms", "duration_ms")
 
 #: `Profile.memory_timeline`: the rise above the cell's starting level, thinned so that the peak
 #: is kept. `path` is the row that was running.
-MEMORY_TIMELINE: dict[str, type] = {"device": str, "time_ms": float, "bytes": float, "path": str}
+MEMORY_TIMELINE = _frame("device", "time_ms", "bytes", "path")
 
 #: `Profile.runs`: every repeat's own figures, with `run` counting from 0.
-RUNS: dict[str, type] = {"run": int, "path": str, **dict.fromkeys(METRICS, float)}
+RUNS = _frame("run", "path") | dict.fromkeys(METRICS, float)
 
 #: `Profile.ranks`: every rank's own table.
-RANKS: dict[str, type] = {"rank": int, **TABLE, "cpu_comm_ms": float, "cuda_comm_ms": float}
+RANKS = _frame("rank", *TABLE, "cpu_comm_ms", "cuda_comm_ms")
 
 #: Every frame of a profile, by its attribute name.
 FRAMES: dict[str, dict[str, type]] = {

@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import nbprof
-from tests.checks import assert_adds_up, rows
+from tests.support.checks import assert_adds_up, rows
 
 L = pytest.importorskip("lightning")
 from nbprof.lightning import ModuleProfiler  # noqa: E402

@@ -1,1 +1,1 @@
-"""From recorded events to tables, and from tables to conclusions."""
+"""What can be worked out from finished profiles: findings, means and stragglers."""

@@ -8,10 +8,9 @@ from typing import Any
 import pandas as pd
 
 from nbprof import schema
+from nbprof.schema import Rollup
 
 _NOT_MODULES = tuple(kind for kind in schema.KINDS if kind not in schema.MODULE_KINDS)
-# A text column with no values has a numeric dtype, so that is no guide.
-_NOT_FIGURES = {"depth", *schema.SPREAD_COLUMNS} | {k for k, t in schema.TABLE.items() if t is str}
 
 
 def by_type(df: pd.DataFrame) -> pd.DataFrame:
@@ -27,14 +26,12 @@ def by_type(df: pd.DataFrame) -> pd.DataFrame:
 
     totals = {"modules": classes.groupby(classes, sort=False).size()}
     for column in df.select_dtypes("number").columns:
-        if column in _NOT_FIGURES:
+        rollup = schema.describe(column).rollup
+        if rollup is Rollup.NONE:
             continue
-        counts_all = column.startswith("calls") or "_self_" in column
-        groups = (df[column] if counts_all else df[column].where(outermost)).groupby(
-            classes, sort=False
-        )
-        is_peak = column.startswith(("cpu_peak_", "cuda_peak_"))
-        totals[column] = groups.max() if is_peak else groups.sum(min_count=1)
+        counted = df[column] if rollup is Rollup.OWN else df[column].where(outermost)
+        groups = counted.groupby(classes, sort=False)
+        totals[column] = groups.max() if rollup is Rollup.PEAK else groups.sum(min_count=1)
 
     frame = pd.DataFrame(totals).rename_axis("type").reset_index()
     order = [column for column in ("cuda_ms", "cpu_ms") if column in frame]

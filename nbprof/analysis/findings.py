@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
 from nbprof import schema
 from nbprof.analysis.ranks import stragglers
+from nbprof.data import ProfileData
 from nbprof.summary import Finding
+from nbprof.tree import parent_positions, without_children
 from nbprof.units import format_bytes, format_ms
-
-if TYPE_CHECKING:
-    from nbprof.result import Profile
 
 MAX_FINDINGS = 5
 #: A saving of less time than this is never worth a finding.
@@ -36,7 +35,7 @@ MIN_ACTIVATION_BYTES, ACTIVATION_FACTOR = 32 * 2**20, 4.0
 BLOCK_SHARE = 0.20
 
 
-def find(profile: Profile) -> list[Finding]:
+def find(profile: ProfileData) -> list[Finding]:
     """The findings, ranked by the share of the cell's time or peak memory that each could save."""
     rules = _Rules(profile)
     found = [
@@ -63,7 +62,7 @@ def _known(value: float) -> float:
 
 
 class _Rules:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: ProfileData) -> None:
         self.summary = summary = profile.summary
         self.env = profile.env
         extra = [name for name in schema.DETAILS if name != "path"]
@@ -123,7 +122,7 @@ class _Rules:
                 schema.ROOT if row is None else row["path"],
                 "Compilation dominates",
                 f"torch.compile spent {self._of_cell(compiling)}.",
-                "Profile again with --warmup 1 to see the compiled speed.",
+                "ProfileData again with --warmup 1 to see the compiled speed.",
                 saving_ms=compiling,
             )
             return
@@ -141,7 +140,7 @@ class _Rules:
             "A cold first call dominates",
             f"The first call took {format_ms(row['first_call_ms'])}, and later ones "
             f"{format_ms(row['later_call_ms'])} each.",
-            "Profile again with --warmup 1 to see the steady state.",
+            "ProfileData again with --warmup 1 to see the steady state.",
             saving_ms=float(cold[row["path"]]),
         )
 
@@ -192,9 +191,8 @@ class _Rules:
             )
 
     def synchronisation(self) -> Iterator[Finding]:
-        rows = self.rows
-        own = rows[["syncs", "sync_ms"]].astype(float)
-        own -= own.groupby(rows["parent"]).sum().reindex(rows.index, fill_value=0)
+        own, parents = self.rows[["syncs", "sync_ms"]].astype(float), parent_positions(self.rows)
+        own[:] = without_children(own.to_numpy().T, parents).T
         row = _largest(self.called, own["sync_ms"])
         if row is None:
             return

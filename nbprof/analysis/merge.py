@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from statistics import fmean
 from typing import Any
@@ -14,32 +14,22 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
-from nbprof.result import Profile
+from nbprof.data import ProfileData
 from nbprof.summary import MemoryBudget, Summary
+from nbprof.tree import unused_path
 
-#: Figures that describe a row or one call of it. A profile without the row has no say in them.
-_NOT_ADDITIVE = ("params", "param_bytes", "first_call_ms", "later_call_ms")
 #: A row that ran in only some of the profiles takes the kind that it had there.
 _IDLENESS = {"container": 1, "uncalled": 2}
-
-
-def unused_path(path: str, taken: Container[str]) -> str:
-    """`path`, numbered if need be to differ from those that are taken."""
-    candidate, number = path, 1
-    while candidate in taken:
-        number += 1
-        candidate = f"{path}#{number}"
-    return candidate
 
 
 class Merged:
     """Profiles laid over each other, on the union of their rows.
 
-    A profile that lacks a row spent nothing there, which keeps the mean table adding up. A
-    profile that did not measure a column at all is left out of that column's mean.
+    Each column is averaged as `schema.Mean` says. A profile that did not measure a column at all
+    is left out of that column's mean.
     """
 
-    def __init__(self, profiles: Sequence[Profile]) -> None:
+    def __init__(self, profiles: Sequence[ProfileData]) -> None:
         self.profiles = profiles
         #: The position of the profile with the median time, which supplies the timelines.
         self.typical = int(np.argsort([p.df["cpu_ms"][0] for p in profiles])[len(profiles) // 2])
@@ -56,7 +46,7 @@ class Merged:
             if len(source):
                 values[number, places] = source[column].to_numpy(float)
                 absent[number, places] = False
-        if column not in _NOT_ADDITIVE:
+        if schema.COLUMNS[column].mean is schema.Mean.AMOUNT:
             known = ~np.isnan(values)
             values[absent & known.any(axis=0) & known.any(axis=1, keepdims=True)] = 0.0
         return pd.DataFrame(values)
@@ -70,13 +60,13 @@ class Merged:
             if column in self.rows:
                 data[column] = self.rows[column].tolist() * count
             elif kind is str:
-                data[column] = self._texts(column, frame).ravel().tolist()
+                data[column] = self._cells(column, frame).ravel().tolist()
             elif column != key:
                 values = self.samples(column, frame).to_numpy().ravel()
                 data[column] = _whole(values) if kind is int else values
         return pd.DataFrame(data)
 
-    def mean(self, timeline_note: str, **frames: pd.DataFrame) -> Profile:
+    def mean(self, timeline_note: str, **frames: pd.DataFrame) -> ProfileData:
         """The mean profile, with `frames` added. `timeline_note` says whose timelines it has."""
         typical = self.profiles[self.typical]
         frames["df"] = self._mean_frame("df")
@@ -93,9 +83,9 @@ class Merged:
             notes = [note for note in notes if note != summary.timeline_note]
             summary.timeline_note = f"{timeline_note} {summary.timeline_note or ''}".strip()
             notes.append(summary.timeline_note)
-        return Profile(notes=notes, env=copy.deepcopy(typical.env), summary=summary, **frames)
+        return ProfileData(notes=notes, env=copy.deepcopy(typical.env), summary=summary, **frames)
 
-    def _texts(self, column: str, frame: str) -> np.ndarray[Any, Any]:
+    def _cells(self, column: str, frame: str) -> np.ndarray[Any, Any]:
         values = np.full((len(self.profiles), len(self.rows)), None)
         for number, places in enumerate(self._places):
             if len(source := getattr(self.profiles[number], frame)):
@@ -107,12 +97,11 @@ class Merged:
         for column, kind in schema.FRAMES[frame].items():
             if column in self.rows:
                 data[column] = self.rows[column]
-            elif kind is str:
-                texts = self._texts(column, frame)
-                first = (pd.notna(texts) & (texts != "")).argmax(axis=0)
-                data[column] = texts[first, np.arange(len(self.rows))].tolist()
-            elif column == "source_line":
-                data[column] = np.fmax.reduce(self._texts(column, frame).astype(float))
+            elif schema.COLUMNS[column].mean is schema.Mean.FIRST:
+                cells = self._cells(column, frame)
+                first = (pd.notna(cells) & (cells != "")).argmax(axis=0)
+                known = cells[first, np.arange(len(self.rows))]
+                data[column] = known.tolist() if kind is str else known.astype(float)
             else:
                 values = self.samples(column, frame).mean().to_numpy()
                 data[column] = _whole(values) if kind is int else values

@@ -8,7 +8,7 @@ import pandas as pd
 
 from nbprof import schema
 from nbprof.analysis.merge import Merged
-from nbprof.result import Profile
+from nbprof.data import ProfileData
 from nbprof.summary import Finding
 from nbprof.units import format_ms
 
@@ -22,7 +22,7 @@ MIN_EXCESS_MS = 25.0
 CHILD_SHARE = 0.5
 
 
-def mean_of_ranks(profiles: Mapping[int, Profile]) -> Profile:
+def mean_of_ranks(profiles: Mapping[int, ProfileData]) -> ProfileData:
     """One profile with the mean across ranks, and each rank's own table in `ranks`."""
     ranks = sorted(profiles)
     merged = Merged([profiles[rank] for rank in ranks])
@@ -49,7 +49,7 @@ def mean_of_ranks(profiles: Mapping[int, Profile]) -> Profile:
     return mean
 
 
-def stragglers(profile: Profile) -> list[Finding]:
+def stragglers(profile: ProfileData) -> list[Finding]:
     """The ranks that compute for much longer than the others, each with the row that causes it.
 
     Time in collectives is taken out first. It is longest on the fast ranks, which wait there.

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from nbprof import schema
 from nbprof.analysis.merge import Merged
-from nbprof.result import Profile
+from nbprof.data import ProfileData
 
 
-def mean_of_runs(runs: Sequence[Profile]) -> Profile:
+def mean_of_runs(runs: Sequence[ProfileData]) -> ProfileData:
     """One profile with the mean per run, the spread of the totals, and each run in `runs`."""
     merged = Merged(runs)
     profile = merged.mean(

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import torch
 
 from nbprof.capture import devices
-from nbprof.capture._torch.kineto import Kineto
-from nbprof.capture._torch.state import without_torch_function
-from nbprof.capture._torch.wrapper import Probe, Wrapper
-from nbprof.capture.calls import CallLog
+from nbprof.capture.call_log import CallLog
 from nbprof.capture.clock import now
-from nbprof.capture.models import Models
-from nbprof.capture.variables import Variables
+from nbprof.capture.hooks.wrapper import Probe, Wrapper
+from nbprof.capture.kineto.control import Kineto
+from nbprof.capture.modules.models import Models
+from nbprof.capture.modules.variables import Variables
+from nbprof.capture.torch_state import without_torch_function
 
 _ROUNDS, _REPEATS = 8, 20
 #: Between a model's operators the profiler's code runs on cold caches, and costs about this many

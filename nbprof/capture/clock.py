@@ -1,4 +1,4 @@
-"""The cell's own clock, which stands still while the profiler folds events."""
+"""The cell's own clock, which stands still while the profiler flushes events."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import time
 
 import numpy as np
 
-from nbprof.analysis.intervals import Union
-from nbprof.recording import Floats, Ints
+from nbprof.attribution.intervals import IntervalSet
+from nbprof.attribution.recording import Floats, Ints
 
 #: Seconds. Python makes a float in about half the time that it takes to make a long integer.
 now = time.perf_counter
@@ -40,7 +40,7 @@ class CellClock:
         if not self._pauses:
             return times
         start, end = np.array(self._pauses).T
-        return times - Union(start, end).overlap(np.zeros(1, dtype=np.int64), times)
+        return times - IntervalSet(start, end).overlap(np.zeros(1, dtype=np.int64), times)
 
     def unix_zero(self) -> int:
         """What to subtract from a Unix time, which Kineto uses, taken since the last pause."""

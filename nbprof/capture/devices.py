@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
-from nbprof.capture._torch import state
+from nbprof.capture import torch_state
 
 
 def used_gpus() -> list[int]:
     """The CUDA or ROCm devices that this process has started. Asking starts none."""
     if not torch.cuda.is_initialized():
         return []
-    return [index for index in range(torch.cuda.device_count()) if state.has_cuda_context(index)]
+    return [
+        index for index in range(torch.cuda.device_count()) if torch_state.has_cuda_context(index)
+    ]
 
 
 def synchronize() -> None:

@@ -123,7 +123,7 @@ class Series:
         if not self._averaged:
             return self._runs[0]
 
-        profile = mean_of_runs(self._runs)
+        profile = Profile._of(mean_of_runs([run._data() for run in self._runs]))
         profile.summary.cpu_wait_ms = self._waits_ms
         if not done:
             failure = cut_short.summary.failure if cut_short else None

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import torch
 
-from nbprof.analysis.table import Table
-from nbprof.capture import devices
-from nbprof.capture._torch import hooks, state, wrapper
+from nbprof.attribution.table import Table
+from nbprof.capture import devices, torch_state
+from nbprof.capture.hooks import install, wrapper
+from nbprof.capture.modules.structure import PASS, LiveRow, Structure
 from nbprof.capture.recorder import Recorder
-from nbprof.capture.structure import PASS, LiveRow, Structure
-from nbprof.result import Profile
+from nbprof.data import ProfileData
 from nbprof.schema import MODULE_KINDS
 from nbprof.summary import Failure, Summary
 from nbprof.units import NS_PER_MS, format_bytes, format_ms
@@ -25,9 +25,9 @@ _NOT_BUILT = " On Linux it is lower if nbprof is installed with a C compiler at 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.I)
 
 
-def report(recorder: Recorder, error: BaseException | None, compile_s: float) -> Profile:
+def report(recorder: Recorder, error: BaseException | None, compile_s: float) -> ProfileData:
     """Build the profile. `error` is the exception that ended the profiled code."""
-    log, rows = recorder.log, recorder.ledger.tree.rows
+    log, rows = recorder.log, recorder.totals.tree.rows
     log.models.finish()
     places = {param[3] for row in rows for param in row.params}
     overhead = recorder.overhead_ns()
@@ -38,7 +38,7 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
         page_faults=() if recorder.page_faults is None else (recorder.page_faults,),
     )
     summary.rank, summary.world_size = recorder.place or (None, None)
-    table = Table(recorder.ledger, summary)
+    table = Table(recorder.totals, summary)
     summary.varying_inputs = [table.paths[row.index] for row in rows if row.varies]
     summary.backward_incomplete = bool(recorder.cut_short) or log.graphs_elsewhere
     elsewhere = table.total("calls_elsewhere")
@@ -52,14 +52,14 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
         notes.append(_failure_note(summary.failure, summary, recorder, table))
     notes += _model_notes(recorder, table, summary)
     notes += _recording_notes(recorder, table, summary, places, threaded=bool(elsewhere.any()))
-    return Profile(
+    return ProfileData(
         notes=notes + table.notes(), env=devices.environment(), summary=summary, **frames
     )
 
 
 def _missing(recorder: Recorder, places: set[str]) -> dict[str, str]:
     missing = {}
-    on_gpu = "cuda" in places or recorder.ledger.memory["cuda"].events > 0
+    on_gpu = "cuda" in places or recorder.totals.memory["cuda"].events > 0
     kernels, lost = recorder.counts["kernels"], recorder.adapter.lost_kernels
     if not (on_gpu or kernels or lost):
         why = "Nothing ran on a GPU" if torch.cuda.is_available() else "No CUDA GPU is available"
@@ -92,13 +92,13 @@ def _innermost_row(error: BaseException, structure: Structure) -> LiveRow | None
     """Follow the traceback's module calls and backward passes down the rows."""
     row = root = structure.tree.root
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if (module := state.module_of_frame(frame)) is not None:
+        if (module := torch_state.module_of_frame(frame)) is not None:
             called = [other for other in structure.rows_of(module) if other.given is not None]
             # A shared module has a row under each caller.
             expected = row.callees.get(id(module))
             row = expected if expected in called else next(iter(called), row)
         else:
-            row = hooks.pass_of_frame(frame) or row
+            row = install.pass_of_frame(frame) or row
     return None if row is root else row
 
 
@@ -111,7 +111,7 @@ def _failure(error: BaseException, recorder: Recorder, table: Table) -> Failure:
         cause = cause.__cause__
     index = row and row.index
     if row is not None and row.code // PASS == 1:
-        index = recorder.ledger.last_node_row or index
+        index = recorder.totals.last_node_row or index
     try:
         message = str(error)
     except Exception:
@@ -133,7 +133,7 @@ def _failure_note(failure: Failure, summary: Summary, recorder: Recorder, table:
         return f"The run raised {failure.type}{where}. The figures cover what ran until then."
     note = f"The run ran out of memory{where}."
     device = "cuda" if "cuda" in summary.memory and "CPU" not in failure.message else "cpu"
-    held = recorder.ledger.memory[device].at_peak
+    held = recorder.totals.memory[device].at_peak
     if device in summary.memory and held.any():
         top = [row for row in np.argsort(-held)[:3] if held[row]]
         owners = ", ".join(f"{table.paths[row]} ({format_bytes(held[row])})" for row in top)
@@ -147,7 +147,7 @@ def _listed(names: Iterable[str], most: int = 5) -> str:
 
 
 def _model_notes(recorder: Recorder, table: Table, summary: Summary) -> Iterator[str]:
-    tree = recorder.ledger.tree
+    tree = recorder.totals.tree
     models = [row for row in tree.root.children if row.kind in MODULE_KINDS]
     idle = [table.paths[row.index] for row in models if not table.ran[row.index]]
     if len(idle) == len(models):

@@ -9,19 +9,20 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from nbprof import schema
-from nbprof.analysis.op_calls import OpEvent, op_calls
-from nbprof.capture._torch import kineto, state
-from nbprof.capture.calls import Token
+from nbprof.attribution.op_calls import OpEvent, op_calls
+from nbprof.capture import torch_state
+from nbprof.capture.call_log import Token
 from nbprof.capture.guard import undisturbed
-from nbprof.capture.models import GivenModels, Models
+from nbprof.capture.kineto import control
+from nbprof.capture.modules.models import GivenModels, Models
+from nbprof.capture.modules.structure import Structure
+from nbprof.capture.modules.variables import Variables
 from nbprof.capture.recorder import Recorder
 from nbprof.capture.report import report
-from nbprof.capture.structure import Structure
-from nbprof.capture.variables import Variables
+from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
 from nbprof.summary import Progress
@@ -86,7 +87,7 @@ class Capture:
     ) -> None:
         self.stop(error)
 
-    @state.hidden_from_dynamo
+    @torch_state.hidden_from_dynamo
     def start(self) -> None:
         """Begin recording."""
         with _starting:
@@ -94,7 +95,7 @@ class Capture:
                 raise ProfileError("A capture records once. Call nbprof.profile() again.")
             if _running:
                 raise ProfileError("nbprof is already recording, and profiles cannot be nested.")
-            if kineto.is_running():
+            if control.is_running():
                 raise ProfileError(
                     "torch.profiler is already running. Stop it first: torch records for one "
                     "profiler at a time."
@@ -104,7 +105,7 @@ class Capture:
                 with undisturbed():
                     models = Models(given, Variables(namespace))
                     self._structure = models.structure
-                    self._compiled_before = state.compile_seconds()
+                    self._compiled_before = torch_state.compile_seconds()
                     recorder = Recorder(models, **self._options)
                     recorder.start()
                     self._recorder = recorder
@@ -115,7 +116,7 @@ class Capture:
             except Exception as error:
                 raise ProfileError(f"nbprof could not start recording: {error}") from error
 
-    @state.hidden_from_dynamo
+    @torch_state.hidden_from_dynamo
     def stop(self, error: BaseException | None = None) -> None:
         """Finish `profile`. `error` is the exception that ended the profiled code, if any."""
         recorder = self._recorder
@@ -127,10 +128,10 @@ class Capture:
             self._recorder = None
             try:
                 recorder.stop()
-                compile_s = max(state.compile_seconds() - self._compiled_before, 0.0)
+                compile_s = max(torch_state.compile_seconds() - self._compiled_before, 0.0)
                 result = report(recorder, error, compile_s)
                 if recorder.last is not None:
-                    self.op_calls = op_calls(*recorder.last, recorder.ledger.tree.paths())
+                    self.op_calls = op_calls(*recorder.last, recorder.totals.tree.paths())
             except Exception as fault:
                 result = _nothing_measured(fault)
             finally:
@@ -167,12 +168,11 @@ class Capture:
         return [paths[row.index] for row in self._structure.rows_of(module)]
 
 
-def _nothing_measured(fault: Exception) -> Profile:
+def _nothing_measured(fault: Exception) -> ProfileData:
     """The profile when nbprof itself has failed, which must not cost the user their work."""
-    root = {name: [None if kind is str else np.nan] for name, kind in schema.TABLE.items()}
-    known = {"path": schema.ROOT, "name": schema.ROOT, "type": "cell", "kind": "root"}
-    table = root | {name: [value] for name, value in (known | {"depth": 0, "calls": 1}).items()}
-    return Profile(df=table, notes=[f"nbprof failed to build this profile: {fault!r}."])
+    root = {"path": schema.ROOT, "name": schema.ROOT, "type": "cell", "kind": "root"}
+    table = {name: [value] for name, value in (root | {"depth": 0, "calls": 1}).items()}
+    return ProfileData(df=table, notes=[f"nbprof failed to build this profile: {fault!r}."])
 
 
 def _leave_child_alone() -> None:

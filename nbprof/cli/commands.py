@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import TextIO
 
 from nbprof import comparison
-from nbprof.analysis.regressions import regressions
 from nbprof.arguments import output_file
 from nbprof.cli.parsers import FAULT
+from nbprof.cli.script import launcher_rank, run_script
+from nbprof.comparison.regressions import regressions
 from nbprof.errors import ProfileError
-from nbprof.formats.load import load
-from nbprof.integrations.script import launcher_rank, run_script
-from nbprof.ui.text import render, render_comparison
+from nbprof.loading import load
+from nbprof.ui.text import render
 
 
 def run(options: Namespace) -> int:
@@ -35,7 +35,7 @@ def run(options: Namespace) -> int:
         (profile.to_html, _of_rank(options.html, rank)),
     )
     if not options.quiet and not rank:
-        _print(render(profile, view=options.view, depth=options.depth), stdout)
+        _print(render(profile._data(), view=options.view, depth=options.depth), stdout)
     return code or fault
 
 
@@ -49,7 +49,7 @@ def show(options: Namespace) -> int:
     )
     _keep_inputs([options.file], [path for _, path in outputs])
     if not any(path for _, path in outputs):
-        _print(render(profile, view=options.view, depth=options.depth), sys.stdout)
+        _print(render(profile._data(), view=options.view, depth=options.depth), sys.stdout)
     return _write(*outputs)
 
 
@@ -57,7 +57,7 @@ def compare(options: Namespace) -> int:
     _keep_inputs([options.before, options.after], [options.csv, options.html])
     result = comparison.compare(options.before, options.after)
     fault = _write((result.to_csv, options.csv), (result.to_html, options.html))
-    _print(render_comparison(result, view=options.view, depth=options.depth), sys.stdout)
+    _print(render(result._data(), view=options.view, depth=options.depth), sys.stdout)
     if options.fail_over is None:
         return fault
     if failure := result.after.summary.failure:

@@ -14,9 +14,9 @@ import pandas as pd
 
 from nbprof import schema
 from nbprof._version import __version__
+from nbprof.data import ProfileData, StrPath
 from nbprof.errors import ProfileError
 from nbprof.formats.atomic import replacing
-from nbprof.result import Profile, StrPath
 from nbprof.summary import Summary
 from nbprof.units import format_bytes
 
@@ -45,7 +45,7 @@ class _Column(msgspec.Struct):
     values: list[Any]
 
 
-def save(profile: Profile, path: StrPath) -> None:
+def save(profile: ProfileData, path: StrPath) -> None:
     """Write everything in `profile` to `path`. A failure leaves an existing file as it was."""
     frames = {name: getattr(profile, name) for name in schema.FRAMES}
     frames = {name: frame for name, frame in frames.items() if len(frame)}
@@ -65,7 +65,7 @@ def save(profile: Profile, path: StrPath) -> None:
             archive.writestr(f"{name}.json", json.dumps(columns, separators=(",", ":")))
 
 
-def read_store(path: Path) -> Profile:
+def read_store(path: Path) -> ProfileData:
     """Read what `save` wrote."""
     try:
         with zipfile.ZipFile(path) as archive:
@@ -85,7 +85,7 @@ def read_store(path: Path) -> Profile:
         raise ProfileError(f"{path} is damaged: {reason or 'it is cut short'}.") from error
 
 
-def _read(archive: zipfile.ZipFile, path: Path) -> Profile:
+def _read(archive: zipfile.ZipFile, path: Path) -> ProfileData:
     names = archive.namelist()
     if "[Content_Types].xml" in names or "mimetype" in names:
         raise ProfileError(f"{path} is an office document. Save the sheet as CSV and load that.")
@@ -113,7 +113,7 @@ def _read(archive: zipfile.ZipFile, path: Path) -> Profile:
         if name in manifest.frames or name == "df"
     }
     _check_tree(frames)
-    return Profile(notes=manifest.notes, env=manifest.env, summary=manifest.summary, **frames)
+    return ProfileData(notes=manifest.notes, env=manifest.env, summary=manifest.summary, **frames)
 
 
 def _plain(value: object) -> object:
@@ -135,9 +135,7 @@ def _encode(name: str, column: pd.Series[Any]) -> dict[str, Any]:
 def _decode(frame: str, document: object) -> pd.DataFrame:
     columns = {column.name: column for column in msgspec.convert(document, list[_Column])}
     for name, kind in schema.FRAMES[frame].items():
-        if name not in columns:
-            raise ValueError(f"{frame} lacks the column {name}")
-        if (kind is str) != (columns[name].type == "text"):
+        if name in columns and (kind is str) != (columns[name].type == "text"):
             raise ValueError(f"the column {name} of {frame} has the wrong type")
     data: dict[str, Any] = {}
     for name, column in columns.items():

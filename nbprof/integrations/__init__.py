@@ -1,1 +1,1 @@
-"""Adapters that bring the engine to other tools."""
+"""Only the module names under which stored pickles look for these classes."""

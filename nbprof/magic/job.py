@@ -67,7 +67,7 @@ class Job:
                 from nbprof.ui.display import show
 
                 result = compare(options.baseline, profile) if options.baseline else profile
-                show(result, view=options.view, depth=options.depth, static=options.static)
+                show(result._data(), view=options.view, depth=options.depth, static=options.static)
 
 
 @contextmanager

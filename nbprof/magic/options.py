@@ -137,7 +137,7 @@ def _model(text: str, namespace: dict[str, Any]) -> nn.Module:
 
 
 def _baseline(text: str, namespace: dict[str, Any]) -> Profile:
-    from nbprof.formats.load import load
+    from nbprof.loading import load
 
     path = Path(_unquoted(text)).expanduser()
     is_file = text not in namespace and (path.exists() or path.suffix == ".nbprof")

@@ -1,4 +1,4 @@
-"""Colours that read on both a light and a dark page. The style sheet takes them from here."""
+"""Colours that read on both a light and a dark page. The style model takes them from here."""
 
 NAMED = {
     "forward": "#4a90d9",

@@ -6,10 +6,8 @@ from IPython.display import display
 
 from nbprof.status_line import in_kernel
 from nbprof.ui import cells
-from nbprof.ui.outline import check_depth
-from nbprof.ui.sheet import Result, Sheet
-from nbprof.ui.static import render_html
-from nbprof.ui.text import render_sheet
+from nbprof.ui.fallback import show_static
+from nbprof.ui.view_model import Result, ViewModel
 
 
 def show(
@@ -25,18 +23,4 @@ def show(
             display(Explorer(result, view=view, depth=depth))
             return
     cells.begin_run()
-    show_static(Sheet(result), view, depth)
-
-
-def show_static(sheet: Sheet, view: str | None, depth: int | None, *, paired: bool = False) -> None:
-    """Display the forms that need no widget. With `paired`, a widget must be the next output."""
-    view = sheet.resolve(view)
-    check_depth(depth)
-    if not in_kernel():
-        print(render_sheet(sheet, view, depth))
-        return
-    bundle = {
-        "text/plain": render_sheet(sheet, view, depth, capped=True),
-        "text/html": render_html(sheet, view, depth, paired=paired),
-    }
-    display(bundle, raw=True)
+    show_static(ViewModel(result), view, depth)

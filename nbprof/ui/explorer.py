@@ -13,9 +13,9 @@ from IPython.display import display
 from nbprof.errors import ProfileError
 from nbprof.status_line import in_kernel
 from nbprof.ui import assets, cells, payload
-from nbprof.ui.display import show_static
+from nbprof.ui.fallback import show_static
 from nbprof.ui.outline import check_depth
-from nbprof.ui.sheet import Result, Sheet, check_view
+from nbprof.ui.view_model import Result, ViewModel, check_view
 
 
 class Explorer(anywidget.AnyWidget):
@@ -40,10 +40,12 @@ class Explorer(anywidget.AnyWidget):
 
     def __init__(self, result: Result, view: str | None = None, depth: int | None = None) -> None:
         check_depth(depth)
-        self._sheet = Sheet(result)
+        self._view_model = ViewModel(result)
         self._depth = depth
         self._on_screen: dict[str, Any] | None = None
-        super().__init__(view=self._sheet.resolve(view), _payload=payload.main(self._sheet, depth))
+        super().__init__(
+            view=self._view_model.resolve(view), _payload=payload.main(self._view_model, depth)
+        )
         self.on_msg(_answer)
         cells.adopt(self)
 
@@ -55,19 +57,19 @@ class Explorer(anywidget.AnyWidget):
         """
         screen = self._on_screen
         if screen is not None:
-            sheet = self._sheet_of(screen["rank"])
-            frame, rows = sheet.classes() if screen["byClass"] else sheet.df, screen["rows"]
+            model = self._view_model_of(screen["rank"])
+            frame, rows = model.classes() if screen["byClass"] else model.df, screen["rows"]
         else:
             # No browser has reported yet, so these are the rows that it will start with.
-            sheet = self._sheet_of(self.rank)
-            opened = sheet.opened(self.view, self._depth)
-            if self.selected in sheet.outline.position:
-                opened[sheet.outline.ancestors(sheet.outline.position[self.selected])] = True
-            frame, rows = sheet.df, sheet.outline.visible(opened)
+            model = self._view_model_of(self.rank)
+            opened = model.opened(self.view, self._depth)
+            if self.selected in model.outline.position:
+                opened[model.outline.ancestors(model.outline.position[self.selected])] = True
+            frame, rows = model.df, model.outline.visible(opened)
         return frame.take(rows).reset_index(drop=True)
 
-    def _sheet_of(self, rank: int | None) -> Sheet:
-        return self._sheet if rank is None else Sheet(self._sheet.result, rank)
+    def _view_model_of(self, rank: int | None) -> ViewModel:
+        return self._view_model if rank is None else ViewModel(self._view_model.result, rank)
 
     @traitlets.validate("view")
     def _check_view(self, proposal: dict[str, Any]) -> str:
@@ -76,14 +78,14 @@ class Explorer(anywidget.AnyWidget):
     @traitlets.validate("selected")
     def _check_selected(self, proposal: dict[str, Any]) -> str | None:
         path: str | None = proposal["value"]
-        if path and path not in self._sheet.outline.position:
-            self._sheet_of(self.rank).outline.find(path)
+        if path and path not in self._view_model.outline.position:
+            self._view_model_of(self.rank).outline.find(path)
         return path or None
 
     @traitlets.validate("rank")
     def _check_rank(self, proposal: dict[str, Any]) -> int | None:
         rank: int | None = proposal["value"]
-        self._sheet_of(rank)
+        self._view_model_of(rank)
         return rank
 
     def close(self) -> None:
@@ -97,7 +99,7 @@ class Explorer(anywidget.AnyWidget):
             self.layout = ipywidgets.Layout()
             self.open()
             cells.adopt(self)
-        show_static(self._sheet_of(self.rank), self.view, self._depth, paired=True)
+        show_static(self._view_model_of(self.rank), self.view, self._depth, paired=True)
         if in_kernel():
             data, metadata = anywidget.AnyWidget._repr_mimebundle_(self) or ({}, {})
             display({**data, "text/plain": ""}, metadata=metadata, raw=True)
@@ -113,7 +115,7 @@ def _answer(explorer: Explorer, message: dict[str, Any], buffers: list[bytes]) -
         return
     name = message["resource"]
     try:
-        data = payload.resources(explorer._sheet)[name]()
+        data = payload.resources(explorer._view_model)[name]()
     except (ImportError, ProfileError) as error:
         explorer.send({"resource": name, "error": str(error)})
     else:

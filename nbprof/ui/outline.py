@@ -8,8 +8,9 @@ from numbers import Integral
 import numpy as np
 import pandas as pd
 
+from nbprof.attribution.recording import Bools, Floats
 from nbprof.errors import ProfileError
-from nbprof.recording import Bools, Floats
+from nbprof.tree import parent_positions
 
 #: A branch beside the hottest one also opens when it holds this share of the whole.
 _NOTABLE_SHARE = 0.1
@@ -26,7 +27,7 @@ class Outline:
     def __init__(self, df: pd.DataFrame) -> None:
         self.position = {path: row for row, path in enumerate(df["path"].tolist())}
         self.depths = df["depth"].to_numpy(dtype=np.int64)
-        self.parents = [self.position.get(path, -1) for path in df["parent"].tolist()]
+        self.parents: list[int] = parent_positions(df).tolist()
         self.children: list[list[int]] = [[] for _ in self.parents]
         for row, parent in enumerate(self.parents):
             if parent >= 0:
@@ -47,15 +48,6 @@ class Outline:
     def subtree(self, row: int) -> range:
         later = np.flatnonzero(self.depths[row + 1 :] <= self.depths[row])
         return range(row, row + 1 + int(later[0]) if len(later) else len(self.parents))
-
-    def without_children(self, values: Floats) -> Floats:
-        """Each row's own part of a figure that includes children."""
-        below = np.bincount(
-            np.add(self.parents, 1), np.nan_to_num(values), minlength=len(values) + 1
-        )[1:]
-        own = values - below
-        # Rounding leaves crumbs where the true answer is zero.
-        return np.where(own < 1e-9 * values, 0.0, own)
 
     def covering(self, values: Floats) -> Floats:
         """`values`, raised where needed so that every row covers the sum of its children."""

@@ -7,8 +7,8 @@ from base64 import b64encode
 
 from nbprof.formats.atomic import replacing
 from nbprof.ui import assets, payload
-from nbprof.ui.sheet import Result, Sheet
 from nbprof.ui.static import render_html
+from nbprof.ui.view_model import Result, ViewModel
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -30,16 +30,16 @@ _PAGE = """<!doctype html>
 
 def write_page(result: Result, path: str | os.PathLike[str]) -> None:
     """Write the tree, the charts and plotly.js. Where scripts are off, a static tree shows."""
-    sheet = Sheet(result)
-    view = sheet.resolve(None)
+    model = ViewModel(result)
+    view = model.resolve(None)
     with replacing(path) as file:
-        packed = {name: make() for name, make in payload.resources(sheet).items()}
-        packed["main"] = payload.main(sheet, None)
+        packed = {name: make() for name, make in payload.resources(model).items()}
+        packed["main"] = payload.main(model, None)
         page = _PAGE.format(
-            subject="comparison" if sheet.is_comparison else "profile",
+            subject="comparison" if model.is_comparison else "profile",
             style=assets.style("explorer.css") + assets.style("page.css"),
             view=view,
-            static=render_html(sheet, view, None),
+            static=render_html(model, view, None),
             # In base64, no name in the profile can close the script element.
             resources="\n".join(
                 f'<script type="application/gzip" id="{name}">{b64encode(data).decode()}</script>'

@@ -16,32 +16,32 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
-from nbprof.ui import assets, briefing, colours
-from nbprof.ui.figures import base, of_rows, over_time
-from nbprof.ui.sheet import Sheet
+from nbprof.ui import assets, colours, header
+from nbprof.ui.charts import base, of_rows, over_time
+from nbprof.ui.view_model import ViewModel
 
 #: Beyond this, the least costly entries of `Profile.ops` stay in Python.
 MAX_OPS = 100_000
 
 
-def main(sheet: Sheet, depth: int | None) -> bytes:
+def main(model: ViewModel, depth: int | None) -> bytes:
     """The table and all that is shown around it."""
-    profile = sheet.profile
+    profile = model.profile
     return _pack(
         {
-            "isComparison": sheet.is_comparison,
+            "isComparison": model.is_comparison,
             "depth": None if depth is None else int(depth),
-            "facts": briefing.header(sheet),
-            "banner": briefing.banner(sheet),
+            "facts": header.facts(model),
+            "banner": header.banner(model),
             "findings": [
-                {**vars(finding), "saving": briefing.saving(finding)} for finding in sheet.findings
+                {**vars(finding), "saving": header.saving(finding)} for finding in model.findings
             ],
-            "budgets": {device: briefing.budget(sheet, device) for device in schema.DEVICES},
-            "ranks": sheet.ranks,
-            "rankSpread": _rank_spread(sheet),
-            "table": _table(sheet),
+            "budgets": {device: header.budget(model, device) for device in schema.DEVICES},
+            "ranks": model.ranks,
+            "rankSpread": _rank_spread(model),
+            "table": _table(model),
             "details": _frame(profile.details),
-            "ops": _ops(sheet),
+            "ops": _ops(model),
             "whyNoOps": profile.summary.missing.get("flops"),
             "chartStyle": {
                 "layout": base.figure("", [])["layout"],
@@ -59,14 +59,14 @@ def main(sheet: Sheet, depth: int | None) -> bytes:
     )
 
 
-def resources(sheet: Sheet) -> dict[str, Callable[[], bytes]]:
+def resources(model: ViewModel) -> dict[str, Callable[[], bytes]]:
     """How to make each of the other resources, by the name that the browser asks for."""
     makers: dict[str, Callable[[], Any]] = {}
     for device in schema.DEVICES:
-        makers[f"timeline:{device}"] = partial(over_time.timeline, sheet, device)
-        makers[f"memory:{device}"] = partial(over_time.memory, sheet, device)
-    for rank in sheet.ranks:
-        makers[f"rank:{rank}"] = partial(_rank_table, sheet, rank)
+        makers[f"timeline:{device}"] = partial(over_time.timeline, model, device)
+        makers[f"memory:{device}"] = partial(over_time.memory, model, device)
+    for rank in model.ranks:
+        makers[f"rank:{rank}"] = partial(_rank_table, model, rank)
     packed = {name: partial(_pack_result_of, make) for name, make in makers.items()}
     return {"plotly": assets.plotly_gzipped, **packed}
 
@@ -86,36 +86,36 @@ def _native(value: Any) -> Any:
     raise NotImplementedError(f"Cannot send a {type(value).__name__} to the browser")
 
 
-def _rank_table(sheet: Sheet, rank: int) -> dict[str, Any]:
-    return _table(Sheet(sheet.result, rank))
+def _rank_table(model: ViewModel, rank: int) -> dict[str, Any]:
+    return _table(ViewModel(model.result, rank))
 
 
-def _table(sheet: Sheet) -> dict[str, Any]:
+def _table(model: ViewModel) -> dict[str, Any]:
     views = {}
     needed: dict[str, Any] = {}
     for view in schema.VIEWS:
-        lenses = sheet.lenses(view)
+        metrics = model.metrics(view)
         views[view] = {
-            "lenses": [
+            "metrics": [
                 {
-                    **vars(lens),
-                    "colour": colours.of_bar(lens.measure),
-                    "classColours": list(sheet.class_colours(lens).items()),
+                    **vars(metric),
+                    "colour": colours.of_bar(metric.measure),
+                    "classColours": list(model.class_colours(metric).items()),
                 }
-                for lens in lenses
+                for metric in metrics
             ],
-            "whyEmpty": None if lenses else sheet.why_empty(view),
-            "notes": briefing.notes(sheet, view),
-            "hotPath": np.flatnonzero(sheet.opened(view, None)).tolist(),
+            "whyEmpty": None if metrics else model.why_empty(view),
+            "notes": header.notes(model, view),
+            "hotPath": np.flatnonzero(model.opened(view, None)).tolist(),
         }
-        needed |= {key: sheet.values(key) for lens in lenses for key in sheet.keys(lens.own)}
+        needed |= {key: model.values(key) for metric in metrics for key in model.keys(metric.own)}
 
-    derived = {key: values for key, values in needed.items() if key not in sheet.df}
-    classes = sheet.classes(derived)
+    derived = {key: values for key, values in needed.items() if key not in model.df}
+    classes = model.classes(derived)
     return {
         "views": views,
-        "parents": sheet.outline.parents,
-        "rows": _frame(sheet.df, derived),
+        "parents": model.outline.parents,
+        "rows": _frame(model.df, derived),
         "classes": _frame(
             classes.drop(columns=list(derived)), {key: classes[key] for key in derived}
         ),
@@ -135,9 +135,9 @@ def _frame(df: pd.DataFrame, derived: dict[str, Any] | None = None) -> dict[str,
     return {"size": len(df), "columns": columns, "exported": exported}
 
 
-def _ops(sheet: Sheet) -> dict[str, Any]:
+def _ops(model: ViewModel) -> dict[str, Any]:
     """`Profile.ops`, with each name sent once: a kernel's can run to thousands of characters."""
-    ops = sheet.profile.ops.iloc[: 0 if sheet.is_comparison else None]
+    ops = model.profile.ops.iloc[: 0 if model.is_comparison else None]
     if len(ops) > MAX_OPS:
         cost = ops["cpu_self_ms"].fillna(0) + ops["cuda_ms"].fillna(0)
         ops = ops.iloc[np.argsort(-cost.to_numpy())[:MAX_OPS]]
@@ -145,12 +145,12 @@ def _ops(sheet: Sheet) -> dict[str, Any]:
     return {**_frame(ops.assign(op=codes)), "names": names.tolist()}
 
 
-def _rank_spread(sheet: Sheet) -> dict[str, Any]:
+def _rank_spread(model: ViewModel) -> dict[str, Any]:
     """For each device, every row's fastest and slowest rank."""
     spread = {}
-    for device in schema.DEVICES if sheet.ranks else ():
+    for device in schema.DEVICES if model.ranks else ():
         key = f"{device}_ms"
-        measured = sheet.profile.ranks[["path", "rank", key]].dropna().sort_values(key)
+        measured = model.profile.ranks[["path", "rank", key]].dropna().sort_values(key)
         ends = measured.groupby("path", as_index=False).agg(
             fastest=("rank", "first"),
             least=(key, "first"),

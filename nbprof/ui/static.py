@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 from html import escape
 
-from nbprof.ui import briefing, colours
-from nbprof.ui.lenses import Column, Lens
-from nbprof.ui.sheet import Sheet, format_value
+from nbprof.ui import colours, header
+from nbprof.ui.metrics import Heading, Metric
+from nbprof.ui.view_model import ViewModel, format_value
 
 #: A larger table is cut down to its largest rows, to keep the notebook small.
 MAX_ROWS = 200
@@ -28,26 +28,26 @@ _PAIR_STYLE = """<style>
 </style>"""
 
 
-def render_html(sheet: Sheet, view: str, depth: int | None, *, paired: bool = False) -> str:
+def render_html(model: ViewModel, view: str, depth: int | None, *, paired: bool = False) -> str:
     """With `paired`, the tree gives way to a live explorer in the next output."""
     facts = [
         f"<b>{escape(fact.text)}</b>" if fact.lead else escape(fact.text)
-        for fact in briefing.header(sheet)
+        for fact in header.facts(model)
     ]
     parts = [f'<div style="margin-bottom:6px">{" &nbsp;·&nbsp; ".join(facts)}</div>']
-    if banner := briefing.banner(sheet):
+    if banner := header.banner(model):
         parts.append(_remark(escape(str(banner)), colours.NAMED["worse"]))
-    for finding in sheet.findings:
-        rest = f"{finding.path}, {briefing.saving(finding)}. {finding.evidence} {finding.action}"
+    for finding in model.findings:
+        rest = f"{finding.path}, {header.saving(finding)}. {finding.evidence} {finding.action}"
         text = f"<b>{escape(finding.title)}</b>: {escape(rest)}"
         parts.append(_remark(text, colours.NAMED["backward"]))
-    if lenses := sheet.lenses(view):
+    if metrics := model.metrics(view):
         if view == "memory":
-            parts.append(f"<div>{briefing.budget_line(sheet, lenses[0].device)}</div>")
-        parts.append(_tree(sheet, lenses[0], depth))
+            parts.append(f"<div>{header.budget_line(model, metrics[0].device)}</div>")
+        parts.append(_tree(model, metrics[0], depth))
     else:
-        parts.append(_remark(escape(sheet.why_empty(view)), _GREY))
-    parts += [_remark(escape(note), _GREY) for note in briefing.notes(sheet, view)]
+        parts.append(_remark(escape(model.why_empty(view)), _GREY))
+    parts += [_remark(escape(note), _GREY) for note in header.notes(model, view)]
 
     # The ignore classes keep MathJax from reading a name between dollar signs as a formula.
     classes = "nbprof-static tex2jax_ignore mathjax_ignore" + " nbprof-paired" * paired
@@ -62,33 +62,33 @@ def _remark(html: str, colour: str) -> str:
     return f'<div style="{style}">{html}</div>'
 
 
-def _tree(sheet: Sheet, lens: Lens, depth: int | None) -> str:
-    outline = sheet.outline
-    opened = sheet.opened(lens.view, depth)
+def _tree(model: ViewModel, metric: Metric, depth: int | None) -> str:
+    outline = model.outline
+    opened = model.opened(metric.view, depth)
     # Rows that start on screen have the first claim to the space.
-    weights = sheet.weights(lens).copy()
+    weights = model.weights(metric).copy()
     weights[outline.visible(opened)] += weights[0] + 1
     rows = outline.largest(weights, MAX_ROWS)
 
-    columns = [column for column in lens.columns if column.spare < 4]
+    columns = [column for column in metric.columns if column.spare < 4]
     widths = " ".join("130px" if column.key == "type" else "70px" for column in columns)
     grid = f"display:grid;grid-template-columns:1fr {widths} 90px 44px;text-align:right"
-    cells = [[_cell(column, text) for text in sheet.cells(column, rows)] for column in columns]
-    names, shares = sheet.texts("name"), sheet.shares(lens)
+    cells = [[_cell(column, text) for text in model.cells(column, rows)] for column in columns]
+    names, shares = model.texts("name"), model.shares(metric)
 
     headings = "".join(_cell(column, column.label, column.help) for column in columns)
     html = [
         f'<div style="{grid};font-weight:600;border-bottom:1px solid {_GREY};margin-left:14px">'
         f'<span style="text-align:left">Module</span>{headings}'
-        f'<span style="text-align:left;padding-left:10px">{lens.title}</span></div>'
+        f'<span style="text-align:left;padding-left:10px">{metric.title}</span></div>'
     ]
     depths = [int(outline.depths[row]) for row in rows]
     for at, (row, below) in enumerate(zip(rows, [*depths[1:], 0], strict=True)):
-        share = "" if sheet.is_comparison else format_value(100 * shares[row], "percent")
+        share = "" if model.is_comparison else format_value(100 * shares[row], "percent")
         line = (
             f'<div style="{grid}"><span style="{_CLIPPED}">{escape(names[row])}</span>'
             f"{''.join(column[at] for column in cells)}"
-            f"{_bar(sheet, lens, row, shares[row])}<span>{share}</span></div>"
+            f"{_bar(model, metric, row, shares[row])}<span>{share}</span></div>"
         )
         if below > depths[at]:
             html.append(
@@ -99,7 +99,7 @@ def _tree(sheet: Sheet, lens: Lens, depth: int | None) -> str:
         else:
             html.append(f'<div style="margin-left:14px">{line}</div>')
             html.append("</details>" * (depths[at] - below))
-    if lens.parts:
+    if metric.parts:
         forward, backward = (
             f'<span style="color:{colours.NAMED[phase]}">■</span> {phase}'
             for phase in ("forward", "backward")
@@ -111,23 +111,23 @@ def _tree(sheet: Sheet, lens: Lens, depth: int | None) -> str:
     return f'<div style="{style}">{"".join(html)}</div>'
 
 
-def _cell(column: Column, text: str, title: str = "") -> str:
+def _cell(column: Heading, text: str, title: str = "") -> str:
     attributes = f' title="{escape(title)}"' if title else ""
     if column.key == "type":
         attributes += f' style="{_CLIPPED}"'
     return f"<span{attributes}>{escape(text)}</span>"
 
 
-def _bar(sheet: Sheet, lens: Lens, row: int, share: float) -> str:
+def _bar(model: ViewModel, metric: Metric, row: int, share: float) -> str:
     """The bar's pieces, each as a colour and a percentage of the cell's width."""
     if not math.isfinite(share) or share == 0:
         return "<span></span>"
-    pieces = [(colours.of_bar(lens.measure), 100 * share)]
-    if sheet.is_comparison:
+    pieces = [(colours.of_bar(metric.measure), 100 * share)]
+    if model.is_comparison:
         colour = colours.NAMED["worse" if share > 0 else "better"]
         pieces = [("transparent", 50 + 50 * min(share, 0)), (colour, 50 * abs(share))]
-    elif lens.parts and (backward := sheet.values(lens.parts[1])[row]) > 0:
-        later = 100 * share * backward / sheet.values(lens.measure)[row]
+    elif metric.parts and (backward := model.values(metric.parts[1])[row]) > 0:
+        later = 100 * share * backward / model.values(metric.measure)[row]
         pieces = [(pieces[0][0], 100 * share - later), (colours.NAMED["backward"], later)]
     spans = "".join(
         f'<span style="width:{width:.1f}%;background-color:{colour}"></span>'

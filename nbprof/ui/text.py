@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import math
 import unicodedata
-from typing import TYPE_CHECKING
 
-from nbprof.ui import briefing
-from nbprof.ui.lenses import Lens
+from nbprof.ui import header
+from nbprof.ui.metrics import Metric
 from nbprof.ui.outline import check_depth
-from nbprof.ui.sheet import Sheet, format_value
-
-if TYPE_CHECKING:
-    from nbprof.comparison import Comparison
-    from nbprof.result import Profile
+from nbprof.ui.view_model import Result, ViewModel, format_value
 
 #: Without a depth, a larger table is cut down to its largest rows.
 MAX_ROWS = 400
@@ -21,50 +16,45 @@ _BAR_WIDTH = 10
 _NAME_WIDTH = 60
 
 
-def render(profile: Profile, view: str | None = None, depth: int | None = None) -> str:
+def render(result: Result, view: str | None = None, depth: int | None = None) -> str:
     """The header, the tree down to `depth`, then findings and notes."""
-    return render_sheet(Sheet(profile), view, depth)
+    return render_model(ViewModel(result), view, depth)
 
 
-def render_comparison(
-    comparison: Comparison, view: str | None = None, depth: int | None = None
+def render_model(
+    model: ViewModel, view: str | None, depth: int | None, *, capped: bool = False
 ) -> str:
-    """The tree with each row's figure before and after, its change and its status."""
-    return render_sheet(Sheet(comparison), view, depth)
-
-
-def render_sheet(sheet: Sheet, view: str | None, depth: int | None, *, capped: bool = False) -> str:
     """With `capped`, the limit on rows also holds when a depth is given."""
-    view = sheet.resolve(view)
+    view = model.resolve(view)
     check_depth(depth)
-    lines = [_printable("  ·  ".join(fact.text for fact in briefing.header(sheet)))]
-    if banner := briefing.banner(sheet):
+    lines = [_printable("  ·  ".join(fact.text for fact in header.facts(model)))]
+    if banner := header.banner(model):
         lines.append(_prose(str(banner)))
-    if lenses := sheet.lenses(view):
+    if metrics := model.metrics(view):
         if view == "memory":
-            lines.append(briefing.budget_line(sheet, lenses[0].device))
-        lines += _table(sheet, lenses[0], depth, capped or depth is None)
+            lines.append(header.budget_line(model, metrics[0].device))
+        lines += _table(model, metrics[0], depth, capped or depth is None)
     else:
-        lines.append(_prose(sheet.why_empty(view)))
+        lines.append(_prose(model.why_empty(view)))
     remarks = [
-        f"Finding: {finding} This {briefing.saving(finding)}." for finding in sheet.findings
-    ] + [f"Note: {note}" for note in briefing.notes(sheet, view)]
+        f"Finding: {finding} This {header.saving(finding)}." for finding in model.findings
+    ] + [f"Note: {note}" for note in header.notes(model, view)]
     blocks = ["\n".join(filter(None, lines)), "\n".join(map(_prose, remarks))]
     return "\n\n".join(filter(None, blocks))
 
 
-def _table(sheet: Sheet, lens: Lens, depth: int | None, capped: bool) -> list[str]:
-    depths = sheet.outline.depths
+def _table(model: ViewModel, metric: Metric, depth: int | None, capped: bool) -> list[str]:
+    depths = model.outline.depths
     wanted = [row for row in range(len(depths)) if depth is None or depths[row] <= depth]
-    rows = sheet.outline.largest(sheet.weights(lens), MAX_ROWS, wanted) if capped else wanted
+    rows = model.outline.largest(model.weights(metric), MAX_ROWS, wanted) if capped else wanted
 
-    columns = [_aligned(["Module", *_branches(sheet, rows)], left=True)]
-    for column in lens.columns:
-        cells = [_clipped(cell) for cell in sheet.cells(column, rows)]
+    columns = [_aligned(["Module", *_branches(model, rows)], left=True)]
+    for column in metric.columns:
+        cells = [_clipped(cell) for cell in model.cells(column, rows)]
         columns.append(_aligned([column.label, *cells], left=column.unit == "text"))
-    bars = _change_bars if sheet.is_comparison else _share_bars
-    legend = " (█ forward ▒ backward)" if lens.parts else ""
-    columns.append([lens.title + legend, *bars(sheet, lens, rows)])
+    bars = _change_bars if model.is_comparison else _share_bars
+    legend = " (█ forward ▒ backward)" if metric.parts else ""
+    columns.append([metric.title + legend, *bars(model, metric, rows)])
 
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
     if len(rows) < len(wanted):
@@ -72,9 +62,9 @@ def _table(sheet: Sheet, lens: Lens, depth: int | None, capped: bool) -> list[st
     return lines
 
 
-def _branches(sheet: Sheet, rows: list[int]) -> list[str]:
+def _branches(model: ViewModel, rows: list[int]) -> list[str]:
     """Each row's name behind the lines that tie it to its parent."""
-    parents, names = sheet.outline.parents, sheet.texts("name")
+    parents, names = model.outline.parents, model.texts("name")
     last_child = {parents[row]: row for row in rows}
     indents: dict[int, str] = {}
     labels = []
@@ -88,21 +78,21 @@ def _branches(sheet: Sheet, rows: list[int]) -> list[str]:
     return labels
 
 
-def _share_bars(sheet: Sheet, lens: Lens, rows: list[int]) -> list[str]:
-    shares, totals = sheet.shares(lens), sheet.values(lens.measure)
+def _share_bars(model: ViewModel, metric: Metric, rows: list[int]) -> list[str]:
+    shares, totals = model.shares(metric), model.values(metric.measure)
     bars = []
     for row in rows:
         length = round(_BAR_WIDTH * shares[row]) if math.isfinite(shares[row]) else 0
-        backward = sheet.values(lens.parts[1])[row] if lens.parts else 0
+        backward = model.values(metric.parts[1])[row] if metric.parts else 0
         shaded = round(length * backward / totals[row]) if length and backward > 0 else 0
         bar = "█" * (length - shaded) + "▒" * shaded
         bars.append(f"{format_value(100 * shares[row], 'percent'):>5} {bar}")
     return bars
 
 
-def _change_bars(sheet: Sheet, lens: Lens, rows: list[int]) -> list[str]:
+def _change_bars(model: ViewModel, metric: Metric, rows: list[int]) -> list[str]:
     half = _BAR_WIDTH // 2
-    shares = sheet.shares(lens)[rows].tolist()
+    shares = model.shares(metric)[rows].tolist()
     lengths = [round(half * share) if math.isfinite(share) else 0 for share in shares]
     return [f"{'█' * -length:>{half}}│{'█' * length}" for length in lengths]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
-from nbprof.capture._torch.kineto import Allocation, Kineto
+from nbprof.capture.kineto.control import Allocation, Kineto
 
 
 def floor(run, memory=True, ops=False):

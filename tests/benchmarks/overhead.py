@@ -17,7 +17,7 @@ import transformers
 from torch import nn
 
 import nbprof
-from nbprof.capture._torch import wrapper
+from nbprof.capture.hooks import wrapper
 from tests.benchmarks.floor import floor
 from tests.benchmarks.timing import interleaved, ratios
 

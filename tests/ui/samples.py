@@ -2,11 +2,12 @@
 
 import math
 
+import numpy as np
 import pandas as pd
 
 from nbprof import schema
 from nbprof.result import Profile
-from nbprof.summary import Finding, MemoryBudget, Summary
+from nbprof.summary import MemoryBudget, Summary
 
 MIB = 2**20
 NO_GPU = "No GPU was used, so there are no CUDA times."
@@ -85,25 +86,24 @@ def decoder_table(layers=4, slow=2, slowdown=3, gpu=False):
     return table(model, node("AdamW.step", "AdamW", kind="optimizer", fwd=15), gpu=gpu)
 
 
-class WithFindings(Profile):
-    """A profile whose findings are given, so that views are tested apart from the rules."""
-
-    findings = ()
-
-
-def profile_of(df, notes=(), findings=(), frames=None, **summary):
-    profile = WithFindings(
+def profile_of(df, notes=(), frames=None, **summary):
+    return Profile(
         df=df,
         notes=[*notes, *summary.get("missing", {}).values()],
         env={"torch": "2.5.0+cpu", "threads": 4, "devices": []},
         summary=Summary(wall_ms=df.cpu_ms[0], **summary),
         **(frames or {}),
     )
-    profile.findings = list(findings)
-    return profile
 
 
-def decoder(gpu=False, notes=(), findings=(), failure=None, **shape):
+def waiting_in(df, path):
+    """Details in which this row waits for the GPU for a tenth of the run, which is a finding."""
+    around = [path == other or path.startswith(f"{other}.") for other in df.path]
+    around[0] = True
+    return {"syncs": np.where(around, 1.0, 0), "sync_ms": np.where(around, df.cpu_ms[0] / 10, 0)}
+
+
+def decoder(gpu=False, notes=(), waits=False, failure=None, **shape):
     """An 80 ms training step with every frame filled in."""
     df = decoder_table(gpu=gpu, **shape)
     details = pd.DataFrame({"path": df.path}).reindex(columns=list(schema.DETAILS))
@@ -115,6 +115,7 @@ def decoder(gpu=False, notes=(), findings=(), failure=None, **shape):
         output_dtypes="bfloat16",
         first_call_ms=7.0,
         later_call_ms=3.0,
+        **(waiting_in(df, "model.layers.0.attn.proj") if waits else {}),
     )
     spans = [
         ("model", "forward", "cpu", "main thread", 0.0, 30.0),
@@ -143,7 +144,6 @@ def decoder(gpu=False, notes=(), findings=(), failure=None, **shape):
     return profile_of(
         df,
         notes,
-        findings,
         frames,
         overhead_ms=1.6,
         failure=failure,
@@ -153,17 +153,15 @@ def decoder(gpu=False, notes=(), findings=(), failure=None, **shape):
     )
 
 
-def finding(path="model.layers.0.attn.proj"):
-    return Finding("rule", path, "A slow projection", "It took 3 ms.", "Fuse it.", saving_ms=3.0)
-
-
 def hostile():
     """Every piece of text that a profile can hold is an attempt at markup or a formula."""
     leaves = [node(name, name, fwd=1 + n, mib=1) for n, name in enumerate(HOSTILE)]
     df = table(node("m", HOSTILE[0], *leaves))
     attack, path = HOSTILE[0], f"m.{HOSTILE[0]}"
     frames = {
-        "details": pd.DataFrame({"path": df.path, "extra_repr": attack, "source_file": attack}),
+        "details": pd.DataFrame(
+            {"path": df.path, "extra_repr": attack, "source_file": attack} | waiting_in(df, path)
+        ),
         "ops": pd.DataFrame(
             [(path, attack, "forward", 1, 1.0, math.nan, 0.0)], columns=list(schema.OPS)
         ),
@@ -171,7 +169,7 @@ def hostile():
             [(path, "forward", "cpu", attack, 0.0, 1.0)], columns=list(schema.TIMELINE)
         ),
     }
-    return profile_of(df, [attack], [Finding("r", path, attack, attack, attack, 1.0)], frames)
+    return profile_of(df, [attack], frames)
 
 
 def two_ranks():

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import nbprof
-from nbprof.formats.csv_write import write_csv
+from nbprof.formats.csv.write import write_csv
 from nbprof.summary import Failure
 from nbprof.ui import assets
-from nbprof.ui.sheet import format_value
+from nbprof.ui.view_model import format_value
 from tests.ui import samples
 from tests.ui.screen import (
     cells,
@@ -194,11 +194,11 @@ def test_details_describe_the_selected_row(open_page):
 
 def test_findings_and_a_failure_lead_to_their_rows(open_page):
     failure = Failure("OutOfMemoryError", "Tried 2 GiB.", "model.head", out_of_memory=True)
-    page = open_page(samples.decoder(findings=[samples.finding()], failure=failure))
+    page = open_page(samples.decoder(waits=True, failure=failure))
     expect(page.get_by_role("alert")).to_contain_text("out of memory in model.head")
     expect(row(page, "model.head")).to_contain_text("stopped here")
     page.get_by_role("searchbox").fill("head")
-    page.get_by_role("button", name="A slow projection").click()
+    page.get_by_role("button", name="A module makes the host wait").click()
     expect(selected(page)).to_have_attribute("data-path", "model.layers.0.attn.proj")
     expect(page.get_by_role("searchbox")).to_have_value("")
     press(page.get_by_role("alert"), "model.embed")
@@ -315,7 +315,7 @@ def test_a_large_tree_draws_only_what_is_near_the_viewport(open_page):
 
 def test_nothing_overflows_a_notebook_700_pixels_wide(open_page):
     # JupyterLab's margins take the rest.
-    page = open_page(samples.decoder(layers=32, findings=[samples.finding()]), width=590)
+    page = open_page(samples.decoder(layers=32, waits=True), width=590)
     row(page, "model.head").click()
     for view in ("CPU", "Memory"):
         press(page, view)

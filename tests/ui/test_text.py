@@ -7,7 +7,7 @@ import pytest
 import nbprof
 from nbprof import schema
 from nbprof.summary import Failure
-from nbprof.ui.text import MAX_ROWS, render, render_comparison
+from nbprof.ui.text import MAX_ROWS, render
 from tests.ui import samples
 from tests.ui.lab import REPOSITORY
 
@@ -59,13 +59,13 @@ def test_running_out_of_memory_names_the_row_and_those_that_held_most():
 
 
 def test_findings_follow_the_tree():
-    text = str(samples.decoder(findings=[samples.finding()]))
-    assert text.endswith("It took 3 ms. Fuse it. This saves up to 3.00 ms.")
+    text = str(samples.decoder(waits=True))
+    assert text.endswith("or `if tensor`. This saves up to 8.00 ms.")
 
 
 def test_a_failing_rule_leaves_the_tree(monkeypatch):
     profile = samples.decoder()
-    monkeypatch.setattr(samples.WithFindings, "findings", property(lambda self: 1 / 0))
+    monkeypatch.setattr("nbprof.ui.view_model.find", lambda profile: 1 / 0)
     with pytest.warns(UserWarning, match="ZeroDivisionError"):
         assert "AdamW.step" in str(profile)
 
@@ -100,7 +100,7 @@ def test_names_cannot_break_lines_or_steer_the_terminal():
 
 def test_a_comparison_shows_before_after_and_change():
     comparison = nbprof.compare(samples.decoder(), samples.decoder(slow=1, layers=5))
-    text = render_comparison(comparison, depth=3)
+    text = render(comparison, depth=3)
     assert text.startswith("80.0 ms → 90.0 ms (+12%)")
     assert "20.0 ms  10.0 ms  -10.0 ms   -50%" in line_of(text, "2")
     assert line_of(text, "2").endswith("█████│")

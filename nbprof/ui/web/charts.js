@@ -1,7 +1,7 @@
 // The chart below the tree. It follows the view and the selection, and a click in it selects.
 
 import { fill, h, watch } from "./dom.js";
-import { icicleFigure, topFigure } from "./figures.js";
+import { icicleFigure, topFigure } from "./row-charts.js";
 
 const CHART_NAMES = {
   icicle: "Icicle",
@@ -43,9 +43,9 @@ export class Charts {
     this.#scheme.addEventListener("change", this.#onScheme);
     watch(
       store,
-      () => [store.lens, store.selection],
+      () => [store.metric, store.selection],
       () => {
-        this.element.hidden = !store.lens;
+        this.element.hidden = !store.metric;
         this.#refresh();
       },
     );
@@ -103,7 +103,7 @@ export class Charts {
     const store = this.#store;
     this.#plotly ??= await store.resources.plotly();
     const kind = this.#kind;
-    if (!kind || !store.lens || !this.#width) return;
+    if (!kind || !store.metric || !this.#width) return;
     const style = getComputedStyle(this.element);
     const figure = await this.#figure(kind, style);
     if (kind !== this.#kind) return;
@@ -115,7 +115,7 @@ export class Charts {
       ...themed(figure.layout, style),
       width: this.#width,
       // A zoom into a timeline outlasts a change of selection.
-      uirevision: kind === "icicle" || kind === "top" ? undefined : `${kind} ${store.lens?.device}`,
+      uirevision: kind === "icicle" || kind === "top" ? undefined : `${kind} ${store.metric?.device}`,
     };
     await this.#plotly.react(this.#plot, this.#highlighted(figure.data), layout, PLOTLY_CONFIG);
     if (!isNew) return;
@@ -132,14 +132,14 @@ export class Charts {
     const store = this.#store;
     if (kind === "icicle") return icicleFigure(store, style);
     if (kind === "top") return topFigure(store);
-    const device = kind === "timeline" && store.view === "memory" ? "cpu" : store.lens.device;
+    const device = kind === "timeline" && store.view === "memory" ? "cpu" : store.metric.device;
     return store.resources.json(`${kind}:${device}`);
   }
 
   #highlighted(traces) {
-    const { selection, table, lens } = this.#store;
+    const { selection, table, metric } = this.#store;
     const paths = selection && selection.path !== table.root.path && table.pathsWithin(selection);
-    const hiddenPhase = { Forward: "backward", Backward: "forward" }[lens?.label];
+    const hiddenPhase = { Forward: "backward", Backward: "forward" }[metric?.label];
     return traces.map((trace) => {
       const points =
         paths && trace.customdata?.flatMap((path, at) => (paths.has(path) ? [at] : []));

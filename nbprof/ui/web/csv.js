@@ -1,4 +1,4 @@
-// CSV, byte for byte as nbprof/formats/csv_write.py writes it. A test holds the two together.
+// CSV, byte for byte as nbprof/formats/csv/write.py writes it. A test holds the two together.
 
 // Python's \s also takes the separators and U+0085, and leaves out U+FEFF.
 const FORMULA = /^'*(?:[\t\r\n]|(?:[^\S\ufeff]|[\x1c-\x1f\x85])*[=+\-@＝＋－＠])/;

@@ -24,9 +24,9 @@ export function detailsPanel(store) {
   const element = h("section", { class: "details", "aria-label": "Details" });
   watch(
     store,
-    () => [store.selection, store.lens],
+    () => [store.selection, store.metric],
     () => {
-      fill(element, store.selection && store.lens && describe(store, store.selection));
+      fill(element, store.selection && store.metric && describe(store, store.selection));
     },
   );
   return element;
@@ -138,7 +138,7 @@ function figureFacts(node) {
 }
 
 function changeFacts(node) {
-  const metrics = [
+  const figures = [
     ["Calls", "calls", "calls"],
     ["Parameters", "params", "count"],
     ...[
@@ -152,9 +152,9 @@ function changeFacts(node) {
     ]),
     ["FLOPs", "flops", "count"],
   ];
-  return metrics.map(([label, metric, unit]) => {
-    const [before, after] = [node.value(`${metric}_before`), node.value(`${metric}_after`)];
-    const percent = formatValue(node.value(`${metric}_percent`), "percent", true);
+  return figures.map(([label, figure, unit]) => {
+    const [before, after] = [node.value(`${figure}_before`), node.value(`${figure}_after`)];
+    const percent = formatValue(node.value(`${figure}_percent`), "percent", true);
     const change = before !== after && percent !== MISSING ? ` (${percent})` : "";
     const text = `${formatValue(before, unit)} → ${formatValue(after, unit)}${change}`;
     return [label, (before || after) && text];
@@ -190,7 +190,7 @@ function callFacts(node, extra) {
 
 function rankFacts(store, node) {
   const { slowest, most, fastest, least } = recordOf(
-    store.data.rankSpread[store.lens.device],
+    store.data.rankSpread[store.metric.device],
     node.path,
   );
   return [
@@ -203,7 +203,7 @@ function rankFacts(store, node) {
 
 function spreadFacts(store, node) {
   const spread = store.spread(node.members);
-  const amount = (value) => formatValue(value, store.lens.unit);
+  const amount = (value) => formatValue(value, store.metric.unit);
   const bars = sparkline(node.members, spread, SPREAD_BARS);
   for (const bar of bars.children) {
     bar.title = bar.dataset.path;
@@ -218,8 +218,8 @@ function spreadFacts(store, node) {
 
 /** For a class or for folded repeats, the largest of the rows that it stands for. */
 function instanceList(store, node) {
-  const { lens } = store;
-  const key = store.keyOf(lens.measure);
+  const { metric } = store;
+  const key = store.keyOf(metric.measure);
   const magnitude = (row) => Math.abs(row.value(key)) || 0;
   const rows = store.table.instances(node).sort((a, b) => magnitude(b) - magnitude(a));
   const entry = (row) =>
@@ -228,8 +228,8 @@ function instanceList(store, node) {
       {},
       pathLink(store, row.path),
       h("span"),
-      h("span", {}, formatValue(row.value(key), lens.unit, store.data.isComparison)),
-      meter(magnitude(row) / magnitude(rows[0]), lens.colour),
+      h("span", {}, formatValue(row.value(key), metric.unit, store.data.isComparison)),
+      meter(magnitude(row) / magnitude(rows[0]), metric.colour),
     );
   const shown = rows.slice(0, INSTANCES_SHOWN);
   const heading = h(

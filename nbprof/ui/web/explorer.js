@@ -7,7 +7,7 @@ import {
   memoryBudget,
   noteList,
   statusLine,
-} from "./briefing.js";
+} from "./header.js";
 import { Charts } from "./charts.js";
 import { detailsPanel } from "./details.js";
 import { h } from "./dom.js";

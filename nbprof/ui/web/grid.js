@@ -105,12 +105,12 @@ export class Grid {
 
   #layOut() {
     const store = this.#store;
-    this.element.hidden = !store.lens;
+    this.element.hidden = !store.metric;
     this.#drawn.clear();
     fill(this.#body);
-    if (!store.lens) return;
+    if (!store.metric) return;
 
-    const figures = store.table.frame.columns[store.keyOf(store.lens.measure)] ?? [];
+    const figures = store.table.frame.columns[store.keyOf(store.metric.measure)] ?? [];
     this.#whole = figures.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1;
     const deepest = store.lines.reduce((most, { level }) => Math.max(most, level), 0);
     this.#squeeze = Math.min(1, (this.#width > 900 ? 14 : 8) / (deepest || 1));
@@ -138,7 +138,7 @@ export class Grid {
     const needed = () => columns.reduce((sum, c) => sum + widthOf(c), WIDTHS.name + WIDTHS.bar);
     // The least useful columns go well before the names would be squeezed.
     const room = (spare) => this.#width - (spare === 4 ? 160 : 0);
-    const inUse = [store.sort?.key, store.lens.measure];
+    const inUse = [store.sort?.key, store.metric.measure];
     for (let spare = 4; spare > 0 && this.#width && needed() > room(spare); spare--) {
       columns = columns.filter((c) => c.spare !== spare || inUse.includes(c.key));
     }
@@ -147,7 +147,7 @@ export class Grid {
 
   #drawHead() {
     const store = this.#store;
-    const { lens, byClass } = store;
+    const { metric, byClass } = store;
     const name = {
       key: "name",
       label: byClass ? "Class" : "Module",
@@ -158,17 +158,17 @@ export class Grid {
     };
     const swatch = (part, short) =>
       h("span", { class: `key ${part}` }, h("span", {}, part), h("abbr", { title: part }, short));
-    let legend = `${lens.device.toUpperCase()} ${lens.unit === "ms" ? "time" : "memory"}`;
-    if (lens.parts.length) legend = [swatch("forward", "fwd"), swatch("backward", "bwd")];
-    let help = `${lens.title}, as a share of the whole.`;
+    let legend = `${metric.device.toUpperCase()} ${metric.unit === "ms" ? "time" : "memory"}`;
+    if (metric.parts.length) legend = [swatch("forward", "fwd"), swatch("backward", "bwd")];
+    let help = `${metric.title}, as a share of the whole.`;
     if (store.data.isComparison) {
       legend = [
         h("span", { class: "key better" }, "less"),
         h("span", { class: "key worse" }, "more"),
       ];
-      help = `The change in ${lens.title}, against the largest change.`;
+      help = `The change in ${metric.title}, against the largest change.`;
     }
-    const bar = { key: store.keyOf(lens.measure), label: legend, unit: "bar", help };
+    const bar = { key: store.keyOf(metric.measure), label: legend, unit: "bar", help };
     const focused = [...this.#head.children].indexOf(document.activeElement);
     fill(
       this.#head,
@@ -203,8 +203,8 @@ export class Grid {
   }
 
   #drawRows() {
-    const { lines, lens } = this.#store;
-    if (!lens) return;
+    const { lines, metric } = this.#store;
+    if (!metric) return;
     let [first, end] = [0, lines.length];
     if (lines.length > ALWAYS_DRAWN) {
       const top = Math.min(Math.floor(this.#scrollTop / ROW_HEIGHT), lines.length - VISIBLE_LINES);

@@ -48,9 +48,9 @@ export class TreeNode {
     return values.reduce(PEAK.test(key) ? (a, b) => Math.max(a, b) : (a, b) => a + b);
   }
 
-  #percent(metric) {
-    const before = this.value(`${metric}_before`);
-    return before > 0 ? (100 * this.value(`${metric}_delta`)) / before : NaN;
+  #percent(figure) {
+    const before = this.value(`${figure}_before`);
+    return before > 0 ? (100 * this.value(`${figure}_delta`)) / before : NaN;
   }
 
   /** From the parent up to the root. */

@@ -24,12 +24,12 @@ export function operatorList(store, node) {
   const { ops } = store.data;
   if (!ops.size) return null;
   const paths = store.table.pathsWithin(node);
-  const phase = { Forward: "forward", Backward: "backward" }[store.lens.label];
+  const phase = { Forward: "forward", Backward: "backward" }[store.metric.label];
   const kinds = [
     ["cpu_self_ms", "Top operators"],
     ["cuda_ms", "Top kernels"],
   ];
-  if (store.lens.device === "cuda") kinds.reverse();
+  if (store.metric.device === "cuda") kinds.reverse();
   for (const [key, title] of kinds) {
     const totals = totalsWithin(ops, paths, key, phase);
     if (!totals.length) continue;

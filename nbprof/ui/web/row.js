@@ -24,7 +24,7 @@ export function rowCells(store, line, columns, whole, squeeze) {
   return [
     nameCell(store, line, squeeze),
     columns.map((column) => valueCell(store, node, column)),
-    bar(store.lens, node, whole),
+    bar(store.metric, node, whole),
   ];
 }
 
@@ -82,7 +82,7 @@ function spreadCell(store, node) {
   if (!node.members) return cell("spread", null);
   const spread = store.spread(node.members);
   const [least, middle, most] = [spread.least, spread.median, spread.most].map((value) =>
-    formatValue(value, store.lens.unit),
+    formatValue(value, store.metric.unit),
   );
   const title = `From ${least} to ${most}, median ${middle}`;
   return cell("spread", title, sparkline(node.members, spread, SPARK_BARS), middle);
@@ -106,30 +106,30 @@ function piece(name, share, style = "") {
   return share > 0 && h("span", { class: name, style: `width:${100 * share}%;${style}` });
 }
 
-function shareBar(lens, node, whole) {
-  const total = node.value(lens.measure);
-  const [forward, backward] = lens.parts.map((key) => node.value(key));
+function shareBar(metric, node, whole) {
+  const total = node.value(metric.measure);
+  const [forward, backward] = metric.parts.map((key) => node.value(key));
   const isSplit = backward >= 0;
   const pieces = isSplit
     ? [piece("forward", (total - backward) / whole), piece("backward", backward / whole)]
-    : piece("whole", total / whole, `background:${lens.colour}`);
+    : piece("whole", total / whole, `background:${metric.colour}`);
   const title = isSplit
     ? `forward ${formatValue(forward, "ms")}, backward ${formatValue(backward, "ms")}`
-    : formatValue(total, lens.unit);
+    : formatValue(total, metric.unit);
   const percent = formatValue((100 * total) / whole, "percent");
   const share = h("span", { class: total ? "share" : "share faint" }, percent);
   return cell("bar", title, h("span", { class: "track" }, pieces), share);
 }
 
-function changeBar(lens, node, whole) {
-  const change = node.value(`${lens.measure}_delta`);
+function changeBar(metric, node, whole) {
+  const change = node.value(`${metric.measure}_delta`);
   const share = Math.min(1, Math.abs(change) / whole) / 2;
   // A change in time that is within the noise is drawn pale.
-  const pale = lens.unit === "ms" && !node.members && node.text("status") === "same" ? " pale" : "";
+  const pale = metric.unit === "ms" && !node.members && node.text("status") === "same" ? " pale" : "";
   const bar =
     change < 0
       ? piece(`better${pale}`, share, `margin-left:${50 - 100 * share}%`)
       : piece(`worse${pale}`, share, "margin-left:50%");
-  const title = formatValue(change, lens.unit, true);
+  const title = formatValue(change, metric.unit, true);
   return cell("bar", title, h("span", { class: "track diverging" }, bar));
 }

@@ -23,7 +23,7 @@ export class Store {
   lines = [];
 
   #listeners = [];
-  #lensLabels = new Map();
+  #metricLabels = new Map();
   #mean;
   #wantedRank = null;
   #folded = null;
@@ -53,25 +53,25 @@ export class Store {
     this.#listeners.push(listener);
   }
 
-  get lenses() {
-    return this.table.views[this.view].lenses;
+  get metrics() {
+    return this.table.views[this.view].metrics;
   }
 
   /** Undefined when the view has no figures. */
-  get lens() {
-    const label = this.#lensLabels.get(this.view === "memory");
-    return this.lenses.find((lens) => lens.label === label) ?? this.lenses[0];
+  get metric() {
+    const label = this.#metricLabels.get(this.view === "memory");
+    return this.metrics.find((metric) => metric.label === label) ?? this.metrics[0];
   }
 
   get columns() {
-    const columns = this.lens?.columns ?? [];
+    const columns = this.metric?.columns ?? [];
     if (!this.byClass) return columns;
     return [MODULES, ...columns.filter((column) => column.unit !== "text")];
   }
 
-  /** The column that holds `metric`: in a comparison, its change. */
-  keyOf(metric) {
-    return this.data.isComparison ? `${metric}_delta` : metric;
+  /** The column that holds `figure`: in a comparison, its change. */
+  keyOf(figure) {
+    return this.data.isComparison ? `${figure}_delta` : figure;
   }
 
   get selectedPath() {
@@ -89,10 +89,10 @@ export class Store {
     return node.frame === this.selection?.frame && node.rows[0] === this.selection.rows[0];
   }
 
-  /** How the lens's figure varies over a set of repeats. */
+  /** How the metric's figure varies over a set of repeats. */
   spread(members) {
     if (!this.#spreads.has(members)) {
-      const key = this.data.isComparison ? `${this.lens.measure}_after` : this.lens.measure;
+      const key = this.data.isComparison ? `${this.metric.measure}_after` : this.metric.measure;
       this.#spreads.set(members, spreadOf(members, key, this.table.root.value(key)));
     }
     return this.#spreads.get(members);
@@ -113,8 +113,8 @@ export class Store {
     this.#changed();
   }
 
-  setLens(label) {
-    this.#keepingSort(() => this.#lensLabels.set(this.view === "memory", label));
+  setMetric(label) {
+    this.#keepingSort(() => this.#metricLabels.set(this.view === "memory", label));
     this.#changed();
   }
 
@@ -272,7 +272,7 @@ export class Store {
   }
 
   #layOut() {
-    const byMeasure = this.lens && { key: this.keyOf(this.lens.measure), descending: true };
+    const byMeasure = this.metric && { key: this.keyOf(this.metric.measure), descending: true };
     this.lines = flatten(this.#roots(), {
       isOpen: (node) => this.#isOpen(node),
       order: sorter(this.sort ?? (this.byClass ? byMeasure : null)),

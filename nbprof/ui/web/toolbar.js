@@ -35,7 +35,7 @@ export function toolbar(store) {
     "div",
     { class: "toolbar" },
     viewButtons(store),
-    lensChoice(store),
+    metricChoice(store),
     store.data.ranks.length > 0 && rankChoice(store),
     filterBox(store),
     depthChoice(store),
@@ -62,7 +62,7 @@ function viewButtons(store) {
       () => store.view === view,
       () => store.setView(view),
     );
-    button.classList.toggle("nbprof-faint", !store.table.views[view].lenses.length);
+    button.classList.toggle("nbprof-faint", !store.table.views[view].metrics.length);
     return button;
   });
   return h("div", { class: "segments", role: "group", "aria-label": "View" }, buttons);
@@ -78,21 +78,21 @@ function choice(label, onchange) {
 
 const option = (value, label) => h("option", { value }, label);
 
-function lensChoice(store) {
-  const select = choice("Phase", (label) => store.setLens(label));
+function metricChoice(store) {
+  const select = choice("Phase", (label) => store.setMetric(label));
   watch(
     store,
-    () => [store.lens],
+    () => [store.metric],
     () => {
       const text = (label) => (label === "Both" ? "Fwd + bwd" : label);
       fill(
         select,
-        store.lenses.map(({ label }) => option(label, text(label))),
+        store.metrics.map(({ label }) => option(label, text(label))),
       );
       select.title = store.view === "memory" ? "Figure in the bars" : "Phase";
       select.setAttribute("aria-label", select.title);
-      select.value = store.lens?.label;
-      select.hidden = store.lenses.length < 2;
+      select.value = store.metric?.label;
+      select.hidden = store.metrics.length < 2;
     },
   );
   return select;

@@ -1,0 +1,184 @@
+"""Follows each allocation from the row that made it to its release."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from nbprof.attribution.hierarchy import Hierarchy, grown
+from nbprof.attribution.intervals import NEVER, appended
+from nbprof.attribution.ownership import Ownership
+from nbprof.attribution.recording import OPEN, Events, Floats, Ints
+from nbprof.attribution.rows import RowTree
+
+#: Points kept of memory over time.
+MAX_POINTS = 2_000
+# The most cells of the rows-by-steps matrix that are in memory at once.
+_MAX_CELLS = 2_000_000
+
+
+class MemoryTotals:
+    """Running totals of tensor memory on the host, or on all GPUs together.
+
+    The host allocator reports the release of an older block only if some earlier profile saw that
+    address, and then possibly with another block's size. `trust_older` is false to ignore those.
+    """
+
+    def __init__(self, trust_older: bool) -> None:
+        self._trust_older = trust_older
+        self._level = 0
+        # Live blocks as columns of address, size, row and phase.
+        self._live = np.zeros((4, 0), dtype=np.int64)
+        # For each call that is still running: its starting level, and the highest since.
+        self._running: dict[tuple[int, ...], tuple[int, int]] = {}
+        self.events = 0
+        #: False once an event came without an address, after which owners are unknown.
+        self.has_owners = True
+        self.peak_bytes = 0
+        self.peak_time = 0
+        self.peak_row = RowTree.ROOT_INDEX
+        #: The most that models' forward passes held when a backward pass began.
+        self.activation_bytes = 0.0
+        # By row. `held` includes children; the others do not.
+        self.alloc: Floats = np.zeros(0)
+        self.freed: Floats = np.zeros(0)
+        self.at_peak: Floats = np.zeros(0)
+        self.peak: Floats = np.zeros(0)
+        self.held: Floats = np.zeros(0)
+        #: Columns of time, level and row.
+        self.curve = np.zeros((3, 0), dtype=np.int64)
+
+    def add(self, memory: Events, owners: Ownership, tree: Hierarchy) -> None:
+        """Take in the next recording's events."""
+        if not len(memory) and not self.events:
+            return
+        self.grow(tree.size)
+        self.events += len(memory)
+        self.has_owners &= bool(memory["address"].all())
+        time, blocks, release = self._match(memory, owners)
+        _, size, rows, phases = blocks
+        older = self._live.shape[1]
+        level = self._level + np.concatenate([[0], np.cumsum(size[older:])])
+        self.alloc += np.bincount(rows[older:], np.maximum(size[older:], 0), tree.size)
+        self.freed += np.bincount(rows[older:], np.maximum(-size[older:], 0), tree.size)
+
+        index = np.arange(len(size))
+        top = int(level.argmax())
+        if level[top] > self.peak_bytes:
+            moment = older + top - 1
+            self.peak_bytes = int(level[top])
+            self.peak_time, self.peak_row = int(time[top - 1]), int(rows[moment])
+            live = (size > 0) & (index <= moment) & (release > moment)
+            self.at_peak = np.bincount(rows[live], size[live], tree.size).astype(np.float64)
+
+        self._add_call_peaks(time, level, owners)
+        if len(owners.backward_starts):
+            moments = older + np.searchsorted(time, owners.backward_starts)
+            # An optimizer has no forward: what it keeps is state, not activations.
+            forward = (size > 0) & (phases == 0) & ~tree.is_kind("optimizer")[rows]
+            first = np.searchsorted(moments, index[forward], side="right")
+            last = np.searchsorted(moments, release[forward], side="right")
+            self._add_held(rows[forward], size[forward], first, last, tree)
+
+        self._live = blocks[:, (size > 0) & (release == NEVER) & self.has_owners]
+        self._level = int(level[-1])
+        points = np.array([time, level[1:], rows[older:]])
+        self.curve = _thinned(np.concatenate([self.curve, points], axis=1))
+
+    def grow(self, size: int) -> None:
+        """Make room for new rows."""
+        for name in ("alloc", "freed", "at_peak", "peak", "held"):
+            setattr(self, name, grown(getattr(self, name), size))
+
+    def _match(self, memory: Events, owners: Ownership) -> tuple[Ints, Ints, Ints]:
+        """Put the live blocks before the new events, and find the event that releases each block.
+
+        Returns the new events' times, the columns of both, and each release's index.
+        """
+        order = np.argsort(memory["time"], kind="stable")
+        time = memory["time"][order]
+        rows, phases = owners.owner(memory["thread"][order], time)
+        address = (memory["address"] ^ (memory["device"] << 56))[order]
+        new = np.array([address, memory["size"][order], rows, phases])
+        blocks = np.concatenate([self._live, new], axis=1)
+        if not self.has_owners:
+            return time, blocks, np.full(blocks.shape[1], NEVER)
+
+        older = self._live.shape[1]
+        release = _next_at_address(blocks)
+        ended = np.flatnonzero(release != NEVER)
+        if not self._trust_older:
+            matched = blocks[1] > 0
+            matched[release[ended]] = True
+            blocks[1, ~matched] = 0
+        # An address that is handed out again was released unseen, as on a worker thread.
+        unseen = ended[blocks[1, release[ended]] > 0]
+        if len(unseen):
+            places = release[unseen]
+            missed = blocks[:, places]
+            missed[1] = -blocks[1, unseen]
+            blocks = np.insert(blocks, places, missed, axis=1)
+            time = np.insert(time, places - older, time[places - older])
+            release = _next_at_address(blocks)
+        return time, blocks, release
+
+    def _add_call_peaks(self, time: Ints, level: Ints, owners: Ownership) -> None:
+        spans = owners.spans
+        calls = spans.compress(owners.is_call | (spans["row"] == RowTree.UNATTRIBUTED_INDEX))
+        first = np.searchsorted(time, calls["start"])
+        last = np.searchsorted(time, calls["end"])
+        bounds = np.array([first, last + 1]).T.ravel()
+        highest = np.maximum.reduceat(appended(level, 0), bounds)[::2]
+        base = level[first]
+
+        running = {}
+        for i in np.flatnonzero((calls["start"] < owners.start) | (calls["end"] == OPEN)):
+            key = tuple(int(calls[name][i]) for name in ("thread", "row", "start"))
+            # A call with no record began before the first event, at level 0.
+            fresh = base[i] if calls["start"][i] >= owners.start else 0
+            base[i], before = self._running.get(key, (fresh, fresh))
+            highest[i] = max(highest[i], before)
+            if calls["end"][i] == OPEN:
+                running[key] = int(base[i]), int(highest[i])
+        self._running = running
+        np.maximum.at(self.peak, calls["row"], (highest - base).astype(np.float64))
+
+    def _add_held(self, rows: Ints, size: Ints, first: Ints, last: Ints, tree: Hierarchy) -> None:
+        """Each block is live at the start of the backward passes from `first` up to `last`."""
+        kept = first < last
+        rows, size, first, last = rows[kept], size[kept], first[kept], last[kept]
+        models = (tree.depth == 1) & tree.is_kind("module", "compiled", "scripted")
+        chunk = max(1, _MAX_CELLS // tree.size)
+        steps = int(last.max(initial=0))
+        for low in range(0, steps, chunk):
+            width = min(chunk, steps - low) + 1
+            change = np.zeros(tree.size * width)
+            for step, sign in ((first, 1), (last, -1)):
+                cells = rows * width + np.clip(step - low, 0, width - 1)
+                change += sign * np.bincount(cells, size, len(change))
+            held = tree.total(np.cumsum(change.reshape(tree.size, width), axis=1))
+            self.held = np.maximum(self.held, held.max(axis=1))
+            self.activation_bytes = max(self.activation_bytes, held[models].sum(axis=0).max())
+
+
+def _next_at_address(blocks: Ints) -> Ints:
+    order = np.argsort(blocks[0], kind="stable")
+    this, following = order[:-1], order[1:]
+    pair = (blocks[0, this] == blocks[0, following]) & (blocks[1, this] > 0)
+    release = np.full(blocks.shape[1], NEVER)
+    release[this[pair]] = following[pair]
+    return release
+
+
+def _thinned(curve: Ints) -> Ints:
+    """Keep the lowest and the highest point of each slice of time, and the last point."""
+    if curve.shape[1] <= MAX_POINTS:
+        return curve
+    time, level, _ = curve
+    edges = np.linspace(time[0], time[-1], MAX_POINTS // 2 - 1, endpoint=False).astype(np.int64)
+    starts = np.unique(np.searchsorted(time, edges))
+    counts = np.diff(starts, append=len(time))
+    keep = [np.array([len(time) - 1])]
+    for extreme in (np.minimum, np.maximum):
+        hits = np.flatnonzero(level == np.repeat(extreme.reduceat(level, starts), counts))
+        keep.append(hits[np.searchsorted(hits, starts)])
+    return curve[:, np.unique(np.concatenate(keep))]

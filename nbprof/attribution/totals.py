@@ -1,0 +1,136 @@
+"""Sums recordings into totals by row, so that memory stays flat however long a cell runs."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+import numpy as np
+
+from nbprof.attribution.backward_owners import BackwardOwners
+from nbprof.attribution.hierarchy import Hierarchy, Sums
+from nbprof.attribution.intervals import IntervalSet
+from nbprof.attribution.memory import MemoryTotals
+from nbprof.attribution.operators import OperatorTotals
+from nbprof.attribution.ownership import Ownership
+from nbprof.attribution.recording import (
+    COMMUNICATION_KERNEL,
+    HOST,
+    MAIN_THREAD,
+    OPEN,
+    UNKNOWN,
+    Bools,
+    Events,
+    Ints,
+    Recording,
+)
+from nbprof.attribution.rows import RowTree
+from nbprof.attribution.timeline import SpanSample
+
+# Rows of these types do nothing but wait while their children run on other threads.
+_DISPATCHERS = ("DataParallel",)
+
+
+class Totals:
+    """The one attribution behind live profiles and imported traces."""
+
+    def __init__(self, tree: RowTree) -> None:
+        self.tree = tree
+        self._backward_owners = BackwardOwners()
+        self.sums = Sums()
+        self.wall_ns = 0
+        self.gpu_busy_ns: Counter[int] = Counter()
+        self.memory = {"cpu": MemoryTotals(False), "cuda": MemoryTotals(True)}
+        self.operators = OperatorTotals()
+        self.timeline = {device: SpanSample(device) for device in ("cpu", "cuda")}
+        #: The row of the backward node that started last.
+        self.last_node_row: int | None = None
+
+    def add(self, recording: Recording) -> Ownership:
+        """Take in the recording that follows the last one."""
+        shape = Hierarchy(self.tree)
+        owners = Ownership(recording, self._backward_owners)
+        self.wall_ns += recording.end - recording.start
+
+        idles = shape.is_kind("root", "section")
+        if (owners.spans["thread"] != MAIN_THREAD).any():
+            idles |= [row.type in _DISPATCHERS for row in self.tree.rows[: shape.size]]
+        index, length = owners.host_time(idles)
+        self._add_by_phase("cpu", *owners.owner_of_span(index), length)
+        self._add_calls(owners, shape)
+        self._add_waits(recording, owners)
+        if len(recording.ops):
+            self.sums.add("flops", *self.operators.add_operators(recording, owners))
+        if len(recording.kernels):
+            self._add_kernels(recording, owners)
+        on_host = recording.memory["device"] == HOST
+        self.memory["cpu"].add(recording.memory.compress(on_host), owners, shape)
+        self.memory["cuda"].add(recording.memory.compress(~on_host), owners, shape)
+        return owners
+
+    def _add_by_phase(self, device: str, rows: Ints, phases: Ints, time: Ints) -> None:
+        self.sums.add(f"{device}_fwd", rows, time * (1 - phases))
+        self.sums.add(f"{device}_bwd", rows, time * phases)
+
+    def _add_calls(self, owners: Ownership, shape: Hierarchy) -> None:
+        spans = owners.spans
+        closed = spans["end"] != OPEN
+        shown = closed & (spans["row"] != RowTree.ROOT_INDEX)
+        shown &= owners.is_node | (spans["is_pass"] == 0)
+        start, end, rows, thread = (spans[n][shown] for n in ("start", "end", "row", "thread"))
+        self.timeline["cpu"].add(start, end, rows, owners.is_backward[shown], thread, thread)
+        if len(owners.nodes):
+            self.last_node_row = int(owners.nodes["row"][owners.nodes["start"].argmax()])
+
+        rows, ended = spans["row"], closed & owners.is_call
+        self.sums.add("calls", rows[ended])
+        self.sums.add("calls_elsewhere", rows[ended & (spans["thread"] != MAIN_THREAD)])
+        self.sums.add("nodes", owners.nodes["row"])
+
+        calls = _outermost(spans.compress(owners.is_call), owners)
+        self.sums.add("graph_nodes", calls["row"], calls["end_seq"] - calls["first_seq"])
+        calls = calls.compress(calls["end"] != OPEN)
+        calls = calls.take(np.lexsort((calls["start"], calls["row"])))
+        rows, duration = calls["row"], calls["end"] - calls["start"]
+        first = _rises(rows) & (self.sums.own("timed_calls", shape.size)[rows] == 0)
+        self.sums.add("first_call", rows[first], duration[first])
+        self.sums.add("timed_calls", rows)
+        self.sums.add("span", rows, duration)
+
+    def _add_waits(self, recording: Recording, owners: Ownership) -> None:
+        for name, waits in (("sync", recording.syncs), ("cpu_comm", recording.collectives)):
+            if len(waits):
+                rows, _ = owners.owner(waits["thread"], (waits["start"] + waits["end"]) // 2)
+                self.sums.add(name, rows, waits["end"] - waits["start"])
+                self.sums.add(f"{name}_calls", rows)
+        tails = owners.reductions
+        self.sums.add("cpu_comm", tails["row"], tails["end"] - tails["start"])
+
+    def _add_kernels(self, recording: Recording, owners: Ownership) -> None:
+        kernels = recording.kernels
+        start, end, device = kernels["start"], kernels["end"], kernels["device"]
+        launched = kernels["thread"] != UNKNOWN
+        rows, phases = owners.owner(kernels["thread"], kernels["launch"])
+        rows, phases = np.where(launched, rows, RowTree.UNATTRIBUTED_INDEX), phases * launched
+        self._add_by_phase("cuda", rows, phases, end - start)
+        self.sums.add("launches", rows)
+        talks = np.array([bool(COMMUNICATION_KERNEL.search(name)) for name in recording.names])
+        self.sums.add("cuda_comm", rows, (end - start) * talks[kernels["name"]])
+        self.operators.add_kernels(recording, rows, phases)
+        self.timeline["cuda"].add(start, end, rows, phases, device, kernels["stream"])
+        for gpu in np.unique(device).tolist():
+            self.gpu_busy_ns[gpu] += IntervalSet(start[device == gpu], end[device == gpu]).length
+
+
+def _outermost(calls: Events, owners: Ownership) -> Events:
+    """Leave out each call that lies inside another of the same row, which is recursion."""
+    calls = calls.take(calls["row"].argsort(kind="stable"))
+    ends = owners.position(calls["thread"], calls["end"])
+    ranks = np.sort(ends).searchsorted(ends) + calls["row"] * len(calls)
+    return calls.compress(_rises(np.maximum.accumulate(ranks)))
+
+
+def _rises(values: Ints) -> Bools:
+    """Whether each value is the first, or above the one before."""
+    rises = np.ones(len(values), dtype=bool)
+    rises[1:] = values[1:] > values[:-1]
+    return rises

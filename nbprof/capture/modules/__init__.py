@@ -1,0 +1,1 @@
+"""What the rows say of modules: their structure, names, shapes and sizes."""

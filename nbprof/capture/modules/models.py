@@ -1,0 +1,188 @@
+"""Decides which row a module call belongs to, and what each model is called."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from nbprof.capture import torch_state
+from nbprof.capture.modules.structure import LiveRow, Structure, facts_of
+from nbprof.capture.modules.variables import Named, Variables, held_modules
+
+#: Short-lived models of one class get rows of their own up to this number, and then share.
+MAX_DEAD_MODELS = 16
+# How often a caller is searched again for a newly registered child, in vain, before giving up.
+_MAX_MISSES = 8
+
+GivenModels = Sequence[nn.Module] | Mapping[str, nn.Module]
+
+
+class Models:
+    """The models of one capture. Given some, it ignores all others."""
+
+    def __init__(self, given: GivenModels, variables: Variables) -> None:
+        self.structure = Structure()
+        self.tree = self.structure.tree
+        self._variables = variables
+        self._limited = bool(given)
+        #: The names that each model had when it was first called.
+        self._first_names: dict[LiveRow, list[str]] = {}
+        self._guests: dict[LiveRow, list[LiveRow]] = defaultdict(list)
+        self._misses: Counter[LiveRow] = Counter()
+        self._replicated: dict[int, LiveRow] = {}
+        pairs = given.items() if isinstance(given, Mapping) else [("", model) for model in given]
+        for name, model in pairs:
+            if not self.structure.rows_of(model):
+                row = self.structure.add(self.tree.root, name, model)
+                if not name:
+                    self._first_names[row] = []
+                    row.name = row.type
+
+    def row_for(self, module: nn.Module, caller: LiveRow) -> LiveRow | None:
+        """The row for a forward call, or `None` if the call stays part of its caller."""
+        if torch_state.is_replica(module):
+            return self._original_row(module, caller)
+        if row := self._known_row(module, caller):
+            return row
+        if self._limited and caller.kind in ("root", "data"):
+            return None
+        if caller is self.tree.root:
+            return self._add_model(module)
+        return self._add_guest(module, caller)
+
+    def _known_row(self, module: nn.Module, caller: LiveRow) -> LiveRow | None:
+        ranked = []
+        around = list(caller.lineage())
+        for row in self.structure.rows_of(module):
+            if row in around:
+                return row
+            line = list(row.lineage())
+            between = line[1 : line.index(caller)] if caller in line else None
+            if between is not None and not any(above.guest for above in between):
+                # Of several places, the likeliest is reached through lists and dicts alone.
+                skipped = sum(bool(r.facts and r.facts.has_forward) for r in between)
+                ranked.append((row.guest, skipped, len(line), row.index, row))
+        if caller is self.tree.root:
+            ranked = [entry for entry in ranked if not entry[0]]
+        return min(ranked)[-1] if ranked else None
+
+    def _original_row(self, replica: nn.Module, caller: LiveRow) -> LiveRow | None:
+        key = torch_state.replica_key(replica)
+        if key not in self._replicated:
+            alive = ((row, row.ref()) for row in self.tree.rows[::-1])
+            self._replicated = {
+                torch_state.replica_key(m): row for row, m in alive if m is not None
+            }
+        original = self._replicated[key].ref() if key in self._replicated else None
+        return None if original is None else self._known_row(original, caller)
+
+    def _add_model(self, module: nn.Module) -> LiveRow | None:
+        root = self.tree.root
+        models = [row for row in self._first_names if row.parent is root]
+        # A loss that is built anew at every step needs no search for its name.
+        if not any(torch_state.members(module)):
+            nameless = [row for row in models if not self._first_names[row]]
+            if row := self._reuse(nameless, module):
+                return row
+        model, names = self._variables.model_of(module)
+        first = _first_of_slice(module) if model is module and not names else None
+        if first is not None and (
+            self.structure.rows_of(first) or self._variables.model_of(first)[1]
+        ):
+            return None
+        if known := self._known_row(model, root):
+            self.structure.read(known, model)
+        else:
+            dead = [
+                row for row in models if row.facts is facts_of(type(model)) and row.ref() is None
+            ]
+            if len(dead) < MAX_DEAD_MODELS or not self._reuse(dead[::-1], model):
+                row = self.structure.add(root, "", model)
+                row.name = names[0] if names else row.type
+                self._first_names[row] = names
+        return self._known_row(module, root)
+
+    def _add_guest(self, module: nn.Module, caller: LiveRow) -> LiveRow | None:
+        if row := self._reuse(self._guests[caller], module):
+            return row
+        if (first := _first_of_slice(module)) is not None and self._known_row(first, caller):
+            return None
+        host = caller.ref()
+        if host is not None and self._misses[caller] < _MAX_MISSES:
+            self.structure.read(caller, host)
+            if row := self._known_row(module, caller):
+                return row
+            self._misses[caller] += 1
+        row = self.structure.add(caller, self._guest_name(module, host), module)
+        row.guest = True
+        self._guests[caller].append(row)
+        return row
+
+    def _reuse(self, rows: list[LiveRow], module: nn.Module) -> LiveRow | None:
+        """Give `module` the row of a dead module of its class."""
+        for row in rows:
+            if row.facts is facts_of(type(module)) and row.ref() is None:
+                self.structure.read(row, module)
+                return row
+        return None
+
+    def _guest_name(self, module: nn.Module, host: nn.Module | None) -> str:
+        attributes = [] if host is None else list(vars(host).items())
+        attributes = [pair for pair in attributes if pair[1] is not torch_state.submodules(host)]  # type: ignore[arg-type]
+        names = _names(module, attributes) or _names(module, held_modules(attributes))
+        names = names or [
+            row.name for row in self.structure.rows_of(module) if row.name.isidentifier()
+        ]
+        names = names or _names(module, self._variables.plain())
+        return names[0] if names else type(module).__name__
+
+    def finish(self) -> None:
+        """Settle the models' names, now that the variables have their final values."""
+        self.structure.finish()
+        models = {row: row.ref() for row in self._first_names if row.parent is self.tree.root}
+        names: dict[LiveRow, list[str]] = {row: [] for row in models}
+        # A name that stood for several models, like a loop variable, is the last resort.
+        users = defaultdict(set)
+        for row in models:
+            for name in self._first_names[row]:
+                users[name].add(row)
+
+        def own_name(row: LiveRow, candidates: list[str]) -> str | None:
+            return next((name for name in candidates if users[name] <= {row}), None)
+
+        for search in (self._variables.plain, self._variables.held, self._parts):
+            wanting = [r for r, m in models.items() if m is not None and not own_name(r, names[r])]
+            named = search() if wanting else []
+            for row in wanting:
+                names[row] += _names(models[row], named)
+                names[row] += _names(torch_state.unwrapped(models[row]), named)
+        for row in models:
+            candidates = names[row] + self._first_names[row]
+            row.name = own_name(row, candidates) or next(iter(candidates), row.type)
+
+    def release(self) -> None:
+        """Let go of the user's frames and namespace."""
+        self._variables.release()
+
+    def _parts(self) -> Named:
+        if not self._limited:
+            return []
+        return [
+            pair
+            for name, model in self._variables.plain()
+            for pair in model.named_modules(None, name)
+        ]
+
+
+def _names(module: nn.Module, named: list[tuple[str, Any]]) -> list[str]:
+    return [name for name, value in named if value is module]
+
+
+def _first_of_slice(module: nn.Module) -> nn.Module | None:
+    """`layers[:3]` makes a Sequential for one call, which should not rename the layers."""
+    if type(module) is not nn.Sequential:
+        return None
+    return next(iter(torch_state.submodules(module).values()), None)

@@ -1,0 +1,98 @@
+"""The shapes and dtypes of the tensors in a call's arguments or result.
+
+A sketch is taken while the cell runs, so it is kept cheap. It becomes text afterwards.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import has_torch_function_unary
+
+from nbprof.capture.classes import container_lister, per_class
+from nbprof.capture.torch_state import (
+    hidden_from_dynamo,
+    jit_tracing,
+    skipped_by_dynamo,
+    without_torch_function,
+)
+
+#: The label, shape and dtype of each tensor, one after another. A nested tensor has no shape.
+Sketch = tuple[Any, ...]
+
+_MAX_TENSORS = 8
+_MAX_ITEMS = 16
+_MAX_DEPTH = 4
+
+
+@skipped_by_dynamo
+def sketch(value: Any, kwargs: dict[str, Any] | None = None) -> Sketch:
+    """What can be said of the tensors in `value` and `kwargs`, without holding them."""
+    if type(value) is tuple and len(value) == 1:
+        value = value[0]
+    plain = type(value) is Tensor and not kwargs
+    if not plain or has_torch_function_unary(value) or value.is_nested or jit_tracing():
+        return _search(value, kwargs)
+    return None, value.shape, value.dtype
+
+
+@hidden_from_dynamo
+def _search(value: Any, kwargs: dict[str, Any] | None) -> Sketch:
+    found: list[Any] = []
+    if not jit_tracing():
+        try:
+            with without_torch_function():
+                _collect(found, None, [(None, value), (None, kwargs)], _MAX_DEPTH)
+        except Exception:  # Whatever the user's objects do, it must not reach their call.
+            return ()
+    return tuple(found)
+
+
+def _collect(found: list[Any], label: str | None, members: Iterable[Any], depth: int) -> None:
+    for key, value in islice(members, _MAX_ITEMS):
+        reader = None if value is None else _reader(type(value))
+        if reader is None or len(found) > 3 * _MAX_TENSORS:
+            continue
+        name = key if type(key) is str else label
+        if reader is Tensor:
+            # Symbolic sizes would keep the compiler's state alive.
+            shape: Any = None if value.is_nested else value.shape
+            plain = shape is None or type(value) is Tensor
+            found += (name, shape if plain else str(list(shape)), value.dtype)
+        elif depth:
+            _collect(found, name, reader(value), depth - 1)
+
+
+@per_class
+def _reader(cls: Any) -> Any:
+    """How to list an object's members, or `Tensor` if it is one."""
+    if issubclass(cls, Tensor):
+        return Tensor
+    if lister := container_lister(cls):
+        return lister
+    if dataclasses.is_dataclass(cls):
+        names = [field.name for field in dataclasses.fields(cls)]
+        return lambda value: ((name, getattr(value, name, None)) for name in names)
+    if issubclass(cls, torch.distributions.Distribution):
+        return lambda value: vars(value).items()
+    return None
+
+
+@lru_cache(maxsize=1024)
+def as_text(tensors: Sketch) -> tuple[str, str] | None:
+    """A sketch's shapes and dtypes, or `None` if it has no tensor."""
+    if not tensors:
+        return None
+    shapes = []
+    for label, shape in zip(tensors[::3], tensors[1::3], strict=True):
+        text = "[nested]" if shape is None else shape if type(shape) is str else str(list(shape))
+        shapes.append(f"{label}={text}" if label else text)
+    shapes[_MAX_TENSORS:] = ["…"] * (len(shapes) > _MAX_TENSORS)
+    dtypes = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in tensors[2::3])
+    return ", ".join(shapes), ", ".join(dtypes)

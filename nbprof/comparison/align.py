@@ -1,0 +1,222 @@
+"""Pairing the rows of two profiles by their place under the model."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.attribution.recording import Floats
+from nbprof.data import ProfileData
+from nbprof.tree import unused_path
+
+#: Classes that only wrap a model, and the attribute that holds it.
+WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "CheckpointWrapper": "_checkpoint_wrapped_module",
+}
+
+
+@dataclass(eq=False)
+class _Node:
+    index: int
+    path: str
+    name: str
+    type: str
+    kind: str
+    params: float
+    #: The part of the path that follows the parent's.
+    step: str
+    children: list[_Node] = field(default_factory=list)
+    #: The rows of wrapped models that this row stands for as well.
+    absorbed: list[int] = field(default_factory=list)
+
+    def wrapped(self) -> _Node | None:
+        step = WRAPPERS.get(self.type)
+        return next((child for child in self.children if child.step == step), None)
+
+    def core(self) -> _Node:
+        inner = self.wrapped()
+        return inner.core() if inner else self
+
+    def absorb(self, inner: _Node) -> None:
+        self.children = inner.children + [child for child in self.children if child is not inner]
+        self.type = inner.type
+        self.absorbed.append(inner.index)
+
+
+_Pair = tuple[_Node | None, _Node | None]
+
+
+class Side:
+    """One profile's figures, in the row order of the comparison."""
+
+    def __init__(self, profile: ProfileData, nodes: list[_Node | None]) -> None:
+        self.profile = profile
+        self.present = np.array([node is not None for node in nodes])
+        self._rows = np.array([node.index if node else 0 for node in nodes])
+        self._absorbed = [
+            (at, index) for at, node in enumerate(nodes) if node for index in node.absorbed
+        ]
+
+    def values(self, metric: str) -> Floats:
+        """The table's figure for each row; NaN where this side has no such row."""
+        return self._arrange(self.profile.df[metric].to_numpy(float), metric)
+
+    def samples(self, metric: str) -> Floats:
+        """Each run's figures, as runs by rows. A profile without repeats gives one run."""
+        runs = self.profile.runs
+        if runs.empty:
+            return self.values(metric)[None]
+        table = runs.pivot(index="run", columns="path", values=metric).dropna(how="all")
+        return self._arrange(table.reindex(columns=self.profile.df["path"]).to_numpy(float), metric)
+
+    def texts(self, column: pd.Series[str]) -> list[str | None]:
+        """A text column of the profile's table or details, with None where there is no text."""
+        cells = column.tolist() or [""] * len(self.profile.df)
+        return [
+            cells[row] if present and isinstance(cells[row], str) and cells[row] else None
+            for row, present in zip(self._rows, self.present, strict=True)
+        ]
+
+    def or_zero(self, values: Floats) -> Floats:
+        """Count a row that this side lacks as 0, provided that the figure was measured at all."""
+        return np.where(self.present | np.isnan(values).all(), values, 0.0)
+
+    def _arrange(self, values: Floats, metric: str) -> Floats:
+        arranged = np.where(self.present, values[..., self._rows], np.nan)
+        column = schema.COLUMNS[metric]
+        # A wrapper and its model are one call, but each has time of its own.
+        if column.rollup is schema.Rollup.OWN and column.unit != "calls":
+            for at, index in self._absorbed:
+                arranged[..., at] += values[..., index]
+        return arranged
+
+
+def align(before: ProfileData, after: ProfileData) -> tuple[pd.DataFrame, Side, Side]:
+    """Lay both trees over each other. Returns the rows' identity columns and the two sides.
+
+    A wrapper that only one side has becomes one row with the model inside it.
+    """
+    taken = set(after.df["path"])
+    rows: list[tuple[str, str | None, str, int, str, str]] = []
+    pairs: list[_Pair] = []
+    stack: list[tuple[_Pair, str | None, int]] = [((_tree(before), _tree(after)), None, 0)]
+    while stack:
+        (old, new), parent, depth = stack.pop()
+        if old and new:
+            _unwrap(old, new)
+        node = new or old
+        assert node is not None
+        path = node.path
+        if new is None:
+            renamed = depth > 1 and node.path != node.step
+            path = unused_path(f"{parent}.{node.step}" if renamed else node.path, taken)
+            taken.add(path)
+        rows.append((path, parent, node.name, depth, node.type, node.kind))
+        pairs.append((old, new))
+        children = _pair_up(old.children if old else [], new.children if new else [], depth == 0)
+        stack += [(pair, path, depth + 1) for pair in reversed(children)]
+    frame = pd.DataFrame(rows, columns=["path", "parent", "name", "depth", "type", "kind"])
+    return frame, Side(before, [old for old, _ in pairs]), Side(after, [new for _, new in pairs])
+
+
+def _tree(profile: ProfileData) -> _Node:
+    columns = (profile.df[key].tolist() for key in ("path", "parent", "name", "type", "kind"))
+    params = profile.df["params"].fillna(0).tolist()
+    nodes: dict[str, _Node] = {}
+    for index, (path, parent, name, type_, kind) in enumerate(zip(*columns, strict=True)):
+        step = path.removeprefix(f"{parent}.")
+        nodes[path] = _Node(index, path, name, type_, kind, params[index], step)
+        if index:
+            nodes[parent].children.append(nodes[path])
+    return nodes[schema.ROOT]
+
+
+def _unwrap(old: _Node, new: _Node) -> None:
+    while old.type != new.type:
+        if inner := new.wrapped():
+            new.absorb(inner)
+        elif inner := old.wrapped():
+            old.absorb(inner)
+        else:
+            return
+
+
+def _pair_up(olds: list[_Node], news: list[_Node], top_level: bool) -> list[_Pair]:
+    """Pair siblings in the order of `news`, with each removed row after its old neighbour."""
+    partner: dict[_Node, _Node] = {}
+
+    def unpaired() -> tuple[list[_Node], list[_Node]]:
+        used = set(partner.values())
+        return [n for n in olds if n not in used], [n for n in news if n not in partner]
+
+    def pair_by(key: Callable[[_Node], Hashable]) -> None:
+        waiting: dict[Hashable, deque[_Node]] = defaultdict(deque)
+        left, right = unpaired()
+        for old in left:
+            waiting[key(old)].append(old)
+        for new in right:
+            if queue := waiting.get(key(new)):
+                partner[new] = queue.popleft()
+
+    if not top_level:
+        pair_by(lambda node: node.step)
+    else:
+        # A model's own name is that of a variable, so it is only a hint.
+        pair_by(lambda node: (node.path, node.core().type if _is_model(node) else node.kind))
+        pair_by(lambda node: _build(node) if _is_model(node) else node)
+        left, right = (list(filter(_is_model, nodes)) for nodes in unpaired())
+        alone = sum(map(_is_model, olds)) == sum(map(_is_model, news)) == 1
+        partner.update(_likeliest(left, right, alone))
+
+    removed: dict[_Node | None, list[_Pair]] = defaultdict(list)
+    used, neighbour = set(partner.values()), None
+    for old in olds:
+        if old in used:
+            neighbour = old
+        else:
+            removed[neighbour].append((old, None))
+    pairs = removed[None]
+    for new in news:
+        pairs.append((partner.get(new), new))
+        if new in partner:
+            pairs += removed[partner[new]]
+    return pairs
+
+
+def _is_model(node: _Node) -> bool:
+    return node.kind in schema.MODULE_KINDS
+
+
+def _build(node: _Node) -> tuple[str, float, frozenset[str]]:
+    core = node.core()
+    return core.type, core.params, frozenset(child.step for child in core.children)
+
+
+def _likeliest(olds: list[_Node], news: list[_Node], alone: bool) -> Iterator[tuple[_Node, _Node]]:
+    """Pair models that differ in name or build, the most alike first, as (new, old)."""
+    builds = {node: _build(node) for node in olds + news}
+
+    def likeness(old: _Node, new: _Node) -> float:
+        (old_type, old_params, old_steps), (new_type, new_params, new_steps) = (
+            builds[old],
+            builds[new],
+        )
+        shared = len(old_steps & new_steps) / max(len(old_steps | new_steps), 1)
+        same_size = old_params == new_params > 0
+        return alone + 2 * (old.path == new.path) + 2 * shared + (old_type == new_type) + same_size
+
+    scored = [(likeness(old, new), old, new) for old in olds for new in news]
+    used: set[_Node] = set()
+    for score, old, new in sorted(scored, key=lambda entry: -entry[0]):
+        if score >= 1 and used.isdisjoint((old, new)):
+            used.update((old, new))
+            yield new, old

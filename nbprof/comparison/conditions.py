@@ -1,0 +1,62 @@
+"""Differences between two profiles that make their comparison unfair."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from nbprof import schema
+from nbprof.comparison.align import Side
+from nbprof.data import ProfileData
+
+
+def differing_settings(before: ProfileData, after: ProfileData) -> list[str]:
+    """A sentence for each way in which the two sides were not measured alike."""
+    first, second = _conditions(before), _conditions(after)
+    return [
+        f"The {what} differs: {first[what]} before, {second[what]} after."
+        for what in first
+        if None not in (first[what], second[what]) and first[what] != second[what]
+    ]
+
+
+def differing_work(rows: pd.DataFrame, old: Side, new: Side) -> list[str]:
+    """A sentence for each way in which the two sides did not run, or show, the same work."""
+    notes = []
+    shapes = (side.texts(side.profile.df["input_shapes"]) for side in (old, new))
+    for path, was, now in zip(rows["path"], *shapes, strict=True):
+        if was and now and was != now:
+            notes.append(f"The input shapes differ: {path} took {was} before and {now} after.")
+            break
+
+    for role, side in (("before", old), ("after", new)):
+        if failure := side.profile.summary.failure:
+            notes.append(f"The profile from {role} is partial: it ended in {failure.type}.")
+    was_whole, is_whole = (side.texts(side.profile.df["kind"]) for side in (old, new))
+    for path, was, now in zip(rows["path"], was_whole, is_whole, strict=True):
+        if was and now and was != now and (opaque := {was, now} & {"compiled", "scripted"}):
+            notes.append(
+                f"{path} is {min(opaque)} on one side only, where it has no breakdown, "
+                "so only its total can be compared."
+            )
+            break
+    return notes
+
+
+def _conditions(profile: ProfileData) -> dict[str, Any]:
+    env, df = profile.env, profile.df
+    measured = df[list(schema.MEMORY_COLUMNS)].notna().any().any()
+    live = profile.summary.source == "live"
+    hardware = ", ".join(str(entry.get("name")) for entry in env.get("devices") or [])
+    return {
+        "device that ran the model": "GPU" if df["cuda_ms"].max() > 0 else "CPU",
+        "device hardware": hardware or None,
+        "thread count": env.get("threads"),
+        "torch version": env.get("torch"),
+        "CUDA version": env.get("cuda"),
+        "number of ranks": (profile.summary.world_size or 1) if live else None,
+        # Both add to the profiler's own cost.
+        "memory tracking": ("on" if measured else "off") if live else None,
+        "operator recording": ("on" if df["flops"].notna().any() else "off") if live else None,
+    }

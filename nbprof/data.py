@@ -1,0 +1,118 @@
+"""A profile and a comparison as plain data, with no views. All below `result.py` works on these."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.errors import ProfileError
+from nbprof.summary import Summary
+
+StrPath = str | os.PathLike[str]
+#: A frame, or its columns by name.
+Columns = pd.DataFrame | Mapping[str, Any]
+
+
+class ProfileData:
+    """Frames, notes, environment and summary.
+
+    `frames` are named as in `nbprof.schema.FRAMES`. One that is left out is empty, and a column
+    that is left out is missing, which is how files from before it existed still open.
+    """
+
+    def __init__(
+        self,
+        *,
+        notes: list[str] | None = None,
+        env: dict[str, Any] | None = None,
+        summary: Summary | None = None,
+        **frames: Columns,
+    ) -> None:
+        if unknown := frames.keys() - schema.FRAMES.keys():
+            raise TypeError(f"A profile has no frame named {', '.join(sorted(unknown))}")
+        #: Whatever was not measured or may mislead, as sentences.
+        self.notes = notes or []
+        #: `python`, `torch`, `cuda`, `threads`, and `devices`: dicts of `device`, `name` and
+        #: `memory_bytes`. What is not known is `None`.
+        self.env = env or {}
+        self.summary = summary or Summary()
+        self._frames = {name: _completed(name, columns) for name, columns in frames.items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        frames = {name: _completed(name, columns) for name, columns in state["_frames"].items()}
+        vars(self).update(state, _frames=frames)
+
+    def _frame(self, name: str) -> pd.DataFrame:
+        if "df" not in self._frames:
+            raise ProfileError("The profile is not ready: read it after the `with` block ends.")
+        if name not in self._frames:
+            self._frames[name] = _completed(name, {})
+        return self._frames[name]
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """One row for each module, optimizer, loader and section, in tree order."""
+        return self._frame("df")
+
+    @property
+    def ops(self) -> pd.DataFrame:
+        """Operators (with `ops=True`) and GPU kernels, by the row that ran them."""
+        return self._frame("ops")
+
+    @property
+    def details(self) -> pd.DataFrame:
+        """Further facts about each row of `df`, in the same order."""
+        return self._frame("details")
+
+    @property
+    def timeline(self) -> pd.DataFrame:
+        """A bounded sample of the spans that ran, by thread and stream."""
+        return self._frame("timeline")
+
+    @property
+    def memory_timeline(self) -> pd.DataFrame:
+        """Tensor memory over time, as a rise above the starting level."""
+        return self._frame("memory_timeline")
+
+    @property
+    def runs(self) -> pd.DataFrame:
+        """Each repeat's own figures, when `df` is a mean of runs."""
+        return self._frame("runs")
+
+    @property
+    def ranks(self) -> pd.DataFrame:
+        """Each rank's own table, when `df` is a mean of ranks."""
+        return self._frame("ranks")
+
+
+@dataclass(eq=False, repr=False)
+class ComparisonData:
+    """Two profiles, and both their trees as one."""
+
+    before: ProfileData
+    after: ProfileData
+    #: In tree order, with the paths of `after`. A row that one side lacks has missing values
+    #: there, and its whole figure as the delta.
+    df: pd.DataFrame
+    #: Whatever makes the comparison unfair or uncertain, as sentences.
+    notes: list[str]
+
+
+def _completed(name: str, columns: Columns) -> pd.DataFrame:
+    """The frame, with every column that is declared for it."""
+    declared = schema.FRAMES[name]
+    if not isinstance(columns, pd.DataFrame) and not columns:
+        columns = {key: pd.Series(dtype=kind) for key, kind in declared.items()}
+    frame = columns if isinstance(columns, pd.DataFrame) else pd.DataFrame(dict(columns))
+    lacking: dict[str, Any] = {
+        key: None if kind is str else np.nan for key, kind in declared.items() if key not in frame
+    }
+    if not lacking:
+        return frame
+    return frame.assign(**lacking)[[*declared, *(key for key in frame if key not in declared)]]

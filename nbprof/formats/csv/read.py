@@ -1,0 +1,241 @@
+"""A profile's table and tree from its CSV, also after a spreadsheet has rearranged it."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.data import ProfileData
+from nbprof.errors import ProfileError
+from nbprof.formats.csv.cells import Grid, read_grid
+from nbprof.formats.csv.write import unguard
+from nbprof.summary import MemoryBudget, Summary
+from nbprof.tree import parent_positions, with_children, without_children
+
+HEADINGS = (*schema.TABLE, *schema.SPREAD_COLUMNS)
+
+#: The keys of `Summary.missing`, with what a note calls their columns.
+_GROUPS = {
+    "cuda": "CUDA times",
+    "memory": "memory figures",
+    "cuda_memory": "GPU memory figures",
+    "flops": "FLOP counts",
+}
+#: What a spreadsheet or pandas leaves of a name that it took for a number, date or missing value.
+_RETYPED = re.compile(r"|[\d.,/:%eE+ -]+|true|false|nan|inf|\d+-[a-z]{3}|[a-z]{3}-\d+", re.I)
+
+
+def read_csv(path: Path) -> ProfileData:
+    """Read what `Profile.to_csv` wrote. Columns that are gone are worked out or left missing."""
+    grid = read_grid(path, HEADINGS)
+    _check_columns(grid)
+    _drop_remarks(grid)
+    texts = {
+        key: [unguard(cell) for cell in cells]
+        for key, cells in grid.columns.items()
+        if schema.TABLE.get(key) is str
+    }
+    numbers = grid.numbers([key for key in HEADINGS if key in grid.columns and key not in texts])
+    paths = texts["path"] = [_as_root(cell) for cell in texts["path"]]
+    if "kind" in texts:
+        texts["kind"] = _kinds(grid, texts["kind"])
+    parents = _parents(grid, texts, numbers.get("depth"))
+    order, depths = _tree_order(grid, paths, parents)
+
+    data: dict[str, Any] = dict(numbers)
+    data |= {key: [cell or None for cell in cells] for key, cells in texts.items()}
+    data |= {"parent": parents, "depth": depths}
+    data["name"] = list(map(_name, paths, parents, texts.get("name", [""] * len(paths))))
+    df = pd.DataFrame(data).iloc[order].reset_index(drop=True)
+    notes = grid.notes + _complete(df)
+    if extra := [key for key in grid.columns if key not in HEADINGS]:
+        notes.append(f"These columns are not nbprof's and were left out: {', '.join(extra)}.")
+    df = df[[key for key in HEADINGS if key in df]]
+    summary = _summary(df)
+    return ProfileData(df=df, notes=notes + list(summary.missing.values()), summary=summary)
+
+
+def _check_columns(grid: Grid) -> None:
+    columns = grid.columns
+    if any(key.endswith("_delta") for key in columns) and "status" in columns:
+        raise ProfileError(f"{grid.path} is a comparison. Load the two profiles instead.")
+    if "path" not in columns:
+        raise ProfileError(f"{grid.path} has no path column, which identifies the rows.")
+    if columns.keys().isdisjoint(schema.METRICS):
+        raise ProfileError(f"{grid.path} has no column of figures, such as cpu_ms.")
+    if not grid.lines:
+        raise ProfileError(f"{grid.path} has a header and no rows.")
+
+
+def _drop_remarks(grid: Grid) -> None:
+    """Leave out lines that hold one cell of text, such as a footer."""
+    filled = [
+        [cell for cell in row if cell.strip()] for row in zip(*grid.columns.values(), strict=True)
+    ]
+    # In a narrow file, a path with no figures beside it is an ordinary row.
+    always_filled = not grid.columns.keys().isdisjoint(("parent", "name", "depth", "kind"))
+    if not always_filled or min(map(len, filled)) > 1:
+        return
+    keep = [at for at, cells in enumerate(filled) if len(cells) > 1]
+    skipped = [str(line) for line, cells in zip(grid.lines, filled, strict=True) if len(cells) < 2]
+    grid.notes.append(f"Lines that are not rows of the table were left out: {', '.join(skipped)}.")
+    grid.lines = [grid.lines[at] for at in keep]
+    grid.columns = {key: [cells[at] for at in keep] for key, cells in grid.columns.items()}
+
+
+def _as_root(path: str) -> str:
+    return schema.ROOT if path.strip().lower() == schema.ROOT else path
+
+
+def _kinds(grid: Grid, cells: list[str]) -> list[str]:
+    kinds = [cell.strip().lower() for cell in cells]
+    for at, kind in enumerate(kinds):
+        if kind not in schema.KINDS:
+            raise grid.error(at, f"kind is {cells[at]!r}, not one of {', '.join(schema.KINDS)}.")
+    return kinds
+
+
+def _parents(
+    grid: Grid, texts: dict[str, list[str]], depths: list[float] | None
+) -> list[str | None]:
+    paths = texts["path"]
+    rows: dict[str, int] = {}
+    for at, path in enumerate(paths):
+        if not path:
+            raise grid.error(at, "the path is empty.")
+        if rows.setdefault(path, at) != at:
+            raise grid.error(at, f"{path!r} is also on line {grid.lines[rows[path]]}.")
+    if schema.ROOT not in rows:
+        raise ProfileError(f"{grid.path} has no {schema.ROOT} row, the root of the tree.")
+
+    parents: list[str | None] = []
+    for at, path in enumerate(paths):
+        if path == schema.ROOT:
+            parents.append(None)
+            continue
+        if "parent" in texts:
+            parent = _as_root(texts["parent"][at])
+            if not parent:
+                raise grid.error(at, f"{path!r} has no parent. Delete the row if it was added.")
+            if parent not in rows:
+                raise grid.error(at, f"the parent of {path!r}, {parent!r}, has no row.")
+        else:
+            prefixes = [path[: dot.start()] for dot in re.finditer(r"[./]", path)]
+            candidates = [schema.ROOT, *(prefix for prefix in prefixes if prefix in rows)]
+            if depths is not None:
+                candidates = [c for c in candidates if depths[rows[c]] == depths[at] - 1]
+            elif "name" in texts and texts["name"][at] == path:
+                candidates = [schema.ROOT]
+            if not candidates:
+                raise grid.error(at, f"without a parent column, {path!r} has no place in the tree.")
+            parent = candidates[-1]
+        parents.append(parent)
+    return parents
+
+
+def _tree_order(
+    grid: Grid, paths: list[str], parents: list[str | None]
+) -> tuple[list[int], list[int]]:
+    """The rows' positions in tree order, and each row's depth."""
+    children: dict[str | None, list[int]] = defaultdict(list)
+    for at, parent in enumerate(parents):
+        children[parent].append(at)
+    depths = [0] * len(paths)
+
+    def walk() -> list[int]:
+        order, stack = [], list(children[None])
+        while stack:
+            order.append(at := stack.pop())
+            for child in reversed(children[paths[at]]):
+                depths[child] = depths[at] + 1
+                stack.append(child)
+        return order
+
+    order = walk()
+    if lost := set(range(len(paths))) - set(order):
+        raise grid.error(min(lost), f"the parents of {paths[min(lost)]!r} form a loop.")
+    if order == sorted(order) and (len(paths) < 4 or paths != sorted(paths, key=str.casefold)):
+        return order, depths
+
+    # The file was sorted, which loses the order of siblings, except where they are numbered.
+    for parent, siblings in children.items():
+        steps = {at: paths[at].removeprefix(f"{parent}.") for at in siblings}
+        if all(step.isdecimal() and str(int(step)) == step for step in steps.values()):
+            siblings.sort(key=lambda at: int(steps[at]))
+    if order != sorted(order):
+        grid.notes.append("The rows were re-sorted, so siblings may not be in the model's order.")
+    return walk(), depths
+
+
+def _name(path: str, parent: str | None, name: str) -> str:
+    """The row's name, taken from its path if the cell no longer holds it."""
+    step = path.removeprefix(f"{parent}.")
+    if parent is None or (_RETYPED.fullmatch(name) and not path.endswith(f".{name}")):
+        return step
+    return name
+
+
+def _complete(df: pd.DataFrame) -> list[str]:
+    """Add the columns that the file lacks, worked out where the others allow. Returns notes."""
+    notes, parents = [], parent_positions(df)
+    for device in schema.DEVICES:
+        total, own, forward, backward = (
+            f"{device}{part}_ms" for part in ("", "_self", "_fwd", "_bwd")
+        )
+        if total not in df and forward in df and backward in df:
+            df[total] = df[forward] + df[backward]
+        elif total not in df and own in df:
+            df[total] = with_children(df[own].to_numpy(float), parents)
+        if total not in df:
+            continue
+        if (empty := df[total].isna()).any() and not empty.all():
+            notes.append(f"The file has no {total} for {df['path'][empty].iloc[0]}.")
+        for lacking, other in ((forward, backward), (backward, forward)):
+            if lacking not in df and other in df:
+                df[lacking] = (df[total] - df[other]).clip(lower=0)
+        rest = pd.Series(without_children(df[total].to_numpy(float), parents))
+        if own not in df:
+            df[own] = rest.clip(lower=0)
+        # The margin is for a spreadsheet's rounding.
+        elif (off := (rest - df[own]).abs() > 0.01 * df[total] + 0.05).any():
+            notes.append(
+                f"{total} of {df['path'][off].iloc[0]} is not its self time plus its children's: "
+                "rows were removed, or figures rounded or changed."
+            )
+
+    if lacking_columns := [key for key in schema.TABLE if key not in df]:
+        notes.append(f"The file lacks these columns: {', '.join(lacking_columns)}.")
+    if "kind" not in df:
+        idle = df["calls"] == 0 if "calls" in df else np.zeros(len(df), bool)
+        ran = df["cpu_ms"] > 0 if "cpu_ms" in df else df["path"].isin(df["parent"])
+        df["kind"] = np.select(
+            [df["depth"] == 0, df["path"] == schema.UNATTRIBUTED, idle & ran, idle],
+            ["root", "unattributed", "container", "uncalled"],
+            "module",
+        ).tolist()
+        notes.append("Without a kind column, optimizer, data and section rows show as modules.")
+    for key in lacking_columns:
+        if key not in df:
+            df[key] = None if schema.TABLE[key] is str else np.nan
+    if (df["calls"] % 1 == 0).all() and df["calls"].max() < 2**53:
+        df["calls"] = df["calls"].astype(np.int64)
+    return notes
+
+
+def _summary(df: pd.DataFrame) -> Summary:
+    root = df.iloc[0]
+    summary = Summary(source="csv", wall_ms=None if pd.isna(root.cpu_ms) else float(root.cpu_ms))
+    for group, what in _GROUPS.items():
+        columns = [name for name in schema.METRICS if group in schema.COLUMNS[name].needs]
+        if df[columns].isna().all().all():
+            summary.missing[group] = f"The CSV holds no {what}."
+    for device in schema.DEVICES:
+        if pd.notna(peak := root[f"{device}_peak_bytes"]):
+            summary.memory[device] = MemoryBudget(peak_bytes=float(peak))
+    return summary

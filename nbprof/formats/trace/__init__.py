@@ -1,0 +1,1 @@
+"""Chrome traces: torch.profiler's are read, and ours are written for Perfetto."""

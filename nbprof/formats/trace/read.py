@@ -1,0 +1,144 @@
+"""A torch.profiler trace as a `Profile`, through the same attribution as a live capture."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nbprof.attribution.intervals import IntervalSet
+from nbprof.attribution.recording import CALL, HOST, Events, Recording, events
+from nbprof.attribution.rows import Row, RowTree
+from nbprof.attribution.table import Table
+from nbprof.attribution.totals import Totals
+from nbprof.data import ProfileData
+from nbprof.errors import ProfileError
+from nbprof.formats.trace import document
+from nbprof.formats.trace.events import MODULE_PREFIX, TraceEvents
+from nbprof.summary import Summary
+
+
+def read_trace(path: str | os.PathLike[str]) -> ProfileData:
+    """Load a Chrome trace that torch.profiler wrote, as .json or .json.gz."""
+    trace = document.read(Path(path))
+    try:
+        parts = TraceEvents(trace.events)
+    except OverflowError:
+        raise ProfileError(f"{path} is damaged: it holds a number that is out of range.") from None
+    if parts.is_empty:
+        raise ProfileError(
+            f"{path} is not a torch.profiler trace: it has no operator, kernel or module events."
+        )
+    tree = RowTree()
+    recording = parts.recording
+    recording.calls = _calls(parts, tree)
+    totals = Totals(tree)
+    totals.add(recording)
+
+    summary = Summary(source="trace", missing=_missing(recording))
+    if trace.job:
+        summary.rank, summary.world_size = trace.job.rank, trace.job.world_size
+    table = Table(totals, summary)
+    frames = table.frames(has_params=False)
+    notes = ["A trace does not tell modules' parameters or shapes, so those columns are missing."]
+    if not any(row.kind == "module" for row in tree.rows):
+        notes.insert(
+            0,
+            "This trace has no nn.Module events, so it has no module rows. To get them, record "
+            "with torch.profiler.profile(with_stack=True), or run the code under nbprof.",
+        )
+    if not all(memory.has_owners for memory in totals.memory.values()):
+        notes.append("This trace has no memory addresses, so at-peak and held bytes are missing.")
+    env = _environment(trace, recording)
+    return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
+
+
+def _calls(parts: TraceEvents, tree: RowTree) -> Events:
+    """Give each range its row, and the sequence numbers that were used in it."""
+    ranges, nodes = parts.ranges, parts.recording.nodes
+    width = parts.recording.end + 1
+    backward = IntervalSet(*(nodes["thread"] * width + nodes[edge] for edge in ("start", "end")))
+    recomputed = backward.holds(ranges["thread"] * width + ranges["start"])
+    names = _module_names(parts.labels)
+    first_rows: dict[str, Row] = {}
+    values: list[int] = []
+    # Forward first, so that recomputation finds the rows of the calls that it repeats.
+    order = np.lexsort((-ranges["end"], ranges["start"], ranges["thread"], recomputed))
+    stack: list[tuple[Any, int, Row]] = []
+    for index, (thread, start, end) in zip(order.tolist(), ranges[order].tolist(), strict=True):
+        label, again = parts.labels[index], bool(recomputed[index])
+        while stack and (stack[-1][0] != (thread, again) or stack[-1][1] <= start):
+            stack.pop()
+        around = [entry[2] for entry in reversed(stack)]
+        if label not in names:
+            row = None if again else tree.range_row(label, around)
+        elif again and not around and label in first_rows:
+            row = first_rows[label]
+        else:
+            name, type_name = names[label]
+            row = next((r for r in around if r.name == name and r.kind == "module"), None)
+            row = row or tree.child(tree.caller(around), name, type_name, "module")
+            first_rows.setdefault(label, row)
+        if row is not None:
+            stack.append(((thread, again), end, row))
+            values += (thread, row.index, start, end, 0, 0, 0)
+    for thread in parts.births:
+        # A call of no length, which gives the root the nodes that were made outside any other.
+        values += (thread, RowTree.ROOT_INDEX, -1, -1, 0, 0, 0)
+
+    calls = events(CALL, values)
+    for thread, (seqs, times) in parts.births.items():
+        own = calls["thread"] == thread
+        upcoming = np.append(seqs, seqs[-1] + 1)
+        for edge, field in (("start", "first_seq"), ("end", "end_seq")):
+            calls[field][own] = upcoming[np.searchsorted(times, calls[edge][own])]
+        calls["end_seq"][own & (calls["start"] < 0)] = upcoming[-1]
+    return calls
+
+
+def _module_names(labels: list[str]) -> dict[str, tuple[str, str]]:
+    """A name and a class for labels like "nn.Module: Linear_3". A lone instance needs no number."""
+    modules = {x: x.removeprefix(MODULE_PREFIX) for x in labels if x.startswith(MODULE_PREFIX)}
+    classes = {label: re.sub(r"_\d+$", "", name) for label, name in modules.items()}
+    instances = Counter(classes.values())
+    return {
+        label: (modules[label] if instances[cls] > 1 else cls, cls)
+        for label, cls in classes.items()
+    }
+
+
+def _missing(recording: Recording) -> dict[str, str]:
+    missing = {"flops": "FLOPs are counted only in a live profile, with --ops or ops=True."}
+    if not len(recording.kernels):
+        missing["cuda"] = "This trace has no GPU kernels, so CUDA times are missing."
+    if not len(recording.memory):
+        missing["memory"] = (
+            "This trace has no memory events, so the memory columns are missing. To get them, "
+            "record with profile_memory=True."
+        )
+    elif (recording.memory["device"] == HOST).all():
+        missing["cuda_memory"] = (
+            "This trace has no GPU memory events, so those columns are missing."
+        )
+    return missing
+
+
+def _environment(trace: document.Trace, recording: Recording) -> dict[str, Any]:
+    used = {*recording.kernels["device"].tolist(), *recording.memory["device"].tolist()}
+    version = trace.cuda_runtime_version
+    number = int(version) if str(version).isdecimal() and version else 0
+    return {
+        "python": None,
+        "torch": None,
+        "cuda": f"{number // 1000}.{number % 1000 // 10}" if number else None,
+        "threads": None,
+        "devices": [
+            {"device": f"cuda:{gpu.id}", "name": gpu.name or None, "memory_bytes": gpu.memory}
+            for gpu in trace.devices or ()
+            if gpu.id in used
+        ],
+    }

@@ -1,0 +1,126 @@
+"""Opening a profile from any file or folder that holds one."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+import stat
+from pathlib import Path
+
+from nbprof.data import ProfileData, StrPath
+from nbprof.errors import ProfileError
+from nbprof.formats.csv.cells import decode, has_header
+from nbprof.formats.csv.read import HEADINGS, read_csv
+from nbprof.result import Profile
+
+_HEAD_BYTES = 64 * 1024
+#: A folder is read for the first of these that it holds.
+_RANK_SUFFIXES = ((".nbprof",), (".json", ".json.gz"), (".csv",))
+
+
+def load(path: StrPath) -> Profile:
+    """Open a `.nbprof` file, nbprof's CSV, a torch.profiler trace, or a folder of ranks.
+
+    A file's format is told by its content. A pattern such as "logs/fit-*.nbprof" picks the ranks
+    of one job from a folder that holds several.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ProfileError(f"nbprof.load takes a path, not a {type(path).__name__}.")
+    return Profile._of(_load(Path(path).expanduser()))
+
+
+def _load(given: Path) -> ProfileData:
+    try:
+        if given.is_dir():
+            return _load_ranks(given, _rank_files(given))
+        if not given.exists() and (matches := sorted(glob.glob(str(given)))):
+            return _load_ranks(given, [Path(match) for match in matches])
+    except OSError as error:
+        raise _unreadable(given, error) from None
+    return _load_file(given)
+
+
+def _unreadable(path: Path, error: OSError) -> ProfileError:
+    return ProfileError(f"Cannot read {path}: {error.strerror or error}.")
+
+
+def _load_file(path: Path) -> ProfileData:
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ProfileError(f"Cannot read {path}: it is not a regular file.")
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+        return _read(path, head)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+
+
+def _read(path: Path, head: bytes) -> ProfileData:
+    if head.startswith(b"PK\x03\x04"):
+        from nbprof.formats.store import read_store
+
+        return read_store(path)
+    text = decode(head)[0].lstrip()
+    if head.startswith(b"\x1f\x8b") or re.match(r'\{\s*["}]|\[\s*[{\]]', text):
+        from nbprof.formats.trace.read import read_trace
+
+        return read_trace(path)
+    if has_header(text, HEADINGS):
+        return read_csv(path)
+    if path.suffix == ".nbprof":
+        cause = "it does not begin as a stored profile does" if text else "it is empty"
+        raise ProfileError(f"{path} is damaged: {cause}.")
+    if not text:
+        raise ProfileError(f"{path} is empty.")
+    raise ProfileError(
+        f"{path} is not a stored profile, a torch.profiler trace, "
+        "or a CSV with a header row that has columns such as path and cpu_ms."
+    )
+
+
+def _rank_files(folder: Path) -> list[Path]:
+    visible = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+    for suffixes in _RANK_SUFFIXES:
+        if files := [entry for entry in visible if entry.name.lower().endswith(suffixes)]:
+            return files
+    raise ProfileError(f"The folder {folder} holds no .nbprof, trace or CSV file.")
+
+
+def _load_ranks(source: Path, files: list[Path]) -> ProfileData:
+    from nbprof.analysis.ranks import mean_of_ranks
+
+    profiles: dict[Path, ProfileData] = {}
+    faults: list[ProfileError] = []
+    for file in files:
+        try:
+            profiles[file] = _load_file(file)
+        except ProfileError as error:
+            faults.append(error)
+    if not profiles:
+        raise faults[0]
+
+    advice = "Keep one job in a folder, or load a pattern such as 'folder/fit-*.nbprof'."
+    by_rank: dict[int, Path] = {}
+    for file, profile in profiles.items():
+        rank = _rank(file, profile)
+        if rank is None and len(files) == 1:
+            return profile
+        if rank is None:
+            raise ProfileError(f"{file} is not the profile of a rank. {advice}")
+        if by_rank.setdefault(rank, file) != file:
+            raise ProfileError(f"{by_rank[rank]} and {file} are both rank {rank}. {advice}")
+    sizes = sorted({profile.summary.world_size or 0 for profile in profiles.values()} - {0})
+    if len(sizes) > 1:
+        raise ProfileError(f"{source} mixes jobs of {sizes[0]} and {sizes[-1]} ranks. {advice}")
+
+    mean = mean_of_ranks({rank: profiles[file] for rank, file in by_rank.items()})
+    mean.notes[:0] = [f"A file was left out. {fault}" for fault in faults]
+    return mean
+
+
+def _rank(file: Path, profile: ProfileData) -> int | None:
+    if profile.summary.rank is not None:
+        return profile.summary.rank
+    named = re.search(r"rank[-_]?(\d+)", file.name, re.IGNORECASE)
+    return int(named[1]) if named else None

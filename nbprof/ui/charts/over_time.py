@@ -1,0 +1,205 @@
+"""Charts along the cell's clock: the timeline, and memory.
+
+Each point carries its row's path as `customdata`, which is how a selection is highlighted.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from nbprof.ui import colours
+from nbprof.ui.charts.base import Spec, axis, blank, figure, plain
+from nbprof.ui.charts.spans import nest_backward, stack
+from nbprof.ui.metrics import DEVICE_NAMES
+from nbprof.ui.view_model import ViewModel
+from nbprof.units import format_bytes, format_ms
+
+TIMELINE_SPANS = 1500
+MEMORY_POINTS = 2000
+_OWNERS_SHOWN = 4
+#: A span narrower than this share of the chart has no room for its name.
+_LABELLED_SHARE = 0.02
+_EDGED_SHARE = 0.004
+_EDGE = "rgba(28,33,40,0.5)"
+
+
+def timeline(model: ViewModel, view: str, limit: int = TIMELINE_SPANS) -> Spec:
+    """Spans by thread and, in the CUDA view, by stream as well."""
+    profile = model.profile
+    spans = profile.timeline
+    if view == "cuda" and not model.metrics(view):
+        return blank(model.why_empty(view))
+    if view != "cuda":
+        spans = spans[spans["device"] == "cpu"]
+    if spans.empty:
+        return blank(profile.summary.timeline_note or "This profile has no timeline.")
+
+    spans = nest_backward(spans, model)
+    # Threads and streams share the limit, or short kernels would lose to every host span.
+    each = max(1, limit // spans["device"].nunique()) if len(spans) > limit else limit
+    drawn = spans.sort_values("duration_ms", ascending=False, kind="stable").groupby("device")
+    shown = drawn.head(each).sort_values(["device", "start_ms"], kind="stable")
+    levels, lanes = stack(shown)
+    end = float((shown["start_ms"] + shown["duration_ms"]).max())
+    size, xaxis = axis("ms", end)
+    names = dict(zip(model.texts("path"), model.texts("name"), strict=True))
+    traces = [
+        _span_trace(str(phase), group, names, size, end)
+        for phase, group in shown.assign(level=levels).groupby("phase", sort=False)
+    ]
+
+    title = "Timeline after the change" if model.is_comparison else "Timeline"
+    if len(shown) < len(spans):
+        title += f": the longest {len(shown):,} of {len(spans):,} spans"
+    if note := profile.summary.timeline_note:
+        xaxis["title"] = {"text": plain(note), "font": {"size": 10}}
+    yaxis = {
+        "tickvals": list(lanes.values()),
+        "ticktext": [plain(lane) for lane in lanes],
+        "range": [max(levels) + 0.7, -0.7],
+        "automargin": True,
+        "fixedrange": True,
+        "showgrid": False,
+        "zeroline": False,
+    }
+    return figure(
+        title,
+        traces,
+        xaxis=xaxis,
+        yaxis=yaxis,
+        barmode="overlay",
+        showlegend=True,
+        uniformtext={"minsize": 9, "mode": "hide"},
+        height=min(700, 110 + round(20 * max(levels))),
+    )
+
+
+def _span_trace(
+    phase: str, spans: pd.DataFrame, names: dict[str, str], size: float, end: float
+) -> Spec:
+    pairs = list(zip(spans["path"].tolist(), spans["duration_ms"].tolist(), strict=True))
+    is_backward = phase == "backward"
+    fill = colours.CLASSES[is_backward]
+    return {
+        "type": "bar",
+        "name": plain(phase),
+        "orientation": "h",
+        "base": (spans["start_ms"] / size).tolist(),
+        "x": (spans["duration_ms"] / size).tolist(),
+        "y": spans["level"].tolist(),
+        "width": 0.9,
+        "customdata": [path for path, _ in pairs],
+        "text": [
+            plain(names.get(path, path)) if ms >= _LABELLED_SHARE * end else ""
+            for path, ms in pairs
+        ],
+        "textposition": "inside",
+        "insidetextanchor": "start",
+        "textangle": 0,
+        "textfont": {"color": colours.INK},
+        "hovertext": [f"<b>{plain(path)}</b><br>{format_ms(ms)}" for path, ms in pairs],
+        "hoverinfo": "text+name",
+        "marker": {
+            "color": fill,
+            # An edge parts wide spans. On a narrow one it takes the fill, and keeps it visible.
+            "line": {
+                "width": 0.6,
+                "color": [_EDGE if ms >= _EDGED_SHARE * end else fill for _, ms in pairs],
+            },
+        },
+        "selected": {"marker": {"color": colours.NAMED["backward" if is_backward else "forward"]}},
+        "unselected": {"marker": {"opacity": 0.5}},
+    }
+
+
+def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
+    """The rise in tensor memory, with the peak and the rows that owned it."""
+    curves = [p.memory_timeline[p.memory_timeline["device"] == device] for p in model.profiles]
+    points = curves[0]
+    if points.empty:
+        missing = model.profile.summary.missing
+        reason = missing.get("memory")
+        if device == "cuda":
+            reason = reason or missing.get("cuda_memory") or missing.get("cuda")
+        return blank(reason or f"This profile has no {DEVICE_NAMES[device]} memory over time.")
+
+    peak = points.iloc[int(points["bytes"].to_numpy().argmax())]
+    end = float(points["time_ms"].max())
+    time_size, xaxis = axis("ms", end)
+    size, yaxis = axis("bytes", float(peak["bytes"]))
+
+    def line(curve: pd.DataFrame, name: str, colour: str) -> Spec:
+        curve = _thinned(curve, limit)
+        pairs = zip(curve["path"].fillna("").tolist(), curve["bytes"].tolist(), strict=True)
+        return {
+            "type": "scatter",
+            "name": name,
+            "x": (curve["time_ms"] / time_size).tolist(),
+            "y": (curve["bytes"] / size).tolist(),
+            "hovertext": [f"<b>{format_bytes(n)}</b><br>{plain(path)}" for path, n in pairs],
+            "hoverinfo": "text",
+            "mode": "lines",
+            "line": {"shape": "hv", "width": 1.5, "color": colour},
+        }
+
+    shown = _thinned(points, limit)
+    traces = [
+        line(shown, "after" if model.is_comparison else "memory", colours.NAMED["memory"])
+        | {
+            "customdata": shown["path"].fillna("").tolist(),
+            "fill": "tozeroy",
+            "fillcolor": "rgba(149,128,216,0.18)",
+            # Markers appear only on the points of a selected row.
+            "mode": "lines+markers",
+            "marker": {"opacity": 0, "size": 3.5, "color": colours.NAMED["backward"]},
+            "selected": {"marker": {"opacity": 1}},
+            "unselected": {"marker": {"opacity": 0}},
+        },
+        *(line(curve, "before", colours.NAMED["neutral"]) for curve in curves[1:]),
+    ]
+
+    where = f" in {plain(peak['path'])}" if isinstance(peak["path"], str) else ""
+    owners = ViewModel(model.profile).owners(device, _OWNERS_SHOWN)
+    lines = [f"<b>Peak {format_bytes(peak['bytes'])}</b>{where}"]
+    lines += [f"{format_bytes(held)}  {plain(path)}" for path, held in owners]
+    late = bool(peak["time_ms"] > end / 2)
+    label = {
+        "x": float(peak["time_ms"] / time_size),
+        "y": float(peak["bytes"] / size),
+        "text": "<br>".join(lines),
+        "align": "left",
+        "xanchor": "right" if late else "left",
+        "yanchor": "bottom",
+        "ax": -14 if late else 14,
+        "ay": -8,
+        "arrowhead": 6,
+        "arrowwidth": 1.2,
+        "arrowcolor": colours.NAMED["worse"],
+    }
+    title = f"{DEVICE_NAMES[device]} tensor memory above its starting level"
+    if len(shown) < len(points):
+        title += f": {len(shown):,} of {len(points):,} points"
+    return figure(
+        title, traces, xaxis=xaxis, yaxis=yaxis, annotations=[label], showlegend=model.is_comparison
+    )
+
+
+def _thinned(curve: pd.DataFrame, limit: int) -> pd.DataFrame:
+    """At most `limit` points: the highest and the lowest of each stretch."""
+    if len(curve) <= limit:
+        return curve
+    sizes = curve["bytes"].to_numpy()
+    stretches = np.array_split(np.arange(len(curve)), max(1, limit // 2))
+    keep = {int(rows[pick(sizes[rows])]) for rows in stretches for pick in (np.argmin, np.argmax)}
+    return curve.iloc[sorted(keep)]
+
+
+def highlight(spec: Spec, paths: set[str]) -> Spec:
+    """Bring out the points of the rows in `paths`."""
+    for trace in spec["data"]:
+        if "customdata" in trace:
+            trace["selectedpoints"] = [
+                at for at, path in enumerate(trace["customdata"]) if path in paths
+            ]
+    return spec

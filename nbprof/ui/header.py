@@ -1,0 +1,195 @@
+"""What stands above the tree: the header, a failure, findings, notes and the memory budget."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from nbprof.data import ProfileData
+from nbprof.summary import Finding
+from nbprof.ui.metrics import DEVICE_NAMES
+from nbprof.ui.view_model import ViewModel, format_value
+from nbprof.units import format_bytes, format_ms
+
+_OWNERS_SHOWN = 5
+_MESSAGE_LENGTH = 300
+
+
+@dataclass(frozen=True)
+class Fact:
+    text: str
+    help: str
+    #: One of the few figures that lead the header.
+    lead: bool = False
+
+
+@dataclass(frozen=True)
+class Banner:
+    """Why the profile is partial."""
+
+    title: str
+    path: str | None
+    message: str
+    #: After running out of memory, the rows that held the most, as paths and sizes.
+    owners: list[tuple[str, str]]
+
+    def __str__(self) -> str:
+        where = f" in {self.path}" if self.path else ""
+        owners = ", ".join(f"{path} ({size})" for path, size in self.owners)
+        parts = [f"{self.title}{where}.", self.message, owners and f"Held the most: {owners}."]
+        return " ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class Share:
+    """One entry of a memory budget."""
+
+    label: str
+    bytes: float | None
+    help: str
+
+
+def facts(model: ViewModel) -> list[Fact]:
+    if model.is_comparison:
+        return _compared_facts(model)
+    profile, summary = model.profile, model.profile.summary
+    wall = _wall_ms(profile)
+    found = [Fact(format_ms(wall), "Wall time of the profiled code.", True)] if wall else []
+    for device, budget in sorted(summary.memory.items(), reverse=True):
+        name = f"{DEVICE_NAMES[device]} " if "cuda" in summary.memory else ""
+        explanation = "The highest rise in tensor memory above its level at the start."
+        found.append(Fact(f"{name}peak {format_bytes(budget.peak_bytes)}", explanation, True))
+    if wall and summary.gpu_busy_ms:
+        several = len(summary.gpu_busy_ms) > 1
+        shares = ", ".join(
+            f"{device} " * several + format_value(100 * busy / wall, "percent")
+            for device, busy in summary.gpu_busy_ms.items()
+        )
+        explanation = "The share of wall time during which at least one kernel ran."
+        found.append(Fact(f"GPU busy {shares}", explanation, True))
+    if summary.steps > 1:
+        explanation = "Optimizer steps or, without any, calls of the model."
+        found.append(Fact(f"{summary.steps:,} steps", explanation))
+    if summary.runs > 1:
+        found.append(Fact(f"mean of {summary.runs:,} runs", "Every figure is per run."))
+    if model.ranks:
+        found.append(Fact(_counted(len(model.ranks), "rank"), "The table is the mean of ranks."))
+    elif summary.rank is not None:
+        size = f" of {summary.world_size}" if summary.world_size else ""
+        found.append(Fact(f"rank {summary.rank}{size}", "One process of a distributed job."))
+    found += _machine(profile)
+    if wall and summary.overhead_ms is not None and math.isfinite(summary.overhead_ms):
+        percent = 100 * summary.overhead_ms / wall
+        amount = f"about {percent:.0f}%" if percent >= 1 else "under 1%"
+        explanation = f"The profiler's own cost, estimated at {format_ms(summary.overhead_ms)}."
+        found.append(Fact(f"overhead {amount}", explanation))
+    return found
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _wall_ms(profile: ProfileData) -> float | None:
+    wall = profile.summary.wall_ms or float(profile.df["cpu_ms"].iloc[0])
+    return wall if math.isfinite(wall) else None
+
+
+def _machine(profile: ProfileData) -> list[Fact]:
+    env = profile.env
+    gpus = Counter(
+        device.get("name") or device["device"]
+        for device in env.get("devices") or []
+        if device["device"] != "cpu"
+    )
+    names = [f"{count} × {name}" if count > 1 else name for name, count in gpus.items()]
+    if not names and env.get("threads"):
+        names = [f"CPU, {_counted(env['threads'], 'thread')}"]
+    found = [Fact(name, "Where the code ran.") for name in names]
+    if env.get("torch"):
+        found.append(Fact(f"torch {env['torch'].partition('+')[0]}", f"torch {env['torch']}"))
+    return found
+
+
+def _compared_facts(model: ViewModel) -> list[Fact]:
+    after, before = model.profiles
+    found = []
+    pairs = [("", "ms", _wall_ms(before), _wall_ms(after))]
+    for device, budget in after.summary.memory.items():
+        if earlier := before.summary.memory.get(device):
+            name = f"{DEVICE_NAMES[device]} peak "
+            pairs.append((name, "bytes", earlier.peak_bytes, budget.peak_bytes))
+    for name, unit, old, new in pairs:
+        if old and new is not None:
+            change = format_value(100 * (new - old) / old, "percent", signed=True)
+            text = f"{name}{format_value(old, unit)} → {format_value(new, unit)} ({change})"
+            found.append(Fact(text, "Before and after.", True))
+    statuses = Counter(model.texts("status"))
+    found += [
+        Fact(f"{statuses[status]:,} {status}", "Rows with this status.")
+        for status in ("slower", "faster", "added", "removed")
+        if statuses[status]
+    ]
+    runs = f"{_counted(before.summary.runs, 'run')} before, {after.summary.runs:,} after"
+    return [*found, Fact(runs, "Repeats tell a change from noise.")]
+
+
+def banner(model: ViewModel) -> Banner | None:
+    failure = model.profile.summary.failure
+    if failure is None or model.is_comparison:
+        return None
+    message = " ".join(failure.message.split())
+    if len(message) > _MESSAGE_LENGTH:
+        message = message[: _MESSAGE_LENGTH - 1] + "…"
+    if failure.out_of_memory:
+        metrics = model.metrics("memory")
+        owners = model.owners(metrics[0].device, _OWNERS_SHOWN) if metrics else []
+        sizes = [(path, format_bytes(size)) for path, size in owners]
+        return Banner("Partial profile: out of memory", failure.path, message, sizes)
+    interrupted = failure.type in ("KeyboardInterrupt", "CancelledError")
+    cause = "interrupted" if interrupted else failure.type
+    return Banner(f"Partial profile: {cause}", failure.path, message, [])
+
+
+def saving(finding: Finding) -> str:
+    """Such as "saves up to 41.0 ms"."""
+    amounts = [(finding.saving_ms, format_ms), (finding.saving_bytes, format_bytes)]
+    return "saves up to " + " and ".join(f(value) for value, f in amounts if value is not None)
+
+
+def notes(model: ViewModel, view: str) -> list[str]:
+    """The notes worth a warning. The routine ones are shown only where they apply."""
+    summary = model.profile.summary
+    routine = {*summary.missing.values(), summary.timeline_note}
+    found = [note for note in model.result.notes if note not in routine]
+    if model.metrics(view):
+        on_gpu = bool(model.metrics("cuda"))
+        applies = {"cuda": ["cuda"], "memory": ["memory", "cuda_memory"][: 1 + on_gpu]}
+        found += [summary.missing[key] for key in applies.get(view, []) if key in summary.missing]
+    return list(dict.fromkeys(found))
+
+
+def budget(model: ViewModel, device: str) -> list[Share]:
+    """The peak on `device`, then the usual owners of memory. Empty if it was not measured."""
+    found = None if model.is_comparison else model.profile.summary.memory.get(device)
+    if found is None:
+        return []
+    where = f" It was reached in {found.peak_path}." if found.peak_path else ""
+    return [
+        Share(
+            "Peak",
+            found.peak_bytes,
+            "The highest rise above the starting level, which leaves out older parameters and "
+            f"optimizer state.{where}",
+        ),
+        Share("Parameters", found.parameter_bytes, "The size of the models' parameters."),
+        Share("Gradients", found.gradient_bytes, "The size of the parameters' gradients."),
+        Share("Optimizer state", found.optimizer_bytes, "Such as Adam's two moments."),
+        Share("Activations", found.activation_bytes, "What forward kept alive for backward."),
+    ]
+
+
+def budget_line(model: ViewModel, device: str) -> str:
+    shares = budget(model, device)
+    return "  ·  ".join(f"{share.label} {format_bytes(share.bytes)}" for share in shares)

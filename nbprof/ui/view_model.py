@@ -1,0 +1,231 @@
+"""A profile's or a comparison's table, made ready for any view."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema, units
+from nbprof.analysis.by_type import by_type
+from nbprof.analysis.findings import find
+from nbprof.attribution.recording import Bools, Floats
+from nbprof.data import ComparisonData, ProfileData
+from nbprof.errors import ProfileError
+from nbprof.summary import Finding
+from nbprof.tree import without_children
+from nbprof.ui import colours, metrics
+from nbprof.ui.metrics import Heading, Metric
+from nbprof.ui.outline import Outline
+
+Result = ProfileData | ComparisonData
+
+_UNMEASURED = {
+    "cpu": "This profile has no CPU times.",
+    "cuda": "This profile has no CUDA times.",
+    "memory": "This profile has no memory figures.",
+}
+
+
+def check_view(view: str) -> str:
+    if view not in schema.VIEWS:
+        raise ProfileError(f"view must be one of {', '.join(schema.VIEWS)}, not {view!r}.")
+    return view
+
+
+def format_value(value: float, unit: str, *, signed: bool = False) -> str:
+    if not math.isfinite(value):
+        return units.MISSING
+    if unit == "ms":
+        text = units.format_ms(value)
+    elif unit == "bytes":
+        text = units.format_bytes(value)
+    elif unit == "percent":
+        text = f"{value:.1f}%" if 0 < abs(value) < 9.95 else f"{value:.0f}%"
+    else:
+        text = f"{value:,.0f}" if value == round(value) else f"{value:,.1f}"
+    return f"+{text}" if signed and value > 0 else text
+
+
+class ViewModel:
+    """The table of `result`, or of one of its ranks, with the figures that views derive from it."""
+
+    def __init__(self, result: Result, rank: int | None = None) -> None:
+        self.result = result
+        self.is_comparison = not isinstance(result, ProfileData)
+        #: The profile that speaks for the whole: for a comparison, the later one.
+        self.profile = result if isinstance(result, ProfileData) else result.after
+        self.df = result.df if rank is None else self._table_of(rank)
+        self.outline = Outline(self.df)
+        self._values: dict[str, Floats] = {}
+
+    def _table_of(self, rank: int) -> pd.DataFrame:
+        if rank not in self.ranks:
+            raise ProfileError(f"This profile has no rank {rank}. Its ranks are {self.ranks}.")
+        table = self.profile.ranks
+        return table[table["rank"] == rank].reset_index(drop=True)
+
+    @cached_property
+    def ranks(self) -> list[int]:
+        return [] if self.is_comparison else sorted(set(self.profile.ranks["rank"].tolist()))
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The profile's findings. A rule that fails must not cost the user the tree."""
+        try:
+            return [] if self.is_comparison else find(self.profile)
+        except Exception as error:
+            warnings.warn(f"nbprof could not work out its findings: {error!r}", stacklevel=2)
+            return []
+
+    @property
+    def profiles(self) -> list[ProfileData]:
+        result = self.result
+        return [result] if isinstance(result, ProfileData) else [result.after, result.before]
+
+    def keys(self, figure: str) -> list[str]:
+        """The columns that hold `figure`: itself, or its before, after and delta."""
+        return [f"{figure}_{side}" for side in schema.SIDES] if self.is_comparison else [figure]
+
+    def values(self, key: str) -> Floats:
+        """A column of numbers, derived if the table lacks it, and all NaN if it cannot be."""
+        if key not in self._values:
+            self._values[key] = self._derive(key)
+        return self._values[key]
+
+    def _derive(self, key: str) -> Floats:
+        if key in self.df:
+            return self.df[key].to_numpy(dtype=float, na_value=np.nan)
+        figure, _, side = key.rpartition("_")
+        if side == "delta":
+            # A row that was added or removed changed by all that it has.
+            status = self.df["status"].to_numpy(dtype=object)
+            before = np.where(status == "added", 0.0, self.values(f"{figure}_before"))
+            after = np.where(status == "removed", 0.0, self.values(f"{figure}_after"))
+            change: Floats = after - before
+            return change
+        if side == "percent":
+            before = self.values(f"{figure}_before")
+            return 100 * self.values(f"{figure}_delta") / np.where(before > 0, before, np.nan)
+        if "_self_" in key:
+            totals = self.values(key.replace("_self_", "_"))
+            return without_children(totals, np.array(self.outline.parents)).clip(min=0)
+        return np.full(len(self.df), np.nan)
+
+    def texts(self, key: str) -> list[str]:
+        """A column of text, with nothing where a value is missing."""
+        values = self.df[key].tolist() if key in self.df else [None] * len(self.df)
+        texts = [value if isinstance(value, str) else "" for value in values]
+        if key == "type":
+            kinds = self.texts("kind")
+            return ["", *(text or kind for text, kind in zip(texts[1:], kinds[1:], strict=True))]
+        return texts
+
+    def cells(self, column: Heading, rows: list[int]) -> list[str]:
+        if column.unit == "text":
+            texts = self.texts(column.key)
+            return [texts[row] for row in rows]
+        values = self.values(column.key)[rows].tolist()
+        return [format_value(value, column.unit, signed=column.signed) for value in values]
+
+    def _measured(self, figure: str) -> bool:
+        return any(np.isfinite(self.values(key)).any() for key in self.keys(figure))
+
+    def _nonzero(self, figure: str) -> bool:
+        return any((self.values(key) > 0).any() for key in self.keys(figure))
+
+    def _has_figures(self, metric: Metric) -> bool:
+        prefix = f"{metric.device}_"
+        return any(self._measured(c.key) for c in metric.columns if c.key.startswith(prefix))
+
+    def metrics(self, view: str) -> list[Metric]:
+        """The metrics of `view` that have figures, the default first. Empty if there are none."""
+        if check_view(view) == "memory":
+            gpu_first = self._nonzero("cuda_alloc_bytes") or self._nonzero("cuda_peak_bytes")
+            devices = ("cuda", "cpu") if gpu_first else ("cpu", "cuda")
+            found = [metric for device in devices for metric in metrics.memory_metrics(device)]
+            found = [metric for metric in found if self._has_figures(metric)]
+            found = [metric for metric in found if self._nonzero(metric.measure)] or found[:1]
+            if len({metric.device for metric in found}) > 1:
+                names = metrics.DEVICE_NAMES
+                found = [replace(x, label=f"{names[x.device]} {x.label.lower()}") for x in found]
+        else:
+            both, *phases = metrics.time_metrics(view)
+            found = [both] if self._has_figures(both) else []
+            found += [metric for metric in phases if found and self._measured(metric.measure)]
+            if found and not self._nonzero(f"{view}_bwd_ms"):
+                # Without a backward pass, a split would repeat Total beside a column of zeros.
+                columns = tuple(c for c in both.columns if c.key not in both.parts)
+                found = [replace(both, columns=columns, parts=())]
+        return [metrics.compared(metric) for metric in found] if self.is_comparison else found
+
+    def resolve(self, view: str | None) -> str:
+        """`view`, checked. By default, CUDA if there are CUDA times and otherwise CPU."""
+        if view is not None:
+            return check_view(view)
+        on_gpu = all((self.values(key) > 0).any() for key in self.keys("cuda_ms")[:2])
+        return "cuda" if on_gpu else "cpu"
+
+    def why_empty(self, view: str) -> str:
+        reasons = (profile.summary.missing.get(view) for profile in self.profiles)
+        return next(filter(None, reasons), _UNMEASURED[view])
+
+    def sizes(self, metric: Metric) -> Floats:
+        """Each row's area in a chart: its figure, or the larger of before and after."""
+        sides = [self.values(key) for key in self.keys(metric.measure)[:2]]
+        return self.outline.covering(np.fmax.reduce(sides))
+
+    def weights(self, metric: Metric) -> Floats:
+        """How much attention each row deserves: its size, or all that changed within it."""
+        if self.is_comparison:
+            return self.outline.covering(np.abs(self.values(f"{metric.measure}_delta")))
+        return self.sizes(metric)
+
+    def shares(self, metric: Metric) -> Floats:
+        """Bar lengths: a share of the root, or for a comparison of the largest change, signed."""
+        if self.is_comparison:
+            values = self.values(f"{metric.measure}_delta")
+            whole = np.abs(np.nan_to_num(values)).max()
+        else:
+            values = self.values(metric.measure)
+            whole = np.nan_to_num(values).max()
+        shares: Floats = values / (whole or 1.0)
+        return shares
+
+    def opened(self, view: str, depth: int | None) -> Bools:
+        """The rows that start open. The row in which the cell failed is never hidden."""
+        metric = next(iter(self.metrics(view)), None)
+        weights = self.weights(metric) if metric else np.zeros(len(self.df))
+        failure = self.profile.summary.failure
+        failed = self.outline.position.get(failure.path) if failure and depth is None else None
+        return self.outline.opened(weights, depth, [] if failed is None else [failed])
+
+    def classes(self, extra: Iterable[str] = ()) -> pd.DataFrame:
+        """The table's totals by class, with the derived columns named in `extra`."""
+        derived = {key: self.values(key) for key in extra if key not in self.df}
+        frame = by_type(pd.concat([self.df, pd.DataFrame(derived, index=self.df.index)], axis=1))
+        if self.is_comparison:
+            # The change of the highest peak is not the highest change of a peak.
+            for device in schema.DEVICES:
+                before, after, delta = self.keys(f"{device}_peak_bytes")
+                frame[delta] = frame[after].sub(frame[before], fill_value=0)
+        return frame
+
+    def class_colours(self, metric: Metric) -> dict[str, str]:
+        """A colour for each of the classes that have the most of the metric's figure."""
+        own = pd.Series(self.values(self.keys(metric.own)[0]))
+        totals = own.groupby(np.array(self.texts("type"), dtype=object)).sum()
+        ranked = totals.drop("", errors="ignore").sort_values(ascending=False, kind="stable")
+        return dict(zip(ranked.index, colours.CLASSES, strict=False))
+
+    def owners(self, device: str, limit: int) -> list[tuple[str, float]]:
+        """The rows whose own allocations were the largest part of the peak."""
+        own = np.nan_to_num(self.values(f"{device}_self_at_peak_bytes"))
+        paths = self.texts("path")
+        rows = np.argsort(-own, kind="stable")[:limit].tolist()
+        return [(paths[row], float(own[row])) for row in rows if own[row] > 0]

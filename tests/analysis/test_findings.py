@@ -1,0 +1,136 @@
+"""Each rule finds its planted fault, and falls silent once that is fixed."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+import nbprof
+from tests.support.models import Does, Sleeper, mlp
+from tests.support.traces import Builder
+
+X = torch.ones(4, 8)
+
+
+def found(profile):
+    for finding in profile.findings:
+        assert finding.path in set(profile.df.path)
+        assert (finding.saving_ms or finding.saving_bytes) > 0
+        assert (finding.saving_ms or 0) <= profile.summary.wall_ms
+    return [(finding.rule, finding.path) for finding in profile.findings]
+
+
+def train(load_ms=0, step_ms=0):
+    model = nn.Sequential(mlp(), Sleeper(30, 30))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    optimizer.register_step_pre_hook(lambda *_: time.sleep(step_ms / 1e3))
+    loader = DataLoader([X] * 4, collate_fn=lambda batch: time.sleep(load_ms / 1e3) or batch[0])
+    model(X).sum().backward(torch.ones(()))
+    with nbprof.profile() as p:
+        for batch in loader:
+            model(batch).sum().backward()
+            optimizer.step()
+    return p
+
+
+def test_a_healthy_loop_has_no_findings():
+    assert found(train()) == []
+
+
+def test_waiting_on_the_loader():
+    p = train(load_ms=60)
+    assert found(p) == [("data_wait", "DataLoader")]
+    assert p.findings[0].saving_ms >= 240
+
+
+def test_a_dominant_optimizer_ranks_above_a_smaller_fault():
+    assert found(train(step_ms=150)) == [("optimizer", "SGD.step")]
+    assert [rule for rule, _ in found(train(110, 260))] == ["optimizer", "data_wait"]
+
+
+def test_a_cold_first_call():
+    def forward(self, x):
+        time.sleep(0.02 if hasattr(self, "warm") else 0.3)
+        self.warm = True
+        return x
+
+    model = nn.Sequential(nn.ReLU(), Does(forward))
+    for expected in ([("cold_start", "model.1")], []):
+        with nbprof.profile() as p:
+            for _ in range(4):
+                model(X)
+        assert found(p) == expected
+
+
+def test_a_larger_first_input_is_not_a_cold_call():
+    model = Does(lambda self, x: time.sleep(len(x) / 1e3))
+    with nbprof.profile() as p:
+        for length in (200, 5, 5):
+            model(torch.ones(length))
+    assert found(p) == []
+
+
+def test_compilation():
+    torch._dynamo.reset()
+    model = torch.compile(mlp(), backend=lambda graph, _: time.sleep(0.5) or graph)
+    for expected in ([("compilation", "model")], []):
+        with nbprof.profile() as p, torch.no_grad():
+            model(X)
+        assert found(p) == expected
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_gradients_that_are_never_used(fixed):
+    teacher, student = mlp(), mlp()
+    with nbprof.profile() as p:
+        with torch.set_grad_enabled(not fixed):
+            target = teacher(X)
+        (student(X) - target.detach()).sum().backward()
+    assert found(p) == ([] if fixed else [("unused_gradients", "teacher")])
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_the_block_most_worth_checkpointing(fixed):
+    def forward(self, x):
+        x = self.light(x)
+        return checkpoint(self.heavy, x, use_reentrant=False) if fixed else self.heavy(x)
+
+    heavy = nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Tanh(), nn.Linear(512, 8))
+    model = Does(forward, light=mlp(), heavy=heavy)
+    with nbprof.profile() as p:
+        model(torch.ones(16384, 8)).sum().backward()
+    assert found(p) == ([] if fixed else [("checkpoint", "model.heavy")])
+    assert fixed or p.findings[0].saving_bytes == 2 * 16384 * 512 * 4
+
+
+def test_evenly_spread_activations_matter_only_when_memory_is_short():
+    model = nn.Sequential(*[mlp(8, 256) for _ in range(12)])
+    with nbprof.profile() as p:
+        model(torch.ones(4096, 8)).sum().backward()
+    assert found(p) == []
+    p.env["devices"][0]["memory_bytes"] = p.df.cpu_peak_bytes[0] * 1.5
+    assert found(p) == [("checkpoint", "model.0")]
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_launch_overhead(fixed, tmp_path):
+    trace = Builder()
+    trace.module("Net_0", 0, 10_000)
+    for start in range(0, 10_000, 20):
+        trace.kernel(start + 2, start + 5, 19 if fixed else 2)
+    assert found(trace.load(tmp_path)) == ([] if fixed else [("launch_overhead", "Net")])
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_forced_synchronisation(fixed, tmp_path):
+    trace = Builder()
+    trace.module("Net_0", 0, 10_000)
+    trace.module("Router_0", 100, 6_000)
+    trace.kernel(110, 200, 5_000)
+    if not fixed:
+        trace.span("cuda_runtime", "cudaStreamSynchronize", 300, 4_900)
+    trace.span("cuda_runtime", "cudaDeviceSynchronize", 10_100, 2_000)  # Outside any module.
+    assert found(trace.load(tmp_path)) == ([] if fixed else [("synchronisation", "Net.Router")])

@@ -1,0 +1,175 @@
+"""torch.compile, in each of its forms."""
+
+import subprocess
+import sys
+from types import FunctionType
+
+import pytest
+import torch
+from torch import nn
+
+import nbprof
+from nbprof.capture.hooks import install, wrapper
+from tests.support.checks import assert_adds_up
+from tests.support.models import mlp, noted
+
+X = torch.ones(2, 8)
+
+
+class OwnCall(nn.Linear):
+    """Overrides `__call__`, as the layers in transformers do, so dynamo traces torch's."""
+
+    def __call__(self, *args):
+        return super().__call__(*args)
+
+
+class Net(nn.Module):
+    def __init__(self, breaks):
+        super().__init__()
+        self.a, self.b, self.breaks = mlp(), OwnCall(8, 8), breaks
+
+    def forward(self, x):
+        x = self.a(x)
+        if self.breaks:
+            torch._dynamo.graph_break()
+        with torch.profiler.record_function("inside"):
+            return self.b(x)
+
+
+class Counting:
+    def __init__(self):
+        self.graphs = 0
+
+    def __call__(self, graph, inputs):
+        self.graphs += 1
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+
+def wrapped(net, backend):
+    return torch.compile(net, backend=backend)
+
+
+def in_place(net, backend):
+    net.compile(backend=backend)
+    return net
+
+
+def function(net, backend):
+    def step(x):
+        return net(x) * 2
+
+    return torch.compile(step, backend=backend)
+
+
+def forward_only(net, backend):
+    net.forward = torch.compile(net.forward, backend=backend)
+    return net
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("breaks", [False, True])
+@pytest.mark.parametrize("form", [wrapped, in_place, function, forward_only])
+def test_compiled_code_is_one_row_and_is_compiled_no_more_often(form, breaks, warm):
+    torch._dynamo.reset()
+    plain = Counting()
+    torch.manual_seed(0)
+    expected = form(Net(breaks), plain)(X)
+
+    torch._dynamo.reset()
+    backend = Counting()
+    torch.manual_seed(0)
+    model = form(Net(breaks), backend)
+    if warm:
+        model(X).sum().backward()
+    with nbprof.profile() as p:
+        for _ in range(2):
+            output = model(X)
+            output.sum().backward()
+    model(X).sum().backward()
+    assert backend.graphs == plain.graphs
+    assert torch.equal(output, expected)
+    assert_adds_up(p)
+    (row,) = p.df[1:].itertuples()
+    assert (row.path, row.kind, row.calls) == (
+        "step" if form is function else "model",
+        "compiled",
+        2,
+    )
+    assert row.cpu_fwd_ms > 0 and row.cpu_bwd_ms > 0
+    assert noted(p, "eager breakdown")
+    assert noted(p, "of compilation") != warm
+
+
+@pytest.mark.parametrize("form", [wrapped, in_place])
+def test_a_compiled_block_inside_an_eager_model(form, each_wrapper):
+    torch._dynamo.reset()
+    model = nn.Sequential(nn.Linear(8, 8), form(Net(False), "aot_eager"), nn.ReLU())
+    with nbprof.profile() as p:
+        model(X).sum().backward()
+    assert p.df.kind.tolist() == ["root", "module", "module", "compiled", "module"]
+    assert p.df.type[3] == "Net"
+    assert p.df.params[3] == 216
+    assert (p.df.cpu_bwd_ms > 0).all()
+
+
+def test_a_compiled_training_step_is_one_row():
+    torch._dynamo.reset()
+    model, backend = mlp(), Counting()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @torch.compile(backend=backend)
+    def train(x):
+        model(x).sum().backward()
+        optimizer.step()
+
+    train(X)
+    train(X)
+    graphs = backend.graphs
+    with nbprof.profile() as p:
+        train(X)
+    assert backend.graphs == graphs
+    assert_adds_up(p)
+    assert p.df.path.tolist() == ["(cell)", "train"]
+    assert p.df.cpu_bwd_ms[1] > 0
+
+
+def test_a_profile_may_start_inside_compiled_code():
+    def step(x):
+        with nbprof.profile():
+            y = net(x)
+            kinds.append(type(vars(nn.Module)["_compiled_call_impl"]))
+        return y
+
+    torch._dynamo.reset()
+    net, kinds = Net(breaks=False), []
+    assert torch.equal(torch.compile(step, backend="eager")(X), net(X))
+    assert kinds == [FunctionType]
+
+
+def test_dynamo_traces_the_whole_graph_if_its_switch_is_not_recognised(monkeypatch):
+    monkeypatch.setattr(install, "_switchers", lambda eval_frame: set())
+    monkeypatch.setattr(install, "_watch_compiled", lambda *args: None)
+    torch._dynamo.reset()
+    net = Net(breaks=False)
+    with nbprof.profile():
+        result = torch.compile(net, backend="eager", fullgraph=True)(X)
+    assert torch.equal(result, net(X))
+
+
+def test_loading_dynamo_does_not_rule_out_the_wrapper_in_c(native):
+    torch._dynamo.reset()
+    assert install.choose_wrapper() is wrapper.native_wrapper
+
+
+def test_dynamo_may_be_imported_inside_the_cell():
+    code = """
+import sys, torch, nbprof
+model = torch.nn.Linear(2, 2)
+with nbprof.profile() as p:
+    assert "torch._dynamo" not in sys.modules
+    model.compile(backend="eager")
+    model(torch.ones(2))
+print(p.df.kind.tolist(), "nbprof" in torch._dynamo.eval_frame._maybe_set_eval_frame.__module__)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "['root', 'compiled'] False\n", done.stderr

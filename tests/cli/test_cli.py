@@ -1,0 +1,152 @@
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import nbprof
+from nbprof.cli import main
+from tests.support.checks import assert_adds_up, rows
+from tests.support.synthetic import NET, make_profile, noisy_runs
+
+SCRIPT = """
+import os, pickle, sys, torch
+import neighbour
+
+class Net(torch.nn.Sequential):
+    pass
+
+if __name__ == "__main__":
+    model = pickle.loads(pickle.dumps(Net(torch.nn.Linear(4, 4), torch.nn.ReLU())))
+    model(torch.ones(2, 4))
+    print("arguments:", sys.argv, os.path.basename(__file__))
+    os.chdir(os.path.dirname(__file__))
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Profiles SCRIPT, with `ending` as its last line, in a process of its own."""
+
+    def run(ending, *words):
+        (tmp_path / "src").mkdir()
+        (tmp_path / "src" / "neighbour.py").touch()
+        (tmp_path / "src" / "train.py").write_text(SCRIPT + ending)
+        command = [sys.executable, "-m", "nbprof", *words]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, encoding="utf-8")
+
+    return run
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command that starts no script, and returns its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def cli(words):
+        try:
+            code = main(words.split())
+        except SystemExit as stop:
+            code = stop.code
+        return code, *capsys.readouterr()
+
+    return cli
+
+
+def test_a_script_runs_as_main_with_its_own_arguments(run, tmp_path):
+    outputs = ["-o", "run.nbprof", "--csv", "run.csv", "--html", "run.html"]
+    done = run("sys.exit(0)", *outputs, "src/train.py", "--", "-o", "x", "--help")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.count("arguments:") == 1
+    assert "arguments: ['src/train.py', '--', '-o', 'x', '--help'] train.py" in done.stdout
+    assert "Linear" in done.stdout
+
+    profile = nbprof.load(tmp_path / "run.nbprof")
+    assert_adds_up(profile)
+    assert profile.df.path.tolist() == ["(cell)", "model", "model.0", "model.1"]
+    assert profile.summary.failure is None
+    assert pd.read_csv(tmp_path / "run.csv").path.tolist() == profile.df.path.tolist()
+    assert "ReLU" in (tmp_path / "run.html").read_text(encoding="utf-8")
+
+
+def test_the_exit_code_is_kept(run, tmp_path):
+    done = run("sys.exit(7)", "--quiet", "-o", "run.nbprof", "src/train.py")
+    assert done.returncode == 7 and "Linear" not in done.stdout
+    assert rows(nbprof.load(tmp_path / "run.nbprof")).calls["model.0"] == 1
+
+
+def test_an_error_shows_the_scripts_traceback_and_keeps_the_profile(run, tmp_path):
+    done = run("model(torch.ones(2, 5))", "-o", "run.nbprof", "src/train.py")
+    assert done.returncode == 1 and "Linear" in done.stdout
+    assert done.stderr.splitlines()[1].endswith('train.py", line 13, in <module>')
+    assert nbprof.load(tmp_path / "run.nbprof").summary.failure.path == "model.0"
+
+
+def test_a_script_that_does_not_compile_fails_as_in_python(run):
+    done = run("def (", "src/train.py")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "SyntaxError" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "name a script"),
+        ("absent.py", "Cannot run absent.py"),
+        ("--bogus train.py", "unrecognized arguments: --bogus"),
+        ("--csv nowhere/a.csv train.py", "the folder nowhere does not exist"),
+        ("-o nowhere/a.nbprof train.py", "the folder nowhere does not exist"),
+        ("-o train.py train.py", "would overwrite the script"),
+        ("show absent.nbprof", "Cannot read absent.nbprof"),
+        ("show a --csv a", "would overwrite the input"),
+        ("compare a", "required: after"),
+        ("compare a a --fail-over 10", "not a percentage such as 10%"),
+    ],
+)
+def test_a_fault_is_one_line_and_exit_code_2(cli, words, cause):
+    make_profile(NET).save("a")
+    code, out, err = cli(words)
+    assert (code, out) == (2, "")
+    assert cause in err and err.count("\n") == 1
+
+
+def test_show_prints_or_converts(cli):
+    original = make_profile(NET)
+    original.save("a.nbprof")
+    assert cli("show a.nbprof") == (0, f"{original}\n", "")
+    assert "stem" not in cli("show a.nbprof --depth 1")[1]
+    assert cli("show a.nbprof --csv a.csv") == cli("show a.csv -o b.nbprof") == (0, "", "")
+    pd.testing.assert_frame_equal(nbprof.load("b.nbprof").df, original.df)
+
+
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [
+        ("base slow --fail-over 10%", 1),
+        ("base slow --fail-over 50%", 0),
+        ("base slow", 0),
+        ("slow base --fail-over 10%", 0),
+        ("base again --fail-over 0%", 0),
+    ],
+)
+def test_compare_fails_only_on_a_regression_over_the_limit(cli, words, code):
+    noisy_runs(NET, 0).save("base")
+    noisy_runs(NET, 1, speed=1.03).save("again")
+    noisy_runs(NET | {"net/stem": 24.0}, 2).save("slow")
+    exit_code, out, err = cli(f"compare {words} --csv change.csv")
+    assert exit_code == code and ("regression" in err) == bool(code)
+    assert "net" in out and "status" in pd.read_csv("change.csv")
+
+
+def test_a_slower_model_fails_a_single_run_that_is_mostly_start_up(cli):
+    make_profile(NET, root_ms=2000).save("base")
+    make_profile(NET | {"net/stem": 64.0}, root_ms=2000).save("slow")
+    code, _, err = cli("compare base slow --fail-over 10%")
+    assert code == 1 and err.startswith("nbprof: regression: net takes 100% more CPU time")
+
+
+def test_a_run_that_crashed_early_does_not_pass_as_faster(cli):
+    make_profile(NET).save("base")
+    make_profile({"net": 1.0}, failure=nbprof.summary.Failure("ValueError", "")).save("crash")
+    code, _, err = cli("compare base crash --fail-over 10%")
+    assert code == 2 and "ended in ValueError" in err

@@ -1,0 +1,298 @@
+"""`%%modprof` in a real kernel and in terminal IPython."""
+
+import ast
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pandas as pd
+import pytest
+from jupyter_client.manager import start_new_kernel
+
+WIDGET = "application/vnd.jupyter.widget-view+json"
+TIMEOUT_S = 120
+SETUP = """
+%load_ext nbprof
+import asyncio, time, torch, nbprof
+from torch import nn
+from tests.support.checks import assert_adds_up
+from tests.support.checks import rows
+model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
+other = nn.Linear(8, 8)
+x = torch.ones(2, 8)
+"""
+
+
+@dataclass
+class Cell:
+    status: str
+    messages: list
+
+    def of(self, *kinds):
+        return [message["content"] for message in self.messages if message["msg_type"] in kinds]
+
+    def stream(self, name):
+        return "".join(part["text"] for part in self.of("stream") if part["name"] == name)
+
+    @property
+    def values(self):
+        return [result["data"]["text/plain"] for result in self.of("execute_result")]
+
+    @property
+    def bundles(self):
+        return [shown["data"] for shown in self.of("display_data", "update_display_data")]
+
+    @property
+    def shown(self):
+        return "\n".join(bundle.get("text/plain", "") for bundle in self.bundles)
+
+    @property
+    def traceback(self):
+        (error,) = self.of("error")
+        return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error["traceback"]))
+
+
+class Kernel:
+    def __init__(self, folder):
+        self.folder = folder
+        self.manager, self.client = start_new_kernel(startup_timeout=TIMEOUT_S, cwd=str(folder))
+
+    def run(self, code, interrupt_on=None):
+        messages = []
+
+        def collect(message):
+            nonlocal interrupt_on
+            messages.append(message)
+            if interrupt_on and interrupt_on in str(message["content"].get("data")):
+                interrupt_on = None
+                self.manager.interrupt_kernel()
+
+        reply = self.client.execute_interactive(
+            code, output_hook=collect, timeout=TIMEOUT_S, stop_on_error=False
+        )
+        return Cell(reply["content"]["status"], messages)
+
+    def value(self, expression):
+        cell = self.run(f"print(repr({expression}))")
+        assert cell.status == "ok", cell.traceback
+        return ast.literal_eval(cell.stream("stdout"))
+
+    def paths(self, name="_modprof"):
+        return self.value(f"assert_adds_up({name}) or {name}.df.path.tolist()")[1:]
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory, pytestconfig):
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
+    try:
+        kernel.run(f"import sys; sys.path.append({str(pytestconfig.rootpath)!r})")
+        yield kernel
+    finally:
+        kernel.client.stop_channels()
+        kernel.manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def kernel(started):
+    assert started.run(f"%reset -f\n{SETUP}").status == "ok"
+    return started
+
+
+def test_the_cell_runs_once_as_a_plain_cell_and_shows_a_tree(kernel):
+    cell = kernel.run(
+        "%%modprof\n"
+        "count = globals().get('count', 0) + 1\n"
+        "built = nn.Sequential(nn.Tanh())\n"
+        "here = %pwd\n"
+        "!echo shell {count}\n"
+        "y = built(model(x))\n"
+        "[count * n for n in y.shape]"
+    )
+    assert (cell.status, cell.values, cell.stream("stderr")) == ("ok", ["[2, 8]"], "")
+    assert cell.stream("stdout").strip() == "shell 1"
+    assert kernel.value("(count, _, here)") == (1, [2, 8], str(kernel.folder))
+    assert kernel.paths() == ["model", "model.0", "model.1", "built", "built.0"]
+    assert "Linear" in cell.shown and any(WIDGET in bundle for bundle in cell.bundles)
+
+
+@pytest.mark.parametrize(
+    ("setting", "body"),
+    [
+        ("last_expr", "1\n2"),
+        ("last_expr", "2;  # silenced"),
+        ("last_expr", "await asyncio.sleep(0, 3);"),
+        ("last_expr", "# only a comment"),
+        ("last_expr", "  3 + 4"),
+        ("last_expr", "n = 1\nglobal n\nn"),
+        ("last_expr", "%%time\n5"),
+        ("all", "1\n2"),
+        ("last_expr_or_assign", "z = 6"),
+    ],
+)
+def test_it_shows_the_values_that_a_plain_cell_shows(kernel, setting, body):
+    kernel.run(f"get_ipython().ast_node_interactivity = {setting!r}")
+    plain, profiled = kernel.run(body), kernel.run(f"%%modprof --quiet\n{body}")
+    kernel.run("get_ipython().ast_node_interactivity = 'last_expr'")
+    assert (profiled.status, profiled.values) == ("ok", plain.values)
+    assert kernel.paths() == []
+
+
+def test_top_level_await_works(kernel):
+    cell = kernel.run("%%modprof -o p\nawait asyncio.sleep(0)\nmodel(x)\nawait asyncio.sleep(0, 9)")
+    assert (cell.status, cell.values) == ("ok", ["9"])
+    assert kernel.paths("p") == ["model", "model.0", "model.1"]
+
+
+def test_options_reach_the_profile_and_the_file(kernel):
+    kernel.run("nets, name = {'a': other}, 'my run'")
+    cell = kernel.run(
+        "%%modprof -o p nets['a'] --csv '{name}.csv' --ops --no-memory --quiet  # a remark\n"
+        "y = other(model(x))"
+    )
+    assert not cell.of("display_data", "stream", "error")
+    assert kernel.paths("p") == ["nets['a']"]
+    table = pd.read_csv(kernel.folder / "my run.csv")
+    assert table.flops[1] == 2 * 2 * 8 * 8 and table.cpu_alloc_bytes.isna().all()
+    assert kernel.value("'_modprof' in globals()") is False
+
+
+def test_display_options_reach_the_tree(kernel):
+    cell = kernel.run("%%modprof --static --view memory --depth 1\nmodel(x);")
+    assert not any(WIDGET in bundle for bundle in cell.bundles)
+    assert "Sequential" in cell.shown and "Linear" not in cell.shown and "Peak" in cell.shown
+
+
+@pytest.mark.parametrize("first", ["model(x)", "await asyncio.sleep(0, model(x))"])
+def test_an_error_fails_the_cell_at_its_line_and_keeps_the_profile(kernel, first):
+    cell = kernel.run(f"%%modprof\n\n{first}\nkept = 1\nother(torch.ones(3))\nlost = 1")
+    assert cell.status == "error"
+    assert re.search(r"Cell In\[\d+\], line 5\n(.*\n)*?-+> 5 other\(torch", cell.traceback)
+    assert "nbprof/magic" not in cell.traceback and "During handling" not in cell.traceback
+    assert "Linear" in cell.shown
+    assert kernel.value("(kept, 'lost' in dir(), _modprof.summary.failure.path)") == (
+        1,
+        False,
+        "other",
+    )
+
+
+def test_the_users_exception_passes_unchanged(kernel):
+    cell = kernel.run("%%modprof --quiet\nnext(iter([]))")
+    assert cell.of("error")[0]["ename"] == "StopIteration"
+
+
+def test_a_syntax_error_reads_as_in_a_plain_cell(kernel):
+    cell = kernel.run("%%modprof\nran = 1\nmodel(x")
+    assert cell.status == "error" and "line 3" in cell.traceback
+    assert "SyntaxError" in cell.traceback and "Traceback" not in cell.traceback
+
+
+def test_a_long_cell_shows_a_live_line_and_survives_an_interrupt(kernel):
+    cell = kernel.run(
+        "%%modprof\nwhile True:\n    model(x)\n    time.sleep(0.01)", interrupt_on="hottest"
+    )
+    assert cell.status == "error" and "KeyboardInterrupt" in cell.traceback
+    assert re.search(r"\d+ s elapsed · \d+ steps · hottest: model", cell.shown)
+    assert cell.of("update_display_data")[-1]["data"] == {"text/plain": ""}
+    assert kernel.value("int(rows(_modprof).calls['model'])") > 1
+    assert kernel.run("%%modprof --quiet\nother(x);").status == "ok"
+    assert kernel.paths() == ["other"]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("--bogus", "unrecognized arguments: --bogus"),
+        ("--view gpu", "invalid choice"),
+        ("--repeat 0", "not a whole number of 1 or more"),
+        ("--depth", "expected one argument"),
+        ("-o 1st", "not a variable name"),
+        ("model -o model", "would overwrite the model"),
+        ("absent", "unknown model absent"),
+        ("model.absent", "unknown model model.absent"),
+        ("x", "x is a Tensor, not a torch.nn.Module"),
+        ("--csv nowhere/a.csv", "the folder nowhere does not exist"),
+        ("--baseline absent", "unknown baseline absent"),
+        ("--baseline absent.nbprof", "Cannot read absent.nbprof"),
+        ("--baseline x", "not a Profile"),
+    ],
+)
+def test_a_bad_line_is_a_one_line_error_before_the_cell_runs(kernel, line, cause):
+    cell = kernel.run(f"%%modprof {line}\nran = True")
+    message = cell.stream("stderr")
+    assert cell.status == "error" and not cell.of("error")
+    assert message.startswith("UsageError") and cause in message and message.count("\n") == 1
+    assert kernel.value("'ran' in dir()") is False
+
+
+def test_a_running_profiler_is_a_one_line_error(kernel):
+    kernel.run("outer = nbprof.profile(); outer.start()")
+    cell = kernel.run("%%modprof\nran = True")
+    kernel.run("outer.stop()")
+    assert cell.status == "error" and "already" in cell.stream("stderr")
+    assert kernel.value("'ran' in dir()") is False
+
+
+def test_a_cell_without_modules_says_so(kernel):
+    assert "no module ran" in kernel.run("%%modprof\n1 + 1").shown.lower()
+
+
+def test_a_csv_that_cannot_be_written_costs_nothing_else(kernel):
+    (kernel.folder / "gone").mkdir()
+    cell = kernel.run("%%modprof --csv gone/a.csv\nimport os; os.rmdir('gone'); model(x)\n7")
+    assert (cell.status, cell.values) == ("ok", ["7"])
+    assert "could not write the CSV" in cell.stream("stderr") and "Linear" in cell.shown
+
+
+def test_repeats_show_progress_and_compare_with_a_baseline(kernel):
+    kernel.run("seen = []")
+    cell = kernel.run("%%modprof -o base --warmup 2 --repeat 5\nseen.append(model(x))\nlen(seen)")
+    assert cell.values == ["7"] and "run 5 of 5" in cell.shown
+    assert kernel.value("(base.summary.runs, rows(base).calls.tolist()[1:])") == (5, [1, 1, 1])
+
+    kernel.run("model[1].register_forward_hook(lambda *_: time.sleep(0.1))")
+    cell = kernel.run("%%modprof --baseline base --repeat 5\nmodel(x);")
+    assert re.search("ReLU.*slower", cell.shown)
+    assert kernel.value("type(_modprof).__name__") == "Profile"
+
+
+def test_an_error_in_a_later_run_keeps_the_mean_of_the_earlier_ones(kernel):
+    kernel.run("left = [x, x]")
+    assert kernel.run("%%modprof --repeat 4\nmodel(left.pop())").status == "error"
+    notes, failure = kernel.value("(_modprof.notes, _modprof.summary.failure.type)")
+    assert notes[0].startswith("Only 2 of 4 runs") and failure == "IndexError"
+
+
+def test_the_help_explains_every_option(kernel):
+    reply = kernel.client.execute("%%modprof?", reply=True, timeout=TIMEOUT_S)
+    text = reply["content"]["payload"][0]["data"]["text/plain"]
+    flags = "MODEL -o --csv --view --depth --ops --no-memory --warmup --repeat --baseline"
+    for flag in [*flags.split(), "--static", "--quiet"]:
+        assert re.search(rf"^ +{flag}\b.*\s+\w+ \w+", text, re.MULTILINE), flag
+
+
+def test_unloading_leaves_the_shell_as_it_was(kernel):
+    count = "len(get_ipython().input_transformers_cleanup)"
+    loaded = kernel.value(count)
+    kernel.run("%reload_ext nbprof")
+    assert kernel.value(count) == loaded
+    kernel.run("%unload_ext nbprof")
+    assert kernel.value(count) == loaded - 1
+    assert "not found" in kernel.run("%%modprof\n1").stream("stderr")
+
+
+def test_terminal_ipython_prints_the_text_tree(tmp_path):
+    typed = (
+        "%load_ext nbprof\nimport torch\nnet = torch.nn.Sequential(torch.nn.Linear(2, 2))\n"
+        "%%modprof\nnet(torch.ones(2)).shape\n\n\nexit\n"
+    )
+    done = subprocess.run(
+        [sys.executable, "-m", "IPython", "--simple-prompt", f"--ipython-dir={tmp_path}"],
+        input=typed,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=TIMEOUT_S,
+    )
+    assert re.search(r"└─+ ?0 +Linear", done.stdout), done.stdout
+    assert "torch.Size([2])" in done.stdout and done.stderr == ""
