@@ -40,7 +40,8 @@ def parse_run(words: list[str]) -> argparse.Namespace:
         "Run a script and print its PyTorch models' time and memory, module by module.",
         usage="nbprof [options] script.py [ARGS ...]\n"
         "       nbprof show FILE [options]\n"
-        "       nbprof compare BEFORE AFTER [options]",
+        "       nbprof compare BEFORE AFTER [options]\n"
+        "       nbprof check",
     )
     parser.add_argument("--version", action="version", version=f"nbprof {__version__}")
     parser.add_argument(
@@ -57,12 +58,16 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     options = parser.parse_args(words)
     command = options.command[options.command[:1] == ["--"] :]
     if not command:
-        parser.error("name a script to run, or use show or compare")
+        parser.error("name a script to run, or use show, compare or check")
     options.script, *options.arguments = command
     for target in (options.output, options.csv, options.html):
         if target and os.path.realpath(target) == os.path.realpath(options.script):
             parser.error(f"an output would overwrite the script {options.script}")
     return options
+
+
+def check_parser() -> argparse.ArgumentParser:
+    return _Parser("nbprof check", "Prove nbprof's figures on this machine, and print a report.")
 
 
 def show_parser() -> argparse.ArgumentParser:
