@@ -63,6 +63,10 @@ class Views:
 
         show(self._data())
 
+    def _display_(self) -> Explorer:
+        """What marimo shows."""
+        return self.widget()
+
 
 class Profile(ProfileData, Views):
     """What one cell, script or trace spent, by module.
