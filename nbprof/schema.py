@@ -161,7 +161,13 @@ _DETAILS = (
 #: Added after the other columns when the table is a mean of several runs.
 SPREAD_COLUMNS = ("cpu_ms_std", "cuda_ms_std")
 
+#: A comparison's interval for after / before: the one behind a row's status, then each device's.
+RATIO_COLUMNS = tuple(
+    f"{prefix}ratio_{end}" for prefix in ("", "cpu_", "cuda_") for end in ("low", "high")
+)
+
 _OTHERS = (
+    *(Column(name, "count") for name in RATIO_COLUMNS),
     *(Column(name, "ms") for name in (*SPREAD_COLUMNS, "start_ms", "duration_ms", "time_ms")),
     *map(_text, ("op", "phase", "device", "lane")),
     *map(_index, ("run", "rank")),
