@@ -15,6 +15,7 @@ from nbprof.formats.csv.read import HEADINGS, read_csv
 from nbprof.result import Profile
 
 _HEAD_BYTES = 64 * 1024
+_GZIP_OR_JSON = re.compile(rb'\x1f\x8b|(\xef\xbb\xbf)?\s*(\{\s*["}]|\[\s*[{\]])')
 #: A folder is read for the first of these that it holds.
 _RANK_SUFFIXES = ((".nbprof",), (".json", ".json.gz"), (".csv",))
 
@@ -61,11 +62,11 @@ def _read(path: Path, head: bytes) -> ProfileData:
         from nbprof.formats.store import read_store
 
         return read_store(path)
-    text = decode(head)[0].lstrip()
-    if head.startswith(b"\x1f\x8b") or re.match(r'\{\s*["}]|\[\s*[{\]]', text):
+    if _GZIP_OR_JSON.match(head):
         from nbprof.formats.trace.read import read_trace
 
         return read_trace(path)
+    text = decode(head)[0].lstrip() if head else ""
     if has_header(text, HEADINGS):
         return read_csv(path)
     if path.suffix == ".nbprof":

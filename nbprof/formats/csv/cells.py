@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import math
@@ -17,14 +16,8 @@ from nbprof.errors import ProfileError
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 100
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "–", "—"}
-# UTF-32's marks begin with UTF-16's, so they are tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+# What spreadsheets write without a byte order mark. The last takes any bytes.
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 _GROUPERS = " \u00a0\u202f'’"
 _NUMBER = {
     point: re.compile(
@@ -93,13 +86,10 @@ def _number(cell: str, mark: str) -> float:
 
 def decode(data: bytes) -> tuple[str, bool]:
     """The text of a file, and whether its encoding had to be guessed."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        return data.decode(encoding).lstrip("\ufeff"), False
-    except UnicodeDecodeError:
-        return data.decode("cp1252" if encoding == "utf-8" else encoding, "replace"), True
+    from bs4 import UnicodeDammit
+
+    decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
+    return decoded.unicode_markup or "", decoded.original_encoding in _ENCODINGS[1:]
 
 
 def has_header(text: str, known: Collection[str]) -> bool:
