@@ -17,6 +17,7 @@ from nbprof._version import __version__
 from nbprof.data import ProfileData, StrPath
 from nbprof.errors import ProfileError
 from nbprof.formats.atomic import replacing
+from nbprof.formats.order import tree_order
 from nbprof.summary import Summary
 from nbprof.units import format_bytes
 
@@ -112,7 +113,7 @@ def _read(archive: zipfile.ZipFile, path: Path) -> ProfileData:
         for name in schema.FRAMES
         if name in manifest.frames or name == "df"
     }
-    _check_tree(frames)
+    frames |= _in_tree_order(frames["df"], frames.get("details"))
     return ProfileData(notes=manifest.notes, env=manifest.env, summary=manifest.summary, **frames)
 
 
@@ -144,14 +145,25 @@ def _decode(frame: str, document: object) -> pd.DataFrame:
     return pd.DataFrame(data)
 
 
-def _check_tree(frames: dict[str, pd.DataFrame]) -> None:
-    df = frames["df"]
-    if df["path"][:1].tolist() != [schema.ROOT] or not df["path"].is_unique:
+def _in_tree_order(df: pd.DataFrame, details: pd.DataFrame | None) -> dict[str, pd.DataFrame]:
+    """The table and its details, checked. Some files have them as the user had sorted them."""
+    if not df["path"].is_unique or df["path"][df["parent"].isna()].tolist() != [schema.ROOT]:
         raise ValueError("its table lacks a root or repeats a path")
-    open_paths = [schema.ROOT]
-    for path, parent, depth in df[["path", "parent", "depth"]][1:].itertuples(index=False):
-        if not (isinstance(depth, int) and depth > 0 and open_paths[depth - 1 : depth] == [parent]):
-            raise ValueError(f"the row {path} is not under its parent")
-        open_paths[depth:] = [path]
-    if "details" in frames and len(frames["details"]) != len(df):
+    frames = {"df": df} if details is None else {"df": df, "details": details}
+    if details is not None and (len(details), set(details["path"])) != (len(df), set(df["path"])):
         raise ValueError("its details do not match its table")
+    # Whichever of the two was not sorted has the siblings in the model's order.
+    for frame in frames.values():
+        table = _rows_of(df, frame["path"])
+        parents = [None if pd.isna(parent) else parent for parent in table["parent"].tolist()]
+        depths = tree_order(table["path"].tolist(), parents)
+        if list(depths) == list(range(len(df))):
+            break
+    table = table.take(list(depths))
+    if len(table) < len(df) or table["depth"].tolist() != list(depths.values()):
+        raise ValueError("a row is not under its parent")
+    return {name: _rows_of(frame, table["path"]) for name, frame in frames.items()}
+
+
+def _rows_of(frame: pd.DataFrame, paths: pd.Series[str]) -> pd.DataFrame:
+    return frame.take(pd.Index(frame["path"]).get_indexer(pd.Index(paths))).reset_index(drop=True)

@@ -1,6 +1,5 @@
 import gc
 import io
-import json
 import pickle
 import random
 import subprocess
@@ -9,7 +8,6 @@ import weakref
 import zipfile
 from pathlib import Path
 
-import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -18,30 +16,10 @@ import nbprof
 from nbprof import ProfileError, schema
 from nbprof.formats import store
 from tests.support.checks import assert_adds_up, rows
+from tests.support.stored import assert_same, rewritten
 from tests.support.synthetic import NET, make_profile
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version1.nbprof"
-
-
-def assert_same(loaded, original):
-    for name in schema.FRAMES:
-        got, wanted = getattr(loaded, name), getattr(original, name)
-        pd.testing.assert_frame_equal(got, wanted, check_exact=True, check_dtype=len(wanted) > 0)
-    assert (loaded.notes, loaded.env) == (original.notes, original.env)
-    assert loaded.summary == original.summary
-    assert str(loaded) == str(original)
-
-
-def rewritten(tmp_path, member, change):
-    """A copy of the version 1 file, after `change` has had one of its documents."""
-    path = tmp_path / "changed.nbprof"
-    with zipfile.ZipFile(VERSION_1) as source, zipfile.ZipFile(path, "w") as target:
-        for name in source.namelist():
-            document = json.loads(source.read(name))
-            if name == member:
-                change(document)
-            target.writestr(name, json.dumps(document))
-    return path
 
 
 @pytest.mark.parametrize("repeats", [False, True])
@@ -118,13 +96,15 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch, fault):
 
 
 def test_a_newer_file_says_so(tmp_path):
-    path = rewritten(tmp_path, "profile.json", lambda m: m.update(version=2, summary="unknown"))
+    path = rewritten(
+        VERSION_1, tmp_path, "profile.json", lambda m: m.update(version=2, summary="unknown")
+    )
     with pytest.raises(ProfileError, match="newer nbprof, in format version 2"):
         nbprof.load(path)
 
 
 def test_fields_added_within_a_version_are_ignored(tmp_path):
-    path = rewritten(tmp_path, "profile.json", lambda m: m["summary"].update(joules=3))
+    path = rewritten(VERSION_1, tmp_path, "profile.json", lambda m: m["summary"].update(joules=3))
     assert_same(nbprof.load(path), nbprof.load(VERSION_1))
 
 
@@ -140,7 +120,7 @@ def test_fields_added_within_a_version_are_ignored(tmp_path):
 )
 def test_a_file_with_wrong_contents_is_damaged(tmp_path, member, change):
     with pytest.raises(ProfileError, match="is damaged"):
-        nbprof.load(rewritten(tmp_path, member, change))
+        nbprof.load(rewritten(VERSION_1, tmp_path, member, change))
 
 
 def test_a_cut_or_flipped_file_is_never_misread(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
 from nbprof.formats.csv.cells import Grid, read_grid
 from nbprof.formats.csv.write import unguard
+from nbprof.formats.order import tree_order
 from nbprof.summary import MemoryBudget, Summary
 from nbprof.tree import parent_positions, with_children, without_children
 
@@ -29,6 +29,7 @@ _GROUPS = {
 }
 #: What a spreadsheet or pandas leaves of a name that it took for a number, date or missing value.
 _RETYPED = re.compile(r"|[\d.,/:%eE+ -]+|true|false|nan|inf|\d+-[a-z]{3}|[a-z]{3}-\d+", re.I)
+_INDEX = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
 def read_csv(path: Path) -> ProfileData:
@@ -143,34 +144,24 @@ def _tree_order(
     grid: Grid, paths: list[str], parents: list[str | None]
 ) -> tuple[list[int], list[int]]:
     """The rows' positions in tree order, and each row's depth."""
-    children: dict[str | None, list[int]] = defaultdict(list)
-    for at, parent in enumerate(parents):
-        children[parent].append(at)
-    depths = [0] * len(paths)
-
-    def walk() -> list[int]:
-        order, stack = [], list(children[None])
-        while stack:
-            order.append(at := stack.pop())
-            for child in reversed(children[paths[at]]):
-                depths[child] = depths[at] + 1
-                stack.append(child)
-        return order
-
-    order = walk()
-    if lost := set(range(len(paths))) - set(order):
+    depths = tree_order(paths, parents)
+    order = list(depths)
+    if lost := set(range(len(paths))) - depths.keys():
         raise grid.error(min(lost), f"the parents of {paths[min(lost)]!r} form a loop.")
-    if order == sorted(order) and (len(paths) < 4 or paths != sorted(paths, key=str.casefold)):
-        return order, depths
-
-    # The file was sorted, which loses the order of siblings, except where they are numbered.
-    for parent, siblings in children.items():
-        steps = {at: paths[at].removeprefix(f"{parent}.") for at in siblings}
-        if all(step.isdecimal() and str(int(step)) == step for step in steps.values()):
-            siblings.sort(key=lambda at: int(steps[at]))
     if order != sorted(order):
         grid.notes.append("The rows were re-sorted, so siblings may not be in the model's order.")
-    return walk(), depths
+    if order != sorted(order) or (len(paths) > 3 and paths == sorted(paths, key=str.casefold)):
+        rows = _by_number(paths, parents)
+        places = tree_order([paths[at] for at in rows], [parents[at] for at in rows])
+        order = [rows[place] for place in places]
+    return order, [depths[at] for at in range(len(paths))]
+
+
+def _by_number(paths: list[str], parents: list[str | None]) -> list[int]:
+    """The rows' positions, with numbered siblings in order: all that sorting has not lost."""
+    steps = [path.removeprefix(f"{parent}.") for path, parent in zip(paths, parents, strict=True)]
+    named = {parents[at] for at, step in enumerate(steps) if not _INDEX.fullmatch(step)}
+    return sorted(range(len(paths)), key=lambda at: 0 if parents[at] in named else int(steps[at]))
 
 
 def _name(path: str, parent: str | None, name: str) -> str:
