@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.formats.csv.write import cell_kind
 from nbprof.ui import assets, colours, header
 from nbprof.ui.charts import base, of_rows, over_time
 from nbprof.ui.view_model import ViewModel
@@ -127,11 +128,12 @@ def _frame(df: pd.DataFrame, derived: dict[str, Any] | None = None) -> dict[str,
     columns = {key: values.tolist() for key, values in (derived or {}).items()}
     exported = []
     for key, series in df.items():
-        kind = {"i": "int", "u": "int", "f": "float"}.get(series.dtype.kind, "text")
-        exported.append({"key": key, "kind": kind})
-        if series.notna().any():
-            values = series if kind != "text" else series.astype(object).where(series.notna(), None)
-            columns[str(key)] = values.tolist()
+        kind, known = cell_kind(str(key), series), series.notna()
+        exported.append({"key": str(key), "kind": kind})
+        if known.any():
+            values = series.astype(object)
+            values = values.map(str) if kind == "text" else values
+            columns[str(key)] = values.astype(object).where(known, None).tolist()
     return {"size": len(df), "columns": columns, "exported": exported}
 
 

@@ -65,7 +65,14 @@ def test_pandas_reads_the_raw_numbers_back(profile, tmp_path):
     back = pd.read_csv(tmp_path / "run.csv")
     assert list(back.columns) == list(profile.df.columns)
     numbers = profile.df.select_dtypes("number")
-    pd.testing.assert_frame_equal(back[numbers.columns], numbers, rtol=1e-12)
+    pd.testing.assert_frame_equal(back[numbers.columns], numbers, rtol=1e-12, check_dtype=False)
+
+
+def test_whole_counts_and_sizes_have_no_decimals():
+    columns = {"cpu_alloc_bytes": {"net": 24.0, "": 24.5}, "flops": {"net": 2.0**52}}
+    root, net = csv.DictReader(io.StringIO(make_profile({"net": 2.0}, columns=columns).to_csv()))
+    assert (net["cpu_alloc_bytes"], net["params"], net["flops"]) == ("24", "1234", str(2**52))
+    assert (root["cpu_alloc_bytes"], root["flops"], net["cpu_ms"]) == ("24.5", "", "2.0")
 
 
 @pytest.mark.parametrize("name", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1"])
@@ -106,6 +113,8 @@ SAVED_AGAIN = {
     },
     "scientific": {"change": each_figure(lambda c: f"{float(c):.14E}")},
     "tabs in UTF-16": {"delimiter": "\t", "encoding": "utf-16"},
+    "big-endian UTF-16": {"encoding": "utf-16-be", "above": "\ufeff"},
+    "UTF-32": {"encoding": "utf-32"},
     "BOM": {"encoding": "utf-8-sig"},
     "Windows-1252": {"encoding": "cp1252"},
     "all quoted": {"quoting": csv.QUOTE_ALL},
@@ -130,6 +139,12 @@ SAVED_AGAIN = {
 @pytest.mark.parametrize("form", SAVED_AGAIN)
 def test_a_file_saved_again_gives_the_same_table(profile, resaved, form):
     pd.testing.assert_frame_equal(resaved(**SAVED_AGAIN[form]).df, profile.df, rtol=1e-12)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_only_a_guessed_encoding_has_a_note(resaved, encoding):
+    noted = any("not UTF-8" in note for note in resaved(encoding=encoding).notes)
+    assert noted == (encoding == "cp1252")
 
 
 def test_names_that_were_taken_for_values_are_restored(profile, resaved):

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import csv
+import io
 import os
 import re
+from collections.abc import Callable
+from typing import Any
 
 import pandas as pd
 
+from nbprof import schema
 from nbprof.formats.atomic import replacing
 
 # Apostrophes that are already there count as part of the pattern, which makes the guard reversible.
@@ -26,20 +30,41 @@ def unguard(text: str) -> str:
 
 def write_csv(df: pd.DataFrame, path: str | os.PathLike[str] | None = None) -> str | None:
     """Write `df` to `path` as UTF-8, with missing values empty. With no path, return the text."""
-    texts = {
-        column: [guard(value) if isinstance(value, str) else value for value in df[column]]
-        for column in df.columns
-        if not pd.api.types.is_numeric_dtype(df[column])
-    }
+    if any(name is not None and name not in df for name in df.index.names):
+        df = df.reset_index()
+    rows = zip(*(_cells(str(name), column) for name, column in df.items()), strict=True)
+    table = [[guard(str(name)) for name in df.columns], *rows]
     # Older versions of the csv module leave a carriage return unquoted, which splits its row.
-    has_return = any("\r" in str(value) for values in texts.values() for value in values)
-    text = df.assign(**texts).to_csv(
-        index=False,
-        lineterminator="\n",
-        quoting=csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL,
-    )
+    has_return = any(isinstance(cell, str) and "\r" in cell for row in table for cell in row)
+    quoting: Any = csv.QUOTE_NONNUMERIC if has_return else csv.QUOTE_MINIMAL
+    buffer = io.StringIO()
+    csv.writer(buffer, lineterminator="\n", quoting=quoting).writerows(table)
+    text = buffer.getvalue()
     if path is None:
         return text
     with replacing(path) as file:
         file.write(text.encode(errors="backslashreplace"))
     return None
+
+
+def cell_kind(name: str, column: pd.Series[Any]) -> str:
+    """How a column's cells are written, here and by the explorer: as "count", "float" or "text".
+
+    A whole count or size has no decimals. Counts that can be missing are floats all the same.
+    """
+    if column.dtype.kind == "f" and schema.describe(name).unit == "ms":
+        return "float"
+    return "count" if column.dtype.kind in "iuf" else "text"
+
+
+def _cells(name: str, column: pd.Series[Any]) -> list[Any]:
+    convert = _CONVERTERS[cell_kind(name, column)]
+    missing = column.isna().tolist()
+    return ["" if gone else convert(v) for v, gone in zip(column.tolist(), missing, strict=True)]
+
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    "count": lambda value: int(value) if abs(value) < 1e16 and value == int(value) else value,
+    "float": float,
+    "text": lambda value: guard(str(value)),
+}

@@ -15,17 +15,19 @@ function pythonFloat(value) {
 /** The rows of `frame` at the positions `rows`. */
 export function toCsv({ columns, exported }, rows) {
   const hasReturn = ({ key, kind }) =>
-    kind === "text" && rows.some((row) => String(columns[key]?.[row]).includes("\r"));
+    key.includes("\r") ||
+    (kind === "text" && rows.some((row) => columns[key]?.[row]?.includes("\r")));
   const quoteAllText = exported.some(hasReturn);
   const quoted = (text) =>
     quoteAllText || /[",\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
   const field = (value, kind) => {
     if (value == null) return quoted("");
-    if (kind === "text") return quoted(FORMULA.test(value) ? `'${value}` : String(value));
-    return kind === "int" ? String(value) : pythonFloat(value);
+    if (kind === "text") return quoted(FORMULA.test(value) ? `'${value}` : value);
+    const isWhole = kind === "count" && Number.isInteger(value) && Math.abs(value) < 1e16;
+    return isWhole ? String(value) : pythonFloat(value);
   };
   const records = [
-    exported.map(({ key }) => quoted(key)),
+    exported.map(({ key }) => field(key, "text")),
     ...rows.map((row) => exported.map(({ key, kind }) => field(columns[key]?.[row], kind))),
   ];
   return records.map((fields) => `${fields.join(",")}\n`).join("");
