@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import stat
+import tempfile
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from nbprof import schema
@@ -41,8 +45,34 @@ def output_file(word: str) -> Path:
     path = Path(os.path.expanduser(word))
     if os.path.isdir(path) or word.endswith(("/", os.sep)):
         raise ArgumentTypeError(f"{word} is a folder, not a file")
-    if not os.path.isdir(path.parent):
-        raise ArgumentTypeError(f"the folder {path.parent} does not exist")
-    if not os.path.exists(path) and not os.access(path.parent, os.W_OK):
-        raise ArgumentTypeError(f"the folder {path.parent} is not writable")
+    try:
+        check_writable(path)
+    except OSError as error:
+        raise ArgumentTypeError(error.strerror) from None
     return path.absolute()
+
+
+def check_writable(path: Path) -> Path | None:
+    """The file that a write to `path` replaces, or `None` for a pipe or device, which stays.
+
+    Raises an `OSError` that names the cause if the write cannot succeed.
+    """
+    with suppress(FileNotFoundError, NotADirectoryError):
+        if not stat.S_ISREG(path.stat().st_mode):
+            if not os.access(path, os.W_OK):
+                raise OSError(errno.EACCES, f"{path} is not writable")
+            return None
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    folder = target.parent
+    if not folder.is_dir():
+        raise OSError(errno.ENOENT, f"the folder {folder} does not exist")
+    try:
+        # The new file is made beside the old one, so the folder decides, even if the file exists.
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(error.errno, f"the folder {folder} is not writable") from error
+    if folder.stat().st_mode & stat.S_ISVTX and target.exists():
+        owners = 0, folder.stat().st_uid, target.stat().st_uid
+        if os.geteuid() not in owners:
+            raise OSError(errno.EPERM, f"in the folder {folder}, only its owner can replace a file")
+    return target

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from nbprof.arguments import check_writable
 from nbprof.errors import ProfileError
 
 
@@ -17,18 +18,15 @@ from nbprof.errors import ProfileError
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a binary file that takes the place of `path` once the block ends without an error."""
     given = Path(path).expanduser()
-    target = given.resolve()
-    if given.is_dir():
+    if os.path.isdir(given):
         raise ProfileError(f"Cannot write {path}: it is a folder.")
-    draft = target.with_name(f".nbprof-{uuid.uuid4().hex}.tmp")
     try:
-        if given.exists() and not given.is_file():
+        if (target := check_writable(given)) is None:
             # A pipe or a device, such as /dev/stdout, must be written to, not replaced.
             with given.open("wb") as file:
                 yield file
             return
-        if not target.parent.is_dir():
-            raise ProfileError(f"Cannot write {path}: the folder {given.parent} does not exist.")
+        draft = target.with_name(f".nbprof-{uuid.uuid4().hex}.tmp")
         try:
             with draft.open("wb") as file:
                 yield file
