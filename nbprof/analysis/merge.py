@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.attribution.recording import Floats, Ints
 from nbprof.data import ProfileData
 from nbprof.summary import MemoryBudget, Summary
 from nbprof.tree import unused_path
@@ -39,17 +41,41 @@ class Merged:
 
     def samples(self, column: str, frame: str = "df") -> pd.DataFrame:
         """A numeric column of the table or the details, as profiles by rows."""
+        sources = [getattr(profile, frame)[column].to_numpy(float) for profile in self.profiles]
+        return pd.DataFrame(self._laid_over(column, sources))
+
+    def mean_by_run(self, column: str, count: int) -> Floats:
+        """The mean of the profiles in each of their first `count` repeats, as runs by rows."""
+        sources = [profile.runs[column].to_numpy(float) for profile in self.profiles]
+        means = []
+        for run in range(count):
+            pairs = zip(sources, self._run_places, strict=True)
+            values = self._laid_over(column, [source[places[run]] for source, places in pairs])
+            means.append(pd.DataFrame(values).mean().to_numpy())
+        return np.array(means)
+
+    @cached_property
+    def _run_places(self) -> list[Ints]:
+        """For each profile, where its `runs` has each run and row of its table."""
+        return [
+            p.runs[["run", "path"]]
+            .assign(place=np.arange(len(p.runs)))
+            .pivot(index="run", columns="path", values="place")[p.df["path"]]
+            .to_numpy()
+            for p in self.profiles
+        ]
+
+    def _laid_over(self, column: str, sources: Sequence[Floats]) -> Floats:
         values = np.full((len(self.profiles), len(self.rows)), np.nan)
         absent = np.ones(values.shape, bool)
-        for number, places in enumerate(self._places):
-            source = getattr(self.profiles[number], frame)
+        for number, (source, places) in enumerate(zip(sources, self._places, strict=True)):
             if len(source):
-                values[number, places] = source[column].to_numpy(float)
+                values[number, places] = source
                 absent[number, places] = False
         if schema.COLUMNS[column].mean is schema.Mean.AMOUNT:
             known = ~np.isnan(values)
             values[absent & known.any(axis=0) & known.any(axis=1, keepdims=True)] = 0.0
-        return pd.DataFrame(values)
+        return values
 
     def long(self, key: str, labels: Iterable[int], columns: dict[str, type]) -> pd.DataFrame:
         """Every profile's own figures for every row, one profile after another."""

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nbprof import schema
@@ -45,8 +48,35 @@ def mean_of_ranks(profiles: Mapping[int, ProfileData]) -> ProfileData:
             f"The profile of rank {listed} is missing, "
             f"so the mean covers {len(ranks)} of {size} ranks."
         )
+    counts = [profiles[rank].runs["run"].nunique() for rank in ranks]
+    if min(counts) < max(counts):
+        kept = f"only the first {min(counts)} of each" if min(counts) else "none"
+        notes.append(f"The ranks have different numbers of repeats, so `runs` keeps {kept}.")
     mean.notes[:0] = notes
-    return mean
+    return _with_repeats(mean, merged, min(counts))
+
+
+def _with_repeats(mean: ProfileData, merged: Merged, count: int) -> ProfileData:
+    """Ranks run in step, so a repeat of the job is the mean of that repeat on every rank."""
+    summary, summaries = mean.summary, [profile.summary for profile in merged.profiles]
+    summary.runs = max(count, 1)
+    if not count:
+        return mean
+    summary.cpu_wait_ms = _by_run([other.cpu_wait_ms for other in summaries], count)
+    summary.page_faults = tuple(map(round, _by_run([s.page_faults for s in summaries], count)))
+    paths = mean.df["path"].tolist()
+    runs: dict[str, Any] = {"run": np.repeat(np.arange(count), len(paths)), "path": paths * count}
+    runs |= {column: merged.mean_by_run(column, count).ravel() for column in schema.METRICS}
+    for column in schema.SPREAD_COLUMNS:
+        samples = runs[column.removesuffix("_std")].reshape(count, -1)
+        mean.df[column] = pd.DataFrame(samples).std().to_numpy()
+    frames = {name: getattr(mean, name) for name in schema.FRAMES} | {"runs": runs}
+    return ProfileData(notes=mean.notes, env=mean.env, summary=summary, **frames)
+
+
+def _by_run(figures: Sequence[Sequence[float]], count: int) -> list[float]:
+    """The ranks' mean in each run, or nothing unless all of them have the figure."""
+    return [fmean(run) for run in zip(*figures, strict=False)][:count]
 
 
 def stragglers(profile: ProfileData) -> list[Finding]:

@@ -9,7 +9,7 @@ import nbprof
 from nbprof import ProfileError, schema
 from nbprof.analysis.ranks import mean_of_ranks, stragglers
 from tests.support.checks import assert_adds_up, rows
-from tests.support.synthetic import NET, make_profile
+from tests.support.synthetic import NET, make_profile, mean_of, noisy_runs
 
 SLOW = NET | {"net/blocks/4/fc": 60.0}
 
@@ -33,6 +33,39 @@ def test_a_folder_gives_the_mean_and_each_rank(tmp_path):
 
     mean.save(tmp_path / "mean")
     assert nbprof.load(tmp_path / "mean").ranks.equals(mean.ranks)
+
+
+def repeated_job(folder, *ranks):
+    for rank, runs in enumerate(ranks):
+        profiles = [make_profile(tree, rank=rank, page_faults=(10 * rank,)) for tree in runs]
+        (mean_of(profiles) if len(runs) > 1 else profiles[0]).save(folder / f"{rank}.nbprof")
+    return nbprof.load(folder)
+
+
+def test_each_repeat_of_a_job_is_the_mean_of_its_ranks(tmp_path):
+    first = [{"net": 1.0, "net/a": ms} for ms in (2.0, 4.0, 6.0)]
+    mean = repeated_job(tmp_path, first, [{"net": ms} for ms in (3.0, 5.0, 7.0)])
+    runs = mean.runs.set_index("path").cpu_ms
+    assert (runs["net"].tolist(), runs["net.a"].tolist()) == ([3, 5, 7], [1, 2, 3])
+    assert rows(mean).loc["net", ["cpu_ms", "cpu_ms_std"]].tolist() == [5, 2]
+    assert mean.df.cuda_ms_std.isna().all() and list(mean.runs) == list(schema.RUNS)
+    assert (mean.summary.runs, mean.summary.page_faults, mean.notes) == (3, (5, 5, 5), [])
+
+
+@pytest.mark.parametrize(("count", "kept"), [(2, "only the first 2 of each"), (1, "none")])
+def test_ranks_with_fewer_repeats_are_noted(tmp_path, count, kept):
+    mean = repeated_job(tmp_path, [NET] * 3, [NET] * count)
+    assert mean.summary.runs == max(mean.runs.run.nunique(), 1) == count
+    assert mean.notes == [f"The ranks have different numbers of repeats, so `runs` keeps {kept}."]
+
+
+def test_two_folders_of_repeats_compare_with_verdicts(tmp_path):
+    for seed, (name, tree) in enumerate([("before", NET), ("after", SLOW)]):
+        (tmp_path / name).mkdir()
+        for rank in range(2):
+            noisy_runs(tree, 2 * seed + rank, rank=rank).save(tmp_path / name / f"{rank}.nbprof")
+    status = rows(nbprof.compare(tmp_path / "before", tmp_path / "after")).status
+    assert status[["net.blocks.4.fc", "net.stem"]].tolist() == ["slower", "same"]
 
 
 def test_missing_and_damaged_ranks_are_noted(tmp_path):
