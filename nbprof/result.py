@@ -131,15 +131,32 @@ class Profile(ProfileData, Views):
 
 
 def in_order_of(original: pd.DataFrame, edited: pd.DataFrame) -> pd.DataFrame:
-    """The user's copy of a frame with its rows put back in order, and its other edits kept.
+    """The user's copy of a frame with its rows and columns put back in order, and other edits kept.
 
-    If rows or columns were taken out of it, the result is the original.
+    The result is the original if rows or columns were taken out, if a row's place in the tree or
+    in time was changed, or if numbers became text or text numbers.
     """
-    if "path" in edited.index.names and "path" not in edited:
-        edited = edited.reset_index()
-    if len(edited) != len(original) or not original.columns.isin(edited.columns).all():
+    if indexed := [key for key in edited.index.names if key in original and key not in edited]:
+        edited = edited.reset_index(indexed)
+    whole = edited.columns.is_unique and original.columns.isin(edited.columns).all()
+    if len(edited) != len(original) or not whole:
         return original
     paths = pd.Index(original["path"])
-    order = paths.get_indexer(pd.Index(edited["path"])) if paths.is_unique else edited.index
-    ordered = edited.take(order.argsort()).reset_index(drop=True)
-    return ordered if paths.equals(pd.Index(ordered["path"])) else original
+    if paths.is_unique:
+        edited = edited.take(paths.get_indexer(pd.Index(edited["path"])).argsort())
+    elif edited.index.dtype.kind == "i":
+        edited = edited.sort_index()
+    edited = edited.reset_index(drop=True)
+    added = edited.drop(columns=original.columns).rename(columns=str)
+    edited = edited[original.columns]
+    places = original.columns.intersection(
+        ["path", "parent", "depth", "run", "rank", "start_ms", "time_ms"]
+    )
+    retyped = any(
+        (edited[key].dtype.kind in "iuf") != (original[key].dtype.kind in "iuf")
+        or isinstance(edited[key].dtype, pd.CategoricalDtype)
+        for key in original
+    )
+    if retyped or not edited[places].equals(original[places]):
+        return original
+    return pd.concat([edited, added], axis=1)
