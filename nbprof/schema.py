@@ -151,6 +151,16 @@ _DETAILS = (
         "that ran inside it, which the table charges to their own rows.",
     ),
     Column("graph_nodes", "count", help="Autograd nodes that forward made.", rollup=Rollup.WHOLE),
+    *(
+        Column(
+            f"{device}_lasting_bytes",
+            "bytes",
+            help="What was held at the last backward pass and outlived it, such as a workspace.",
+            rollup=Rollup.SUM,
+            needs=("memory", f"{device}_memory"),
+        )
+        for device in DEVICES
+    ),
     _on_gpu("launches", "count", "Kernels, copies and memsets."),
     _on_gpu("syncs", "count", "Calls that made the host wait for the GPU."),
     _on_gpu("sync_ms", "ms", "The part of cpu_ms spent in those calls."),

@@ -1,24 +1,39 @@
+import logging
+import sys
+
 import pytest
 import torch
 
-from nbprof.capture import recorder, session
+from nbprof.capture import clock, schedule
 from nbprof.capture.hooks import wrapper
+from tests.support.models import FakeClock
+
+SIMULATED = sys.modules.get("tests.support.simulated_gpu")
+
+
+def pytest_runtest_setup(item):
+    elsewhere = "test_simulated_gpu.py runs it in a process of its own"
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip(f"needs a GPU; {elsewhere}")
+    if item.get_closest_marker("simulated_gpu") and not SIMULATED:
+        pytest.skip(f"needs the simulated GPU; {elsewhere}")
 
 
 @pytest.fixture(autouse=True)
-def strict_and_seeded(monkeypatch):
-    """A fault of the profiler is a note for users, but must fail a test."""
+def swallowed_faults():
+    """A fault of the profiler is a note for users, but fails any test that does not clear this."""
+    faults, logger, handler = [], logging.getLogger("nbprof"), logging.Handler()
+    handler.emit = lambda record: faults.append(handler.format(record))
+    logger.setLevel(logging.DEBUG)
+    logger.addHandler(handler)
+    yield faults
+    logger.removeHandler(handler)
+    if faults:
+        pytest.fail(faults[0], pytrace=False)
 
-    def fail(fault):
-        raise fault
 
-    def report(running, *args, finish=session.report):
-        if running.log.fault:
-            raise running.log.fault
-        return finish(running, *args)
-
-    monkeypatch.setattr(session, "_nothing_measured", fail)
-    monkeypatch.setattr(session, "report", report)
+@pytest.fixture(autouse=True)
+def seeded_on_one_thread():
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -27,12 +42,30 @@ def strict_and_seeded(monkeypatch):
 
 
 @pytest.fixture
+def gpu():
+    """The simulated device, in use and with no fault staged."""
+    torch.cuda.init()
+    SIMULATED.gpu.drain()
+    SIMULATED.gpu.reset()
+    yield SIMULATED.gpu
+    SIMULATED.gpu.peer_has_sent.set()
+    SIMULATED.gpu.reset()
+
+
+@pytest.fixture
+def fake_clock(monkeypatch):
+    """Stands in for nbprof's clock. Kineto keeps its own, so backward needs real time."""
+    monkeypatch.setattr(clock, "now", fake := FakeClock())
+    return fake
+
+
+@pytest.fixture
 def flush_always(monkeypatch):
     """Returns a function after which captures flush at every chance."""
 
     def switch_on():
         for name in ("FIRST_FLUSH_S", "MIN_FLUSH_S", "MAX_FLUSH_S"):
-            monkeypatch.setattr(recorder, name, 0)
+            monkeypatch.setattr(schedule, name, 0)
 
     return switch_on
 

@@ -229,6 +229,9 @@ class _Rules:
 
     def checkpoint(self) -> Iterator[Finding]:
         held = self.rows[f"{self.device}_held_bytes"]
+        if not self.summary.failure:
+            # Checkpointing frees only what backward would have freed.
+            held = (held - self.rows[f"{self.device}_lasting_bytes"].fillna(0)).clip(lower=0)
         activations = held[self.models.index].sum()
         enough = max(MIN_ACTIVATION_BYTES, ACTIVATION_FACTOR * _known(self.root["param_bytes"]))
         if activations < max(enough, self.peak / 2):

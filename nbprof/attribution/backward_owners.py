@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbprof.attribution.intervals import Intervals, appended, fill_forward
-from nbprof.attribution.recording import UNKNOWN, Events, Ints
+from nbprof.attribution.recording import MAIN_THREAD, UNKNOWN, Events, Ints
 from nbprof.attribution.rows import RowTree
 
 #: Runs of sequence numbers that are remembered, at 16 bytes each. Only a graph kept alive for
@@ -21,6 +21,8 @@ class BackwardOwners:
     def __init__(self) -> None:
         # Oldest first: the start of each run of numbers, and its row or UNKNOWN.
         self._chunks: list[tuple[Ints, Ints]] = []
+        # The other threads that have run nodes.
+        self._engines: set[int] = set()
 
     def learn(self, calls: Events) -> None:
         """Take in calls, sorted by thread and start."""
@@ -51,6 +53,10 @@ class BackwardOwners:
             if not wanted.any():
                 break
             rows[wanted] = self._look_up(thread * _STRETCH + nodes["seq"][wanted])
+        # What a device's thread makes outside any call, it makes for a second derivative.
+        self._engines |= set(np.unique(nodes["thread"]).tolist()) - {MAIN_THREAD}
+        by_engine = np.isin(nodes["forward_thread"], list(self._engines))
+        rows[by_engine & (rows == UNKNOWN)] = RowTree.ROOT_INDEX
         # AccumulateGrad has no number, but the engine runs it straight after the node that made
         # the parameter's gradient.
         before = fill_forward(numbered)

@@ -24,8 +24,8 @@ def row_facts(rows: list[Row]) -> dict[str, Any]:
         "type": objects(row.type for row in rows),
         "extra_repr": objects(row.extra_repr for row in rows),
     }
-    columns["input_shapes"], columns["input_dtypes"] = halves("inputs")
-    columns["output_shapes"], columns["output_dtypes"] = halves("outputs")
+    columns["input_shapes"], columns["input_dtypes"] = halves("input_text")
+    columns["output_shapes"], columns["output_dtypes"] = halves("output_text")
     columns["source_file"], lines = halves("source")
     return columns | {"source_line": lines.astype(float)}
 

@@ -18,7 +18,7 @@ class Hierarchy:
     """The shape of a `RowTree` at one moment, as arrays."""
 
     def __init__(self, tree: RowTree) -> None:
-        rows = tree.rows[:]  # Other threads may be adding to it.
+        rows = tree.rows
         self.size = len(rows)
         self.parent = np.array([0] + [row.parent.index for row in rows[1:]])
         self._kind_codes = np.array([_KIND_CODES[row.kind] for row in rows])

@@ -25,7 +25,8 @@ class MemoryTotals:
 
     def __init__(self, trust_older: bool) -> None:
         self._trust_older = trust_older
-        self._level = 0
+        #: The net of all blocks so far.
+        self.level = 0
         # Live blocks as columns of address, size, row and phase.
         self._live = np.zeros((4, 0), dtype=np.int64)
         # For each call that is still running: its starting level, and the highest since.
@@ -44,6 +45,8 @@ class MemoryTotals:
         self.at_peak: Floats = np.zeros(0)
         self.peak: Floats = np.zeros(0)
         self.held: Floats = np.zeros(0)
+        #: What was held when the latest backward pass began, and was not released after it.
+        self.lasting: Floats = np.zeros(0)
         #: Columns of time, level and row.
         self.curve = np.zeros((3, 0), dtype=np.int64)
 
@@ -57,7 +60,7 @@ class MemoryTotals:
         time, blocks, release = self._match(memory, owners)
         _, size, rows, phases = blocks
         older = self._live.shape[1]
-        level = self._level + np.concatenate([[0], np.cumsum(size[older:])])
+        level = self.level + np.concatenate([[0], np.cumsum(size[older:])])
         self.alloc += np.bincount(rows[older:], np.maximum(size[older:], 0), tree.size)
         self.freed += np.bincount(rows[older:], np.maximum(-size[older:], 0), tree.size)
 
@@ -78,15 +81,17 @@ class MemoryTotals:
             first = np.searchsorted(moments, index[forward], side="right")
             last = np.searchsorted(moments, release[forward], side="right")
             self._add_held(rows[forward], size[forward], first, last, tree)
+            kept = forward & (index < moments[-1]) & (release == NEVER)
+            self.lasting = np.bincount(rows[kept], size[kept], tree.size).astype(np.float64)
 
         self._live = blocks[:, (size > 0) & (release == NEVER) & self.has_owners]
-        self._level = int(level[-1])
+        self.level = int(level[-1])
         points = np.array([time, level[1:], rows[older:]])
         self.curve = _thinned(np.concatenate([self.curve, points], axis=1))
 
     def grow(self, size: int) -> None:
         """Make room for new rows."""
-        for name in ("alloc", "freed", "at_peak", "peak", "held"):
+        for name in ("alloc", "freed", "at_peak", "peak", "held", "lasting"):
             setattr(self, name, grown(getattr(self, name), size))
 
     def _match(self, memory: Events, owners: Ownership) -> tuple[Ints, Ints, Ints]:

@@ -34,19 +34,30 @@ class Ownership:
         nodes, passes = recording.nodes, calls.compress(calls["is_pass"])
         #: Backward nodes as spans of the rows that made them.
         self.nodes = calls[:0]
-        #: Waits for DistributedDataParallel's gradients.
+        #: What follows the last node of a pass under DistributedDataParallel: waits for gradients.
         self.reductions = calls[:0]
+        # For each span, until when it is surely at work, and until when it may be.
+        self._sure_end = self._likely_end = calls["end"]
         #: Calls, passes and nodes, by thread and start. The masks below run along it.
         self.spans = calls
         self.is_node: Bools = np.zeros(len(calls), dtype=bool)
         if len(nodes):
             nodes = _in_order(nodes)
             workers = np.unique(calls["thread"][calls["thread"] != MAIN_THREAD])[::-1]
-            until, self.reductions = self._linger(nodes, passes, recording.reducer)
+            tails = self._tails(nodes, passes, recording.reducer)
+            until, likely = self._linger(nodes, passes, tails)
             self.nodes = _spans(nodes, backward_owners.rows_of(nodes, workers), until)
-            spans = join(calls, self.nodes, self.reductions)
+            on_main = tails["thread"] == MAIN_THREAD
+            if recording.reducer is not None:
+                self.reductions = tails[on_main]
+            spans = join(calls, self.nodes, tails)
             order = _order(spans)
-            self.spans, self.is_node = spans.take(order), order >= len(calls)
+            self.spans = spans.take(order)
+            self.is_node = (order >= len(calls)) & (order < len(calls) + len(nodes))
+            # A tail's time counts once, on the main thread.
+            tail_ends = np.where(on_main, tails["end"], tails["start"])
+            self._sure_end = np.concatenate([calls["end"], nodes["end"], tail_ends])[order]
+            self._likely_end = np.concatenate([calls["end"], likely, tail_ends])[order]
 
         spans = self.spans
         start, end = self.extent(spans)
@@ -84,49 +95,67 @@ class Ownership:
     def host_time(self, idles: Bools) -> tuple[Ints, Ints]:
         """Self time in pieces: each piece's index into `spans`, and its nanoseconds.
 
-        The main thread's time outside any span is the cell's. While another thread works, the main
-        one is taken to be waiting for it if it is in a backward pass or in a row that `idles`.
+        The main thread's time outside any span is the cell's. It is taken to be waiting while it is
+        in a row that `idles` and another thread works, or between backward nodes while a device's
+        thread runs some. Threads that both surely work both count.
         """
-        width = self.end - self.start
-        start, length = self.intervals.pieces(np.array([0, width]))
+        width, threads = self.end - self.start, self.spans["thread"]
+        if (threads == MAIN_THREAD).all():
+            start, length = self.intervals.pieces(np.array([0, width]))
+            return self.intervals.at(start), length
+        sure_end, likely_end = (
+            self.position(threads, t) for t in (self._sure_end, self._likely_end)
+        )
+        start, length = self.intervals.pieces(np.array([0, width]), sure_end, likely_end)
         index = self.intervals.at(start)
-        main = start < width
-        elsewhere = ~main & (index >= 0)
-        if elsewhere.any():
-            rows, phases = self.owner_of_span(index)
-            backward = phases == 1
-            begin = start % (width + 1)
-            finish = begin + length
-            idle = idles[rows]
-            for waiting, working in (
-                (main & idle & ~backward, elsewhere & (backward | ~idle)),
-                (main & backward, elsewhere & backward),
-            ):
-                busy = IntervalSet(begin[working], finish[working])
-                length[waiting] -= busy.overlap(begin[waiting], finish[waiting])
-        return index[main | elsewhere], length[main | elsewhere]
+        counted = np.where(index < 0, start < width, start < appended(likely_end, 0)[index])
+        start, length, index = start[counted], length[counted], index[counted]
 
-    def _linger(self, nodes: Events, passes: Events, reducer: int | None) -> tuple[Ints, Events]:
-        """Extend each node over the engine's work on its results, up to the next node.
+        rows, phases = self.owner_of_span(index)
+        main, backward, idle = start < width, phases == 1, idles[rows]
+        begin = start % (width + 1)
+        finish = begin + length
+        lingering = (index >= 0) & (start >= appended(sure_end, 0)[index])
+        in_node = IntervalSet(*self.extent(self.nodes)).holds(start)
+        for waiting, working in (
+            (main & idle & ~backward, ~main & (backward | ~idle)),
+            (main & backward & ~in_node, ~main & in_node),
+            (lingering, in_node & ~lingering),
+        ):
+            busy = IntervalSet(begin[working], finish[working])
+            length[waiting] -= busy.overlap(begin[waiting], finish[waiting])
+        return index, length
 
-        Recordings without passes are traces, whose nodes include that work already.
+    def _tails(self, nodes: Events, passes: Events, reducer: int | None) -> Events:
+        """The rest of each outermost pass after its last node, on every thread that may run it.
+
+        The engine's final callbacks run there. They belong to the reducer, or else to the pass.
         """
-        if not len(passes):
-            return nodes["end"], passes[:0]
-        pass_ends = np.sort(np.minimum(passes["end"], self.end))
-        limit = next_at_or_after(pass_ends, nodes["end"], OPEN)
+        passes = passes[passes["thread"] == MAIN_THREAD]
+        outer = passes[np.diff(np.maximum.accumulate(passes["end"]), prepend=-1) > 0]
+        last_ends = np.sort(nodes["end"])
+        tails = outer.copy()
+        tails["start"] = appended(last_ends, -1)[last_ends.searchsorted(outer["end"], "right") - 1]
+        tails = tails[tails["start"] >= outer["start"]]
+        rows = tails["row"] if reducer is None else reducer
+        parts = []
+        for thread in {MAIN_THREAD, *np.unique(nodes["thread"]).tolist()}:
+            tails["thread"] = thread
+            parts.append(_spans(tails, rows, tails["end"]))
+        return join(*parts)
+
+    def _linger(self, nodes: Events, passes: Events, tails: Events) -> tuple[Ints, Ints]:
+        """Extend each node over the engine's work on its results.
+
+        Returns when its thread next does something else, and when any thread does. Recordings
+        without passes are traces, whose nodes include that work already.
+        """
+        ends = np.minimum(np.concatenate([passes["end"], tails["start"]]), self.end)
+        limit = next_at_or_after(np.sort(ends), nodes["end"], OPEN)
         limit = np.where(limit == OPEN, nodes["end"], limit)
         start, end = self.extent(nodes)
-        here = nodes["end"] + (next_at_or_after(start, end, OPEN) - end)
-        anywhere = next_at_or_after(np.sort(nodes["start"]), nodes["end"], OPEN)
-        until = np.where(here < limit, here, np.minimum(anywhere, limit))
-        if reducer is None:
-            return until, passes[:0]
-        outermost = np.minimum(IntervalSet(passes["start"], passes["end"]).end, self.end)
-        last = (until == limit) & np.isin(limit, outermost) & (nodes["thread"] == MAIN_THREAD)
-        tails = nodes[last]
-        tails["start"] = tails["end"]
-        return np.where(last, nodes["end"], until), _spans(tails, reducer, until[last])
+        here = np.minimum(nodes["end"] + (next_at_or_after(start, end, OPEN) - end), limit)
+        return here, np.minimum(next_at_or_after(np.sort(nodes["start"]), nodes["end"], OPEN), here)
 
 
 def _order(spans: Events) -> Ints:

@@ -39,6 +39,7 @@ NODE = _fields("thread start end seq forward_thread")
 OP = _fields("thread start end name flops")
 #: A kernel, copy or memset. `thread` and `launch` tell where and when it was launched.
 KERNEL = _fields("thread launch start end device stream name")
+LAUNCH = _fields("thread launch")
 #: A positive size is an allocation. `address` is 0 where it was not recorded.
 MEMORY = _fields("thread time size address device")
 #: A stretch in which a thread waited.
@@ -86,6 +87,8 @@ class Recording:
     nodes: Events = field(default_factory=lambda: events(NODE))
     ops: Events = field(default_factory=lambda: events(OP))
     kernels: Events = field(default_factory=lambda: events(KERNEL))
+    #: Launches whose kernels were never reported.
+    lost: Events = field(default_factory=lambda: events(LAUNCH))
     memory: Events = field(default_factory=lambda: events(MEMORY))
     #: Waits for the GPU, and for other ranks.
     syncs: Events = field(default_factory=lambda: events(WAIT))
@@ -100,4 +103,8 @@ class Recording:
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 #: Runtime calls in which the host waits for the GPU.
 SYNC_CALL = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(WithStream)?$)")
+#: In the name of a copy whose call waits for the GPU, even if that call is `cudaMemcpyAsync`.
+BLOCKING_COPY = "Device -> Pageable"
+#: torch's numbers for CUDA and HIP, in a trace's memory events.
+GPU_DEVICE_TYPES = (1, 6)
 COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|msccl|all_?reduce|all_?gather|reduce_?scatter", re.I)

@@ -23,8 +23,8 @@ class Row:
     extra_repr: str | None = None
     source: tuple[str, int] | None = None
     #: Shapes and dtypes of the first call, as text.
-    inputs: tuple[str, str] | None = None
-    outputs: tuple[str, str] | None = None
+    input_text: tuple[str, str] | None = None
+    output_text: tuple[str, str] | None = None
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
         self.index = index
@@ -87,7 +87,11 @@ class RowTree:
         if kind == "section":
             if caller is not self.root:
                 return None
-            parent = next((row for row in around if row.kind == "section"), self.root)
+            # By name, since a section may have outlasted the one that it began in.
+            parent = self.root
+            for outer in reversed(around):
+                if outer.kind == "section":
+                    parent = self.child(parent, outer.name, outer.type, kind)
             return self.child(parent, name, type_name, kind)
         # An optimizer that calls another, or its own base class, makes one step.
         if around and around[0].kind == kind:

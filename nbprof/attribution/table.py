@@ -15,11 +15,18 @@ from nbprof.attribution.intervals import appended
 from nbprof.attribution.recording import Bools, Floats
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.timeline import KEPT_SPANS, SpanSample, memory_columns, span_columns
-from nbprof.attribution.totals import Totals
+from nbprof.attribution.totals import Totals, count_steps
 from nbprof.summary import MemoryBudget, Summary
 from nbprof.units import NS_PER_MS, format_ms
 
 Columns = dict[str, Any]
+#: The parts whose faults cost whole columns.
+_GROUPS = {
+    "cuda": "CUDA times",
+    "cpu_memory": "CPU memory figures",
+    "cuda_memory": "CUDA memory figures",
+    "flops": "operators and FLOPs",
+}
 
 
 class Table:
@@ -30,8 +37,10 @@ class Table:
 
     def __init__(self, totals: Totals, summary: Summary) -> None:
         self._totals, self.summary = totals, summary
+        for part in _GROUPS.keys() & totals.faults.keys():
+            summary.missing[part] = f"The {_GROUPS[part]} are missing."
         self._shape = shape = Hierarchy(totals.tree)
-        self._rows = totals.tree.rows[: shape.size]
+        self._rows = totals.tree.rows
         paths = totals.tree.paths()
         #: By row index.
         self.paths = objects(map(paths.get, range(shape.size)))
@@ -52,7 +61,7 @@ class Table:
         shown = self.ran | (shape.is_kind("module") & ~inside)
         order = np.fromiter(paths, np.int64, len(paths))
         last = RowTree.UNATTRIBUTED_INDEX
-        order = appended(order[(order < shape.size) & (order != last)], last)
+        order = appended(order[order != last], last)
         self._order = order[shown[order]]
 
     def _own(self, name: str) -> Floats:
@@ -75,24 +84,26 @@ class Table:
             "calls": self.calls,
             "flops": self._own("flops"),
             **row_facts(self._rows),
-            **detail_figures(totals.sums, shape),
-            **(self._parameters() if has_params else {}),
         }
+        with totals.faults.contain("sizes"):
+            measured |= self._parameters() if has_params else {}
         for device in schema.DEVICES:
             measured |= self._times(device) | self._memory(device)
         place = np.zeros(shape.size, dtype=np.int64)
         place[self._order] = np.arange(len(self._order))
         self._summarise()
         curves = {device: totals.memory[device].curve for device in self.summary.memory}
-        return {
-            "df": self._finished(schema.TABLE, measured),
-            "details": self._finished(schema.DETAILS, measured),
-            "ops": totals.operators.columns(
-                self.paths, place, "flops" not in missing, "cuda" not in missing
-            ),
-            "timeline": span_columns(self._samples(), self.paths),
-            "memory_timeline": memory_columns(curves, self.paths),
-        }
+        frames = {"df": self._finished(schema.TABLE, measured)}
+        with totals.faults.contain("details"):
+            measured |= detail_figures(totals.sums, shape)
+            frames["details"] = self._finished(schema.DETAILS, measured)
+        with totals.faults.contain("operators"):
+            has_flops, has_cuda = "flops" not in missing, "cuda" not in missing
+            frames["ops"] = totals.operators.columns(self.paths, place, has_flops, has_cuda)
+        with totals.faults.contain("timelines"):
+            frames["timeline"] = span_columns(self._samples(), self.paths)
+            frames["memory_timeline"] = memory_columns(curves, self.paths)
+        return frames
 
     def _finished(self, names: Iterable[str], measured: Columns) -> Columns:
         """Roll each row's own figures up the tree as their columns declare, in tree order."""
@@ -115,7 +126,13 @@ class Table:
 
     def notes(self) -> list[str]:
         """What the figures themselves show may mislead. Call it after `frames`."""
-        notes = []
+        notes = [
+            f"nbprof hit a fault of its own, so the {_GROUPS.get(part, part)} "
+            f"{'are missing' if part in _GROUPS else 'may be incomplete'}: {fault}."
+            for part, fault in self._totals.faults.items()
+        ]
+        if "cuda" not in self.summary.missing and self._own("lost").any():
+            notes.append(self._lost_note())
         charged_ms = float((self._own("cpu_fwd") + self._own("cpu_bwd")).sum()) / NS_PER_MS
         wall_ms = self._totals.wall_ns / NS_PER_MS
         if charged_ms > wall_ms * 1.001:
@@ -136,6 +153,19 @@ class Table:
         routine = [*self.summary.missing.values(), self.summary.timeline_note]
         return notes + [note for note in dict.fromkeys(routine) if note]
 
+    def _lost_note(self) -> str:
+        lost = self._own("lost").astype(np.int64)
+        rows = np.argsort(-lost, kind="stable")[: np.count_nonzero(lost)]
+        places = [f"{lost[row]:,} in {self.paths[row]}" for row in rows[:5]]
+        if len(rows) > len(places):
+            places.append(f"{lost[rows[5:]].sum():,} in {len(rows) - len(places):,} other rows")
+        count, reported = int(lost.sum()), int(self._own("launches").sum())
+        return (
+            f"{count:,} of {count + reported:,} launched kernels {'was' if count == 1 else 'were'} "
+            f"never reported: {', '.join(places)}. Their time is lost, so the CUDA times of those "
+            "rows are too low."
+        )
+
     def _times(self, device: str) -> Columns:
         forward, backward = (self._own(f"{device}_{phase}") for phase in ("fwd", "bwd"))
         both = forward + backward
@@ -152,6 +182,7 @@ class Table:
         figures["peak"][RowTree.ROOT_INDEX] = memory.peak_bytes
         if memory.has_owners:
             figures |= {"at_peak": memory.at_peak, "held": shape.highest(memory.held)}
+            figures["lasting"] = memory.lasting
         return {f"{device}_{part}_bytes": values for part, values in figures.items()}
 
     def _parameters(self) -> Columns:
@@ -198,12 +229,3 @@ class Table:
     def _samples(self) -> list[SpanSample]:
         timeline = self._totals.timeline
         return [timeline[device] for device in timeline if device not in self.summary.missing]
-
-
-def count_steps(shape: Hierarchy, calls: Any) -> int:
-    """Optimizer steps or, without any, the calls of the most-called outermost module."""
-    optimizers = shape.is_kind("optimizer")
-    if optimizers.any():
-        return int(calls[optimizers].max())
-    called = (calls > 0) & shape.is_kind(*schema.MODULE_KINDS)
-    return int(calls[shape.outermost(called)].max(initial=0))

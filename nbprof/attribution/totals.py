@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from nbprof import schema
 from nbprof.attribution.backward_owners import BackwardOwners
 from nbprof.attribution.hierarchy import Hierarchy, Sums
 from nbprof.attribution.intervals import IntervalSet
@@ -20,11 +23,13 @@ from nbprof.attribution.recording import (
     UNKNOWN,
     Bools,
     Events,
+    Floats,
     Ints,
     Recording,
 )
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.timeline import SpanSample
+from nbprof.faults import Faults
 
 # Rows of these types do nothing but wait while their children run on other threads.
 _DISPATCHERS = ("DataParallel",)
@@ -37,6 +42,8 @@ class Totals:
         self.tree = tree
         self._backward_owners = BackwardOwners()
         self.sums = Sums()
+        #: A part that is a key of `Summary.missing` costs those columns, and no more.
+        self.faults = Faults()
         self.wall_ns = 0
         self.gpu_busy_ns: Counter[int] = Counter()
         self.memory = {"cpu": MemoryTotals(False), "cuda": MemoryTotals(True)}
@@ -51,21 +58,60 @@ class Totals:
         owners = Ownership(recording, self._backward_owners)
         self.wall_ns += recording.end - recording.start
 
+        self._add_host_time(owners, shape)
+        self._add_calls(owners, shape)
+        with self.faults.contain("waits"):
+            self._add_waits(recording, owners)
+        with self.faults.contain("flops"):
+            if len(recording.ops):
+                self.sums.add("flops", *self.operators.add_operators(recording, owners))
+        with self.faults.contain("cuda"):
+            self.sums.add(
+                "lost", owners.owner(recording.lost["thread"], recording.lost["launch"])[0]
+            )
+            if len(recording.kernels):
+                self._add_kernels(recording, owners)
+        on_host = recording.memory["device"] == HOST
+        for device, wanted in (("cpu", on_host), ("cuda", ~on_host)):
+            with self.faults.contain(f"{device}_memory"):
+                self.memory[device].add(recording.memory.compress(wanted), owners, shape)
+        return owners
+
+    def add_early(self, recording: Recording, threads: list[int]) -> int:
+        """Take in the calls that have ended on these threads, and return how many they are.
+
+        All other calls must come again in the next `add`, which covers this time again. So only
+        the difference that the ended ones make is added now.
+        """
+        shape, calls = Hierarchy(self.tree), recording.calls
+        theirs = np.isin(calls["thread"], threads)
+        ended = theirs & (calls["end"] != OPEN)
+        for kept, sign in ((calls, 1), (calls[~ended], -1)):
+            self._add_host_time(
+                Ownership(replace(recording, calls=kept), BackwardOwners()), shape, sign
+            )
+        alone = Ownership(replace(recording, calls=calls[theirs]), self._backward_owners)
+        self._add_calls(alone, shape)
+        return int(ended.sum())
+
+    def preview(self, recording: Recording) -> tuple[Floats, int]:
+        """Each row's forward self time, and the steps, as if these calls had been added."""
+        shape, owners = Hierarchy(self.tree), Ownership(recording, BackwardOwners())
+        index, length = owners.host_time(shape.is_kind("root"))
+        rows, phases = owners.owner_of_span(index)
+        time = self.sums.own("cpu_fwd", shape.size) + np.bincount(
+            rows, length * (1 - phases), shape.size
+        )
+        ended = owners.spans["row"][owners.is_call & (owners.spans["end"] != OPEN)]
+        calls = self.sums.own("calls", shape.size) + np.bincount(ended, None, shape.size)
+        return time, count_steps(shape, calls)
+
+    def _add_host_time(self, owners: Ownership, shape: Hierarchy, sign: int = 1) -> None:
         idles = shape.is_kind("root", "section")
         if (owners.spans["thread"] != MAIN_THREAD).any():
-            idles |= [row.type in _DISPATCHERS for row in self.tree.rows[: shape.size]]
+            idles |= [row.type in _DISPATCHERS for row in self.tree.rows]
         index, length = owners.host_time(idles)
-        self._add_by_phase("cpu", *owners.owner_of_span(index), length)
-        self._add_calls(owners, shape)
-        self._add_waits(recording, owners)
-        if len(recording.ops):
-            self.sums.add("flops", *self.operators.add_operators(recording, owners))
-        if len(recording.kernels):
-            self._add_kernels(recording, owners)
-        on_host = recording.memory["device"] == HOST
-        self.memory["cpu"].add(recording.memory.compress(on_host), owners, shape)
-        self.memory["cuda"].add(recording.memory.compress(~on_host), owners, shape)
-        return owners
+        self._add_by_phase("cpu", *owners.owner_of_span(index), sign * length)
 
     def _add_by_phase(self, device: str, rows: Ints, phases: Ints, time: Ints) -> None:
         self.sums.add(f"{device}_fwd", rows, time * (1 - phases))
@@ -119,6 +165,15 @@ class Totals:
         self.timeline["cuda"].add(start, end, rows, phases, device, kernels["stream"])
         for gpu in np.unique(device).tolist():
             self.gpu_busy_ns[gpu] += IntervalSet(start[device == gpu], end[device == gpu]).length
+
+
+def count_steps(shape: Hierarchy, calls: Any) -> int:
+    """Optimizer steps or, without any, the calls of the most-called outermost module."""
+    optimizers = shape.is_kind("optimizer")
+    if optimizers.any():
+        return int(calls[optimizers].max())
+    called = (calls > 0) & shape.is_kind(*schema.MODULE_KINDS)
+    return int(calls[shape.outermost(called)].max(initial=0))
 
 
 def _outermost(calls: Events, owners: Ownership) -> Events:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from nbprof.capture import devices
 from nbprof.capture.call_log import CallLog
-from nbprof.capture.clock import now
-from nbprof.capture.hooks.wrapper import Probe, Wrapper
+from nbprof.capture.hooks.wrapper import Probe, Wrapper, python_wrapper
 from nbprof.capture.kineto.control import Kineto
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.variables import Variables
 from nbprof.capture.torch_state import without_torch_function
+from nbprof.faults import Faults
 
 _ROUNDS, _REPEATS = 8, 20
 #: Between a model's operators the profiler's code runs on cold caches, and costs about this many
@@ -25,8 +25,7 @@ COLD_FACTOR = 3.0
 _this_thread = threading.local()
 
 
-@dataclass(frozen=True)
-class Costs:
+class Costs(NamedTuple):
     """Nanoseconds that the profiler adds to the cell for each of these."""
 
     call: float
@@ -34,55 +33,50 @@ class Costs:
     range: float
 
 
+def costs(wrap: Callable[[CallLog], Wrapper] | None) -> Costs:
+    """What recording costs with this wrapper. Global hooks cost at least what Python's does."""
+    _, allocation, operator = _warm_up()
+    each = _call_cost(wrap or python_wrapper), allocation, operator
+    return Costs(*(COLD_FACTOR * max(cost, 0) for cost in each))
+
+
+def kineto_thread() -> int:
+    """Kineto's id for this thread."""
+    return _warm_up()[0]
+
+
 def _best(action: Callable[[], object]) -> float:
     times = []
     for _ in range(_ROUNDS):
-        start = now()
+        start = time.perf_counter_ns()
         for _ in range(_REPEATS):
             action()
-        times.append((now() - start) * 1e9 / _REPEATS)
+        times.append((time.perf_counter_ns() - start) / _REPEATS)
     return min(times)
 
 
-def _allocate() -> None:
-    torch.UntypedStorage(64, device="cpu")
-
-
 @functools.cache
-def costs(wrap: Callable[[CallLog], Wrapper]) -> Costs:
-    """Time a module call, an allocation and a range, each with recording and without."""
+def _call_cost(wrap: Callable[[CallLog], Wrapper]) -> float:
     module = Probe()
-    wrapper = wrap(CallLog(Models([module], Variables({})), lambda: None))
-    call = _best(lambda: wrapper(module)) - _best(module.forward)
-
-    with without_torch_function():
-        tensor = torch.empty(1, device="cpu")
-        actions = (_allocate, tensor.zero_)
-        plain = [_best(action) for action in actions]
-        recorder = Kineto(memory=True, ops=True, gpu=False)
-        recorder.start()
-        try:
-            allocation, operator = (
-                max(_best(a) - p, 0) for a, p in zip(actions, plain, strict=True)
-            )
-        finally:
-            recorder.stop()
-    return Costs(*(COLD_FACTOR * cost for cost in (max(call, 0), allocation / 2, operator)))
+    wrapper = wrap(CallLog(Models([module], Variables({})), Faults(), lambda thread: None))
+    return _best(lambda: wrapper(module)) - _best(module.forward)
 
 
-def warm_up(gpu: bool) -> int:
-    """Get Kineto's and CUPTI's start-up over with. Returns Kineto's id for this thread."""
-    warmed = (gpu, devices.used_gpus())
-    if getattr(_this_thread, "warmed", None) != warmed:
-        recorder = Kineto(memory=True, ops=False, gpu=gpu)
-        recorder.start()
-        try:
-            _allocate()
-            for index in warmed[1]:
-                torch.zeros(1, device=f"cuda:{index}")
-            devices.synchronize()
-        finally:
-            result = recorder.stop()
+def _warm_up() -> tuple[int, float, float]:
+    """Once on each thread: its id, and the cost of an allocation and of an operator."""
+    if not hasattr(_this_thread, "found"):
+        with without_torch_function():
+            tensor = torch.empty(1, device="cpu")
+            actions = (lambda: torch.UntypedStorage(64, device="cpu"), tensor.zero_)
+            plain = [_best(action) for action in actions]
+            kineto = Kineto(memory=True, ops=True)
+            # After a session with no kernel in it, CUPTI has been seen to report none again.
+            kineto.start(throwaways=1)
+            try:
+                pair, operator = (_best(a) - p for a, p in zip(actions, plain, strict=True))
+            finally:
+                result = kineto.stop().events
         first = next(event for event in result.events() if event.name() == "[memory]")
-        _this_thread.kineto_id, _this_thread.warmed = first.start_thread_id(), warmed
-    return int(_this_thread.kineto_id)
+        _this_thread.found = first.start_thread_id(), pair / 2, operator
+    found: tuple[int, float, float] = _this_thread.found
+    return found

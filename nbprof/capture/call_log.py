@@ -1,221 +1,220 @@
-"""The log of module calls, named ranges and backward passes, kept for each thread."""
+"""Gives a row to each module call, named range and backward pass, and logs it for its thread."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-import math
-import struct
 import threading
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 from torch import nn
 
-from nbprof.attribution.recording import CALL, OPEN, WAIT, Events, events, from_columns, join
-from nbprof.capture import torch_state
-from nbprof.capture.clock import CellClock, now
+from nbprof.attribution.recording import WAIT, Events, events, from_columns, join
+from nbprof.attribution.rows import classify_range
+from nbprof.capture import clock, torch_state
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.state_sizes import OptimizerSizes
 from nbprof.capture.modules.structure import PASS, SILENT, LiveRow, source_of
+from nbprof.capture.thread_log import Call, ThreadLog
 from nbprof.capture.threads import Threads
+from nbprof.faults import Faults
 
-#: A running call: its row, start, first sequence number, and the frame it was made from.
-Frame = tuple[LiveRow, float, int, Any]
-Token = tuple["Lane", Frame]
 P = ParamSpec("P")
 T = TypeVar("T")
-_RECORD = struct.Struct("qddqq")
 _MAX_CALLEES = 4096
 
 
-class Lane:
-    """One thread's running calls, and its log of those that have ended."""
+class Token(NamedTuple):
+    """Something that is open: a call, or the key of a section."""
 
-    # The wrapper in C reads these where they lie.
-    __slots__ = ("__dict__", "due", "log", "top")
-
-    def __init__(self, thread: int, base: LiveRow) -> None:
-        self.thread = thread
-        self.python_thread = threading.current_thread()
-        self.top: Frame = (base, 0, 0, None)
-        #: For each call its row's code, start, end, and first and next sequence number.
-        self.log = bytearray()
-        #: The start and end of each wait for other ranks.
-        self.waits: list[float] = []
-        #: When the next call should stop to flush the log.
-        self.due = math.inf
-        self.flushed_seq = torch_state.next_seq()
-        #: Ranges that were closed while something inside them was still open.
-        self.closing: list[Frame] = []
-        self.hooked: list[Token | None] = []
-
-    def frames(self) -> list[Frame]:
-        """The running calls, innermost first."""
-        frames, frame = [], self.top
-        while frame[3] is not None:
-            frames.append(frame)
-            frame = frame[3]
-        return frames
+    thread: ThreadLog
+    row: LiveRow
+    opened: Call | int
 
 
-def _shielded(
+def _guarded(
     method: Callable[Concatenate[CallLog, P], T],
 ) -> Callable[Concatenate[CallLog, P], T | None]:
-    """Turn a fault in the method into a note, and its result into `None`."""
+    """Run the method under the log's lock. After a fault, or the log's end, it gives `None`."""
 
     @functools.wraps(method)
-    def shielded(log: CallLog, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def guarded(log: CallLog, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
-            return method(log, *args, **kwargs)
+            with log.lock:
+                return None if log.ended else method(log, *args, **kwargs)
         except Exception as error:
-            log.fault = log.fault or error
+            log.faults.record("rows", error)
             return None
 
-    return shielded
+    return guarded
 
 
 class CallLog:
-    """Receives what torch's hooks report. Nothing here may raise into the user's code."""
+    """Receives what torch's hooks report. Nothing here may raise into the user's code.
 
-    pack = staticmethod(_RECORD.pack)
+    `on_due` is called, between calls, on a thread whose `due` time has passed.
+    """
 
-    def __init__(self, models: Models, flush: Callable[[], None]) -> None:
-        self.models, self.tree = models, models.tree
+    def __init__(self, models: Models, faults: Faults, on_due: Callable[[ThreadLog], None]) -> None:
+        self.models, self.tree, self.faults = models, models.tree, faults
         self.threads = Threads()
         self.optimizers = OptimizerSizes()
-        self._flush = flush
-        self._lock = threading.RLock()
-        #: The first fault in nbprof's own bookkeeping.
-        self.fault: Exception | None = None
+        self._on_due = on_due
+        #: Whoever changes the rows holds it, and so does whoever sums them.
+        self.lock = threading.RLock()
+        #: Once it is set, calls that other threads are still making change no row.
+        self.ended = False
         #: Seconds spent meeting new modules.
         self.slow_s = 0.0
-        #: Whether a thread other than the main one has recorded an autograd graph.
+        #: Whether a thread that Kineto does not follow has recorded an autograd graph.
         self.graphs_elsewhere = False
-        #: Has `lane` on each thread that has been seen.
+        #: Whether the sections of several tasks were open at once.
+        self.tasks_overlapped = False
+        #: Has `log` on each thread that has been seen.
         self.local = threading.local()
-        self._lanes: list[Lane] = []
-        self.main = self._lane()
+        self.thread_logs: list[ThreadLog] = []
+        self.main = self._thread()
 
-    def _lane(self) -> Lane:
-        lane: Lane | None = getattr(self.local, "lane", None)
-        if lane is None:
-            engine = bool(self._lanes) and torch_state.in_backward()
+    def _thread(self) -> ThreadLog:
+        thread: ThreadLog | None = getattr(self.local, "log", None)
+        if thread is None:
+            engine = bool(self.thread_logs) and torch_state.in_backward()
             base = self.tree.root.stand_in(PASS) if engine else self.tree.root
-            with self._lock:
-                lane = self.local.lane = Lane(self.threads.claim(fresh=not engine), base)
-                self._lanes.append(lane)
-        return lane
+            thread = self.local.log = ThreadLog(self.threads.claim(fresh=not engine), base, engine)
+            if self.thread_logs and not engine:
+                thread.due = 0.0
+            self.thread_logs.append(thread)
+        return thread
 
-    @_shielded
-    def meet_thread(self) -> Lane:
-        """Make the calling thread's lane."""
-        return self._lane()
+    def _around(self, thread: ThreadLog) -> list[LiveRow]:
+        return [self.tree.rows[call[0].index] for call in thread.running()]
 
-    def _around(self, lane: Lane) -> list[LiveRow]:
-        return [self.tree.rows[frame[0].index] for frame in lane.frames()]
+    def _flush_if_due(self, thread: ThreadLog) -> None:
+        if clock.now() > thread.due:
+            self._on_due(thread)
 
-    @_shielded
-    def resolve(self, module: nn.Module, args: Any, kwargs: Any) -> LiveRow | None:
-        """Find the row for a module that the running frame has not called before."""
-        began = now()
-        try:
-            lane = self._lane()
-            top = lane.top[0]
-            row: LiveRow | None
-            if torch_state.in_backward():
-                # Recomputation goes to the row of the forward call.
-                rows = self.models.structure.rows_of(module)
-                row = next((row for row in rows if row.given is not None), None)
-                if top.code < PASS:
-                    return row
-            else:
-                with self._lock:
-                    row = self.models.row_for(module, self.tree.caller(self._around(lane)))
-            if row is None:
-                return None
-            if top.kind in ("root", "section") and row.varies is None:
-                if row.given is None:
-                    return row  # Not remembered, so that the second call comes here too.
-                row.varies = shapes.sketch(args, kwargs) != row.given
-            if len(top.callees) % _MAX_CALLEES == _MAX_CALLEES - 1:
-                top.callees = {k: r for k, r in list(top.callees.items()) if r.module_id == k}
-            top.callees[id(module)] = row
-            return row
-        finally:
-            self.slow_s += now() - began
+    @_guarded
+    def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> LiveRow | None:
+        """All that a module call can need besides logging. `None` leaves it part of its caller.
 
-    @_shielded
-    def reread(self, row: LiveRow) -> None:
-        """Count the parameters that a lazy module has just made."""
-        with self._lock:
-            self.models.structure.read(row, row.ref())
+        The wrappers skip this for a row that has been called before, unless a flush may be due.
+        """
+        thread = self._thread()
+        caller = thread.top[0]
+        row = caller.callees.get(id(module))
+        if row is None or row.ref() is not module:
+            began = clock.now()
+            row = None if caller.opaque else self._resolve(thread, module, args, kwargs)
+            self.slow_s += clock.now() - began
+        if row is not None:
+            if row.inputs is None:
+                row.inputs = shapes.of(args, kwargs)
+            self._flush_if_due(thread)
+        return row
+
+    @_guarded
+    def after_call(self, row: LiveRow, output: Any) -> None:
+        """Follows a call for which `before_call` gave this row."""
+        if row.outputs is None:
+            row.outputs = shapes.of(output)
+            if row.lazy:  # It has only just made its parameters.
+                self.models.structure.read(row, row.ref())
+
+    def _resolve(
+        self, thread: ThreadLog, module: nn.Module, args: Any, kwargs: Any
+    ) -> LiveRow | None:
+        """Find the row for a module that the running call has not called before."""
+        top = thread.top[0]
+        row: LiveRow | None
+        if torch_state.in_backward():
+            # Recomputation goes to the row of the forward call.
+            rows = self.models.structure.rows_of(module)
+            row = next((row for row in rows if row.inputs is not None), None)
+            if top.code < PASS:
+                return row
+        else:
+            row = self.models.row_for(module, self.tree.caller(self._around(thread)))
+        if row is None:
+            return None
+        if top.kind == "root" and row.varies is None:
+            if row.inputs is None:
+                return row  # Not remembered, so that the second call comes here too.
+            row.varies = shapes.of(args, kwargs) != row.inputs
+        if len(top.callees) % _MAX_CALLEES == _MAX_CALLEES - 1:
+            top.callees = {k: r for k, r in top.callees.items() if r.module_id == k}
+        top.callees[id(module)] = row
+        return row
 
     @property
     def reducer(self) -> int | None:
         """The row of a DistributedDataParallel wrapper that has run."""
         reducers = self.models.structure.reducers
-        return next((row.index for row in reducers if row.given is not None), None)
+        return next((row.index for row in reducers if row.inputs is not None), None)
 
-    def backlog(self) -> int:
-        """The main thread's calls and autograd nodes since the last drain. Ask on that thread."""
-        return len(self.main.log) // _RECORD.size + torch_state.next_seq() - self.main.flushed_seq
+    def _open(self, thread: ThreadLog, row: LiveRow) -> Token:
+        self._flush_if_due(thread)
+        return Token(thread, row, thread.push(row))
 
-    def overdue(self) -> float:
-        """Flush the log if that is safe now, and return the time."""
-        self._flush()
-        return now()
-
-    def _open(self, lane: Lane, row: LiveRow) -> Token:
-        start = now()
-        if start > lane.due:
-            start = self.overdue()
-        lane.top = (row, start, torch_state.next_seq(), lane.top)
-        return lane, lane.top
-
-    @_shielded
+    @_guarded
     def close(self, token: Token | None, is_call: bool = True) -> None:
         """End what one of the `open_` methods began."""
         if token is None:
             return
-        lane, frame = token
-        frame[0].uncounted += not is_call and frame[0].kind == "data"
-        lane.closing.append(frame)
-        while any(lane.top is waiting for waiting in lane.closing):
-            row, start, seq, outer = frame = lane.top
-            lane.closing = [waiting for waiting in lane.closing if waiting is not frame]
-            lane.log += self.pack(row.code, start, now(), seq, torch_state.next_seq())
-            lane.top = outer
-            if row.kind == "optimizer":
+        thread, row, opened = token
+        if isinstance(opened, int):
+            thread.close_section(opened)
+            return
+        thread.pop(opened)
+        row.uncounted += not is_call and row.kind == "data"
+        if row.kind == "optimizer":
+            with self.faults.contain("sizes"):
                 self.optimizers.stepped()
 
-    @_shielded
+    @_guarded
+    def open_module(self, module: nn.Module, args: Any) -> Token | None:
+        """Begin a module call that a global hook reported."""
+        row = self.before_call(module, args, {})
+        return None if row is None else self._open(self._thread(), row)
+
+    @_guarded
     def open_range(self, label: str, optimizer: Any = None) -> Token | None:
         """Begin a `record_function` range, if it gets a row."""
-        lane = self._lane()
+        thread = self._thread()
         if torch_state.in_backward():
             return None
-        with self._lock:
-            row = self.tree.range_row(label, self._around(lane))
-        if row is None:
+        around = self._around(thread)
+        if classify_range(label)[2] == "section":
+            keys = thread.sections_around()
+            sections = [thread.sections[key][0] for key in reversed(keys)]
+            if (row := self.tree.range_row(label, around + sections)) is None:
+                return None
+            self.tasks_overlapped |= len(keys) < len(thread.sections)
+            self._flush_if_due(thread)
+            return Token(thread, row, thread.open_section(row))
+        if (row := self.tree.range_row(label, around)) is None:
             return None
-        self.optimizers.watch(optimizer)
-        return self._open(lane, row.stand_in(0, opaque=True) if lane.top[0].opaque else row)
+        with self.faults.contain("sizes"):
+            self.optimizers.watch(optimizer)
+        return self._open(thread, row.stand_in(0, opaque=True) if thread.top[0].opaque else row)
 
-    @_shielded
+    @_guarded
     def open_pass(self) -> Token:
         """Begin a call of the autograd engine."""
-        lane = self._lane()
-        top = lane.top[0]
-        return self._open(lane, self.tree.rows[top.index].stand_in(PASS, top.opaque))
+        thread = self._thread()
+        top = thread.top[0]
+        row = self.tree.rows[top.index]
+        if row is self.tree.root and (keys := thread.sections_around()):
+            row = thread.sections[keys[-1]][0]
+        return self._open(thread, row.stand_in(PASS, top.opaque))
 
-    @_shielded
+    @_guarded
     def open_compiled(self, function: Any, args: Any, kwargs: Any) -> Token | None:
         """Begin a call into a compiled module or function."""
-        lane = self._lane()
-        top = lane.top[0]
+        thread = self._thread()
+        top = thread.top[0]
         if top.opaque:
             return None
         function = inspect.unwrap(function, stop=_is_module_or_method)
@@ -229,101 +228,62 @@ class CallLog:
         ):
             row, mark = top, SILENT
         elif isinstance(module, nn.Module) and (is_forward or module is function):
-            row, mark = self.resolve(module, args, kwargs), 0
+            row, mark = self._resolve(thread, module, args, kwargs), 0
         else:
-            row, mark = self._function_row(lane, name, function), 0
+            row, mark = self._function_row(thread, name, function), 0
         if row is None:
             return None
-        if row.given is None:
-            row.given = shapes.sketch(args, kwargs)
+        if row.inputs is None:
+            row.inputs = shapes.of(args, kwargs)
         row.kind, row.sealed = "compiled", True
-        return self._open(lane, row.stand_in(mark, opaque=True))
+        return self._open(thread, row.stand_in(mark, opaque=True))
 
-    def _function_row(self, lane: Lane, name: str, function: Any) -> LiveRow | None:
+    def _function_row(self, thread: ThreadLog, name: str, function: Any) -> LiveRow | None:
         source = source_of(function)
         if torch_state.in_backward():
             return next((r for r in self.tree.rows if r.sealed and r.source == source), None)
-        with self._lock:
-            caller = self.tree.caller(self._around(lane))
-            row: LiveRow = self.tree.child(caller, name, "function", "compiled")
+        caller = self.tree.caller(self._around(thread))
+        row: LiveRow = self.tree.child(caller, name, "function", "compiled")
         row.source = source
         return row
 
-    @_shielded
-    def enter_module(self, module: nn.Module, args: Any) -> None:
-        """Begin a module call that a global hook reported."""
-        lane = self._lane()
-        lane.hooked.append(None)
-        if not lane.top[0].opaque and (row := self.resolve(module, args, {})):
-            if row.given is None:
-                row.given = shapes.sketch(args)
-            lane.hooked[-1] = self._open(lane, row)
-
-    @_shielded
-    def leave_module(self, _module: nn.Module, output: Any) -> None:
-        """End the call that `enter_module` began."""
-        hooked = self._lane().hooked
-        if token := hooked and hooked.pop():
-            self.close(token)
-            row = token[1][0]
-            row.returned = row.returned or shapes.sketch(output)
-
-    @_shielded
+    @_guarded
     def waited(self, start: float) -> None:
         """Take note of a wait for other ranks that has just ended."""
-        self._lane().waits += (start, now())
+        self._thread().waits += (start, clock.now())
 
-    def calls(self, clock: CellClock, end: float, *, drain: bool, final: bool = False) -> Events:
-        """The calls since the last drain, with running ones open or, if `final`, ended."""
-        parts = []
-        for lane in self._lanes[:]:
-            running = lane.frames()
-            values = lane.log[:]
-            if drain:
-                del lane.log[: len(values)]
-            ended = len(values) // _RECORD.size
-            latest = _RECORD.unpack_from(values, -_RECORD.size)[-1] if values else 0
-            seq = max(lane.flushed_seq, latest, *(frame[2] for frame in running))
-            if lane.python_thread is threading.current_thread():
-                seq = torch_state.next_seq()
-            for row, start, first_seq, _ in running:
-                values += self.pack(row.code, start, end, first_seq, seq)
-            # A call of no length gives the cell the nodes that were made outside any other.
-            values += self.pack(0, clock.origin - 1, clock.origin - 1, lane.flushed_seq, seq)
-            table = np.frombuffer(values, dtype=np.int64).reshape(-1, _RECORD.size // 8)
-            table[:, 1:3] = clock.convert(np.minimum(table.view(np.float64)[:, 1:3], end))
-            table[:, 3:] = np.maximum(table[:, 3:], lane.flushed_seq)
-            if not final:
-                table[ended:-1, 2] = OPEN
-            # Reversed, an outer call comes before the inner ones that it ties with.
-            code, start, stop, first, last = table[table[:, 0] < SILENT][::-1].T
-            parts.append(
-                from_columns(
-                    CALL,
-                    thread=lane.thread,
-                    row=code % PASS,
-                    start=start,
-                    end=stop,
-                    first_seq=first,
-                    end_seq=last,
-                    is_pass=code // PASS,
-                )
-            )
-            if drain:
-                self.graphs_elsewhere |= lane is not self.main and seq > lane.flushed_seq
-                lane.flushed_seq = seq
-                if not (lane.log or running or lane.python_thread.is_alive()):
-                    self._lanes.remove(lane)
+    def calls(
+        self, cell: clock.CellClock, end: float, *, drain: list[ThreadLog], final: bool = False
+    ) -> Events:
+        """Every thread's calls. The logs in `drain` then forget those that have ended."""
+        drained = set(map(id, drain))
+        parts = [
+            thread.calls(cell, end, drain=id(thread) in drained, final=final)
+            for thread in self.thread_logs
+        ]
+        self.graphs_elsewhere |= any(thread.made_graph for thread in self.workers())
+        self.thread_logs = [
+            thread
+            for thread in self.thread_logs
+            if thread is self.main
+            or thread.backlog
+            or thread.waits
+            or thread.python_thread.is_alive()
+        ]
         return join(*parts)
 
-    def collectives(self, clock: CellClock) -> Events:
+    def workers(self) -> list[ThreadLog]:
+        """The logs of the user's other threads, which Kineto does not follow."""
+        return [thread for thread in self.thread_logs[1:] if not thread.is_engine]
+
+    def collectives(self, cell: clock.CellClock) -> Events:
         """Drain the waits for other ranks."""
         waits = events(WAIT)
-        for lane in self._lanes[:]:
-            if taken := lane.waits[:]:
-                del lane.waits[: len(taken)]
-                start, end = clock.convert(np.reshape(taken, (-1, 2))).T
-                waits = join(waits, from_columns(WAIT, thread=lane.thread, start=start, end=end))
+        for thread in self.thread_logs:
+            if thread.waits:
+                start, end = cell.convert(np.reshape(thread.waits, (-1, 2))).T
+                waits = join(waits, from_columns(WAIT, thread=thread.number, start=start, end=end))
+                thread.waits.clear()
         return waits
 
 

@@ -11,35 +11,7 @@ from typing import Any
 
 import torch
 
-from nbprof.capture import torch_state
-
-
-def used_gpus() -> list[int]:
-    """The CUDA or ROCm devices that this process has started. Asking starts none."""
-    if not torch.cuda.is_initialized():
-        return []
-    return [
-        index for index in range(torch.cuda.device_count()) if torch_state.has_cuda_context(index)
-    ]
-
-
-def synchronize() -> None:
-    """Wait for all work on every GPU that is in use."""
-    for index in used_gpus():
-        torch.cuda.synchronize(index)
-
-
-def capturing_graph() -> bool:
-    """Whether a CUDA graph is being captured, which a synchronisation would ruin."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-@functools.cache
-def has_accelerator() -> bool:
-    """Whether tensors can live anywhere but on the host."""
-    return (
-        torch.cuda.is_available() or torch.backends.mps.is_available() or torch.xpu.is_available()
-    )
+from nbprof.capture import gpus
 
 
 def place_in_job() -> tuple[int, int] | None:
@@ -52,7 +24,7 @@ def place_in_job() -> tuple[int, int] | None:
 def environment() -> dict[str, Any]:
     """The contents of `Profile.env`."""
     devices = [dict(_host())]
-    for index in used_gpus():
+    for index in gpus.in_use():
         gpu = torch.cuda.get_device_properties(index)
         devices.append(
             {"device": f"cuda:{index}", "name": gpu.name, "memory_bytes": gpu.total_memory}

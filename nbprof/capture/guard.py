@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-# `signal` wraps this only to turn handlers into enums, by an exception that costs 0.1 ms a time.
-import _signal as signal  # type: ignore[import-not-found]
 import gc
+import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,5 +29,5 @@ def undisturbed() -> Iterator[None]:
             gc.enable()
         if holding:
             signal.signal(signal.SIGINT, handler)
-        if interrupts:
+        if interrupts and callable(handler):
             handler(*interrupts[0])

@@ -1,39 +1,37 @@
-"""Runs the hooks and Kineto, and flushes what they record into a totals as the cell goes on."""
+"""Runs the hooks and Kineto, and flushes what they record into totals as the cell goes on."""
 
 from __future__ import annotations
 
 import math
 import threading
 from collections import Counter
-from contextlib import ExitStack, suppress
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 
-from nbprof.attribution.backward_owners import BackwardOwners
-from nbprof.attribution.hierarchy import Hierarchy
+from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.ownership import Ownership
-from nbprof.attribution.recording import OPEN, Recording
-from nbprof.attribution.table import count_steps
+from nbprof.attribution.recording import Recording
 from nbprof.attribution.totals import Totals
-from nbprof.capture import calibration, devices, torch_state
+from nbprof.capture import calibration, clock, devices, gpus, schedule, torch_state
+from nbprof.capture.audit import Audit
 from nbprof.capture.call_log import CallLog
-from nbprof.capture.clock import CellClock, now
 from nbprof.capture.contention import page_faults
 from nbprof.capture.guard import undisturbed
 from nbprof.capture.hooks import install
-from nbprof.capture.kineto import control
+from nbprof.capture.kineto import control, quiet
 from nbprof.capture.kineto.adapter import Adapter
 from nbprof.capture.modules.models import Models
+from nbprof.capture.thread_log import ThreadLog
 from nbprof.errors import ProfileError
 from nbprof.summary import Progress
 from nbprof.units import NS_PER_MS
 
-#: The time between flushes follows the rate of events, to have about this many waiting.
-EVENTS_PER_FLUSH = 40_000
-#: Seconds until the first flush, and the least and most between two.
-FIRST_FLUSH_S, MIN_FLUSH_S, MAX_FLUSH_S = 1.0, 0.1, 2.0
-# How often to check whether the rate has jumped.
-_LOOK_S = 0.05
+#: How long the first pause waits for the GPUs. Each wait that runs out doubles it.
+PAUSE_PATIENCE_S = 1.0
+#: How long the start and the stop wait in a distributed job. Elsewhere they have no limit.
+JOB_PATIENCE_S = 10.0
 
 
 class Recorder:
@@ -41,21 +39,25 @@ class Recorder:
 
     def __init__(self, models: Models, *, memory: bool, ops: bool, whole: bool) -> None:
         self.memory, self.ops, self._whole = memory, ops, whole
-        self.gpu = control.can_time_kernels()
+        self.totals = Totals(models.tree)
+        self.faults = self.totals.faults
+        self.log = CallLog(models, self.faults, self._on_due)
         #: Makes the wrapper round module calls. Without one, global hooks are used.
         self.wrap = install.choose_wrapper()
-        self.log = CallLog(models, self._flush_if_due)
-        self.totals = Totals(models.tree)
-        self.costs = calibration.costs(self.wrap) if self.wrap else None
-        thread = calibration.warm_up(self.gpu)
-        self.adapter = Adapter(self.log.threads, thread, ops=ops, gpu=self.gpu)
-        self._kineto = control.Kineto(memory=memory, ops=ops, gpu=self.gpu)
+        self._costs = calibration.costs(self.wrap)
+        self.adapter = Adapter(self.log.threads, calibration.kineto_thread(), self.faults, ops=ops)
+        self.audit = Audit()
+        self._kineto = control.Kineto(memory=memory, ops=ops)
+        self._synchroniser = gpus.Synchroniser()
+        self._patience_s = PAUSE_PATIENCE_S
+        # The start and end of each of nbprof's own waits for the GPUs.
+        self._own_waits: list[float] = []
         self._undo = ExitStack()
-        self._lock = threading.RLock()
-        self.clock = CellClock()
+        self._clock, self._schedule = clock.CellClock(), schedule.Schedule()
         self._flushed = 0
-        self._next_flush = math.inf
-        #: How many calls, nodes, operators and allocations were recorded.
+        self._workers_due = 0.0
+        self._errand: Callable[[], None] | None = None
+        #: How many calls, nodes, operators, allocations and kernels were recorded.
         self.counts: Counter[str] = Counter()
         #: Why Kineto's part of the recording is incomplete, as the start of a sentence.
         self.cut_short: str | None = None
@@ -66,152 +68,209 @@ class Recorder:
         self.place = devices.place_in_job()
         self.last: tuple[Recording, Ownership] | None = None
 
+    @property
+    def thread(self) -> threading.Thread:
+        """The thread that started it. No other can stop Kineto."""
+        return self.log.main.python_thread
+
     def start(self) -> None:
-        with ExitStack() as undo:
+        with self.log.lock, ExitStack() as undo:
             undo.push(self._undo)
-            install.install(self._undo, self.log, self.wrap(self.log) if self.wrap else None)
+            install.install(self._undo, self.log, self.wrap)
             control.give_way(self._undo, self._step_aside)
             if self.memory:
-                control.mute_allocator(self._undo)
-            devices.synchronize()
-            self._kineto.start()
+                quiet.mute_allocator(self._undo)
+            self._undo.callback(self._stop_kineto)
+            self._synchroniser.wait(JOB_PATIENCE_S if self.place else None)
+            self._start_kineto()
+            with self.faults.contain("audit"):
+                self.audit.start()
             undo.pop_all()
-        self._faults_before = page_faults()
-        self.clock = CellClock()
-        self._schedule(FIRST_FLUSH_S)
+            self._faults_before = page_faults()
+            self._clock, self._schedule = clock.CellClock(), schedule.Schedule()
+            self._look_again()
 
     def stop(self) -> None:
-        """Leave torch as it was found, and flush what is left."""
-        try:
-            self._flush(final=True)
-        finally:
-            self.log.main.due = math.inf
-            self._undo.close()
+        """Flush what is left, and leave torch as it was found."""
+        with self._undo, self.log.lock:
+            self.log.ended = True
+            if threading.current_thread() is not self.thread:
+                self._kineto.running = False  # It went with its thread.
+                self.cut_short = "The thread that was being recorded ended"
+            end = self._wait_for_gpus(JOB_PATIENCE_S if devices.place_in_job() else None)
+            with self.faults.contain("audit"):
+                self.audit.stop()
+            self._flush(end, final=True)
 
-    def abandon(self) -> None:
+    def leave_child(self) -> None:
         """Stop recording in a forked child, such as a DataLoader's worker."""
-        self.log.main.due = math.inf
-        self._undo.close()
+        self.log.ended = True
+        self.log.lock = threading.RLock()  # A thread that the child lacks may hold the old one.
         self._kineto.abandon()
+        self._undo.close()
 
-    def _schedule(self, seconds: float) -> None:
-        self._next_flush = now() + seconds
-        self._look_again()
+    def can_pause(self) -> bool:
+        """Whether Kineto can be stopped here.
+
+        It must not restart while one of its ranges is open: its end would be written into freed
+        memory. These checks find the usual ones in time, and `pause` finds any other.
+        """
+        if threading.current_thread() is not self.thread:
+            return False
+        if torch_state.in_backward() or gpus.capturing_graph():
+            return False
+        return not (self.ops and (self.log.main.top[0].opaque or torch_state.inside_operator()))
+
+    def at_next_chance(self, errand: Callable[[], None]) -> None:
+        """Have the recorded thread call `errand` as soon as it can pause. Any thread may ask."""
+        self._errand = errand
+        self.log.main.due = -math.inf
+
+    def _start_kineto(self) -> None:
+        self._kineto.start(throwaways=self.adapter.throwaways_needed)
+
+    def _stop_kineto(self) -> None:
+        if self._kineto.running:
+            self._kineto.stop()
 
     def _look_again(self) -> None:
-        self.log.main.due = math.inf if self._whole else min(self._next_flush, now() + _LOOK_S)
+        self.log.main.due = math.inf if self._whole else self._schedule.next_look()
 
-    def _flush_if_due(self) -> None:
-        # Kineto does not tell how many events it holds, but most calls and nodes make a few.
-        if now() < self._next_flush and 3 * self.log.backlog() < 1.6 * EVENTS_PER_FLUSH:
+    def _on_due(self, thread: ThreadLog) -> None:
+        if thread is not self.log.main:
+            thread.due = clock.now() + schedule.LOOK_S
+            self._flush_workers()
+        elif self._errand:
+            if self.can_pause():
+                self._errand()
+        elif not self._schedule.is_due(
+            thread.backlog + torch_state.next_seq() - thread.flushed_seq
+        ):
             self._look_again()
-            return
-        # Kineto must not restart while one of its ranges is open: its end would be written into
-        # freed memory. These checks find the usual ones in time, and `_pause` finds any other.
-        if torch_state.in_backward() or devices.capturing_graph():
-            return
-        if self.ops and (self.log.main.top[0].opaque or torch_state.inside_operator()):
-            return
-        self._pause(resume=self._kineto.running)
+        elif self.can_pause() and not self._synchroniser.is_stuck:
+            self.pause()
 
     def _step_aside(self) -> None:
         if not self._kineto.running:
             return
-        if (
-            threading.current_thread() is not self.log.main.python_thread
-            or torch_state.in_backward()
-        ):
+        if threading.current_thread() is not self.thread or torch_state.in_backward():
             raise ProfileError(
                 "torch.profiler cannot start on another thread, or in a backward pass, while "
                 "nbprof is recording. Use one profiler at a time."
             )
         self.cut_short = "torch.profiler started while nbprof was recording"
-        self._pause(resume=False)
+        self.pause()
 
-    def _pause(self, resume: bool) -> None:
-        with undisturbed(), self._lock:
+    def _wait_for_gpus(self, patience_s: float | None) -> float:
+        """Return when the wait ended. It is the cell's own time, whichever row is open."""
+        start, seq = clock.now(), torch_state.next_seq()
+        if not gpus.in_use():
+            return start
+        self._synchroniser.wait(patience_s)
+        self.log.main.append((self.totals.tree.root, start, seq, None))
+        self._own_waits += (start, clock.now())
+        return self._own_waits[-1]
+
+    def pause(self) -> None:
+        """Flush and restart Kineto, unless the GPUs stay busy: their kernels would be lost."""
+        with undisturbed(), self.log.lock:
+            end = self._wait_for_gpus(self._patience_s)
+            if self._synchroniser.is_stuck and not self.cut_short:
+                self._patience_s *= 2
+                return
             before, counted = self._flushed, self.counts.total()
-            end = now()
             try:
-                end = self._flush(final=False)
-                if resume and self.adapter.left_open:
+                self._flush(end, final=False)
+                if self.adapter.left_open and not self.cut_short:
                     self.cut_short = "Recording could not go on inside a range opened from C++"
-                elif resume:
-                    self._kineto.start()
+                if not self.cut_short:
+                    self._start_kineto()
             except Exception as error:
-                self.log.fault = self.log.fault or error
+                self.faults.record("rows", error)
                 self.cut_short = "Recording failed part of the way"
-            rate = (self.counts.total() - counted + 1) / max(self._flushed - before, 1) * 1e9
-            self._schedule(min(max(EVENTS_PER_FLUSH / rate, MIN_FLUSH_S), MAX_FLUSH_S))
+            seconds = (self._flushed - before) / 1e9
+            self._schedule.flushed(
+                self.counts.total() - counted, seconds, self.counts["kernels"] > 0
+            )
+            self._look_again()
             self._faults_before = page_faults()
-            self.clock.pause(end, now())
+            self._clock.pause(end, clock.now())
 
-    def _flush(self, final: bool) -> float:
-        """Add all that has happened to the totals, and return the reading at which that ends."""
-        waiting = now()
-        # A GPU that has failed raises here too. That is the user's error, and theirs to see.
-        with suppress(RuntimeError):
-            devices.synchronize()
-        end, faults = now(), page_faults()
+    def _flush(self, end: float, final: bool) -> None:
+        """Add all that happened until the reading `end` to the totals."""
+        faults = page_faults()
         if faults is not None and self._faults_before is not None:
             self.page_faults = (self.page_faults or 0) + faults - self._faults_before
-        with self._lock:
-            result = None
-            if self._kineto.running:
-                self.overflowed |= self.gpu and control.gave_up()
-                if self.ops and not final:
-                    self._kineto.mark()
-                result = self._kineto.stop()
-            log, clock = self.log, self.clock
-            recording = Recording(self._flushed, clock.elapsed(end), reducer=log.reducer)
-            self._flushed = recording.end
-            recording.collectives = log.collectives(clock)
-            recording.calls = log.calls(clock, end, drain=True, final=final)
-            self.place = self.place or devices.place_in_job()
-            if result is not None:
-                threaded = bool(self.place) or log.graphs_elsewhere or devices.has_accelerator()
-                self.adapter.fill(recording, result, clock.unix_zero(), threaded=threaded)
-                del result
-                theirs = recording.syncs["start"] < clock.elapsed(waiting)
-                recording.syncs = recording.syncs[theirs]
-            for name in ("calls", "nodes", "ops", "memory", "kernels"):
-                self.counts[name] += len(getattr(recording, name))
-            owners = self.totals.add(recording)
-            self.last = (recording, owners) if self._whole else None
-        return end
+        log, cell = self.log, self._clock
+        recording = Recording(self._flushed, cell.elapsed(end), reducer=log.reducer)
+        self._flushed = recording.end
+        recording.collectives = log.collectives(cell)
+        recording.calls = log.calls(cell, end, drain=log.thread_logs, final=final)
+        self.place = self.place or devices.place_in_job()
+        if self._kineto.running:
+            try:
+                self._read_kineto(recording, final)
+            except Exception as error:
+                self.faults.record("rows", error)
+                self.cut_short = "Kineto's events could not be read"
+        for name in ("calls", "nodes", "ops", "memory", "kernels", "lost"):
+            self.counts[name] += len(getattr(recording, name))
+        owners = self.totals.add(recording)
+        self.last = (recording, owners) if self._whole else None
 
-    def overhead_ns(self) -> float | None:
+    def _read_kineto(self, recording: Recording, final: bool) -> None:
+        self.overflowed |= control.gave_up()
+        if self.ops and not final:
+            self._kineto.mark()
+        threaded = self.log.graphs_elsewhere or bool(gpus.in_use())
+        self.adapter.fill(
+            recording, self._kineto.stop(), self._clock.unix_zero(), threaded=threaded
+        )
+        waits = IntervalSet(*self._clock.convert(np.reshape(self._own_waits, (-1, 2))).T)
+        recording.syncs = recording.syncs[~waits.holds(recording.syncs["start"])]
+        self._own_waits.clear()
+
+    def _flush_workers(self) -> None:
+        """Sum the workers' calls away, which the recorded thread cannot do while it waits for them.
+
+        On a GPU the calls must wait for the kernels that they launched.
+        """
+        began = clock.now()
+        if began < self._workers_due or self._whole:
+            return
+        workers = self.log.workers()
+        if (
+            sum(worker.backlog for worker in workers) > schedule.EVENTS_PER_FLUSH
+            and not gpus.in_use()
+        ):
+            calls = self.log.calls(self._clock, began, drain=workers)
+            recording = Recording(self._flushed, self._clock.elapsed(began), calls)
+            self.counts["calls"] += self.totals.add_early(recording, [w.number for w in workers])
+            self.log.slow_s += clock.now() - began
+        self._workers_due = clock.now() + schedule.LOOK_S
+
+    def overhead_ns(self) -> float:
         """An estimate of the profiler's own share of the recorded time."""
-        if self.costs is None:
-            return None
-        counts, costs = self.counts, self.costs
+        counts, costs = self.counts, self._costs
         ranges = counts["nodes"] + counts["ops"] + counts["kernels"]
         estimate = counts["calls"] * costs.call + counts["memory"] * costs.allocation
-        # Sketching a first call's inputs and outputs costs about as much as logging two calls.
-        first_calls = sum(row.given is not None for row in self.totals.tree.rows)
-        estimate += 2 * first_calls * costs.call + ranges * costs.range + self.log.slow_s * 1e9
+        # Reading a first call's inputs and outputs costs about as much as logging a few calls.
+        first_calls = sum(row.inputs is not None for row in self.totals.tree.rows)
+        estimate += 4 * first_calls * costs.call + ranges * costs.range + self.log.slow_s * 1e9
         return min(estimate, self.totals.wall_ns)
 
     def progress(self, top: int = 3) -> Progress:
         """The totals so far, with the calls that are not flushed yet."""
-        with self._lock:
-            end = now()
-            calls = self.log.calls(self.clock, end, drain=False)
-            shape = Hierarchy(self.totals.tree)
-            owners = Ownership(
-                Recording(self._flushed, self.clock.elapsed(end), calls), BackwardOwners()
+        with self.log.lock:
+            end = clock.now()
+            calls = self.log.calls(self._clock, end, drain=[])
+            time, steps = self.totals.preview(
+                Recording(self._flushed, self._clock.elapsed(end), calls)
             )
-            index, length = owners.host_time(shape.is_kind("root"))
-            rows, phases = owners.owner_of_span(index)
-            sums = self.totals.sums
-            time = sums.own("cpu_fwd", shape.size)
-            time = time + np.bincount(rows, length * (1 - phases), shape.size)
-            ended = owners.spans["row"][owners.is_call & (owners.spans["end"] != OPEN)]
-            counts = sums.own("calls", shape.size) + np.bincount(ended, None, shape.size)
             paths = self.totals.tree.paths()
         hottest = [row for row in np.argsort(-time)[: top + 1].tolist() if row and time[row]]
         return Progress(
-            elapsed_s=end - self.clock.origin,
-            steps=count_steps(shape, counts),
+            elapsed_s=end - self._clock.origin,
+            steps=steps,
             hottest=[(paths[row], time[row] / NS_PER_MS) for row in hottest[:top]],
         )

@@ -1,37 +1,26 @@
-"""`nbprof.profile()`: the life of one capture, from its checks to its profile."""
+"""`nbprof.profile()`, and the `Capture` that it returns."""
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any
 
 from torch import nn
 
-from nbprof import schema
-from nbprof.attribution.op_calls import OpEvent, op_calls
+from nbprof.attribution.op_calls import OpEvent
 from nbprof.capture import torch_state
 from nbprof.capture.call_log import Token
-from nbprof.capture.guard import undisturbed
-from nbprof.capture.kineto import control
-from nbprof.capture.modules.models import GivenModels, Models
-from nbprof.capture.modules.structure import Structure
-from nbprof.capture.modules.variables import Variables
-from nbprof.capture.recorder import Recorder
-from nbprof.capture.report import report
-from nbprof.data import ProfileData
+from nbprof.capture.lifecycle import Run
+from nbprof.capture.modules.models import GivenModels
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
 from nbprof.summary import Progress
 
 __all__ = ["Capture", "OpEvent", "profile"]
-
-# The hooks are global, so a process has one capture at a time.
-_running: list[Recorder] = []
-_starting = threading.Lock()
 
 
 def profile(*models: nn.Module, memory: bool = True, ops: bool = False) -> Capture:
@@ -44,12 +33,31 @@ def profile(*models: nn.Module, memory: bool = True, ops: bool = False) -> Captu
     return Capture(models, memory=memory, ops=ops)
 
 
+class _CertainExit:
+    """An `__exit__` that ends the capture even if it never gets to run.
+
+    A Ctrl-C during a block's last operator is raised as `__exit__` is entered, before any `try` in
+    it. But `with` holds the bound method from before the block until then, and no longer.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, capture: Capture | None, _owner: type | None = None) -> Callable[..., None]:
+        if capture is None:
+            return self._method
+        bound = partial(self._method, capture)
+        if capture._given is not None:
+            weakref.finalize(bound, capture._run.abandon).atexit = False
+        return bound
+
+
 class Capture:
     """One recording, for use in a `with` block or through `start` and `stop` on one thread.
 
     `models` may map names to modules. Otherwise they are named from `namespace` or, without one,
     from the caller's variables. `keep_op_calls` fills `op_calls`, at the price of keeping every
-    event until the end.
+    event until the end. A capture that is dropped while it runs is stopped.
     """
 
     def __init__(
@@ -66,19 +74,22 @@ class Capture:
                 raise ProfileError(
                     f"Only a torch.nn.Module can be profiled, not a {type(model).__name__}."
                 )
-        self.profile = Profile()
-        #: For each path, the operators of each forward call, children's included.
-        self.op_calls: dict[str, list[list[OpEvent]]] = {}
+        self._run = Run()
+        self.profile = self._run.profile
         self._given: tuple[GivenModels, Mapping[str, Any] | None] | None = models, namespace
         self._options = {"memory": memory, "ops": ops, "whole": keep_op_calls}
-        self._recorder: Recorder | None = None
-        self._structure = Structure()
-        self._compiled_before = 0.0
+        weakref.finalize(self, self._run.abandon).atexit = False
+
+    @property
+    def op_calls(self) -> dict[str, list[list[OpEvent]]]:
+        """For each path, the operators of each forward call, children's included."""
+        return self._run.op_calls
 
     def __enter__(self) -> Profile:
         self.start()
         return self.profile
 
+    @_CertainExit
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -90,68 +101,35 @@ class Capture:
     @torch_state.hidden_from_dynamo
     def start(self) -> None:
         """Begin recording."""
-        with _starting:
-            if self._given is None:
-                raise ProfileError("A capture records once. Call nbprof.profile() again.")
-            if _running:
-                raise ProfileError("nbprof is already recording, and profiles cannot be nested.")
-            if control.is_running():
-                raise ProfileError(
-                    "torch.profiler is already running. Stop it first: torch records for one "
-                    "profiler at a time."
-                )
-            (given, namespace), self._given = self._given, None
-            try:
-                with undisturbed():
-                    models = Models(given, Variables(namespace))
-                    self._structure = models.structure
-                    self._compiled_before = torch_state.compile_seconds()
-                    recorder = Recorder(models, **self._options)
-                    recorder.start()
-                    self._recorder = recorder
-                    _running.append(recorder)
-            except KeyboardInterrupt as interrupt:
-                self.stop(interrupt)
-                raise
-            except Exception as error:
-                raise ProfileError(f"nbprof could not start recording: {error}") from error
+        if self._given is None:
+            raise ProfileError("A capture records once. Call nbprof.profile() again.")
+        self._run.start(*self._given, self._options)
+        self._given = None
 
     @torch_state.hidden_from_dynamo
     def stop(self, error: BaseException | None = None) -> None:
         """Finish `profile`. `error` is the exception that ended the profiled code, if any."""
-        recorder = self._recorder
-        if recorder is None or recorder not in _running:
-            return
-        if threading.current_thread() is not recorder.log.main.python_thread:
-            raise ProfileError("A capture must be stopped on the thread that started it.")
-        with undisturbed():
-            self._recorder = None
-            try:
-                recorder.stop()
-                compile_s = max(torch_state.compile_seconds() - self._compiled_before, 0.0)
-                result = report(recorder, error, compile_s)
-                if recorder.last is not None:
-                    self.op_calls = op_calls(*recorder.last, recorder.totals.tree.paths())
-            except Exception as fault:
-                result = _nothing_measured(fault)
-            finally:
-                _running.clear()
-                recorder.log.models.release()
-            self.profile._become(result)
+        self._run.stop(error)
+
+    def flush(self) -> None:
+        """Pause now, as a long cell does by itself, if that is safe here."""
+        if (recorder := self._run.recorder) and recorder.can_pause():
+            recorder.pause()
 
     def progress(self) -> Progress:
         """How far the capture has come. Any thread may ask."""
-        recorder = self._recorder
+        recorder = self._run.recorder
         return Progress(0.0, 0, []) if recorder is None else recorder.progress()
 
     def open_section(self, name: str) -> Token | None:
         """Begin a `section` row, as `record_function` would. Pass the result to `close_section`."""
-        return None if self._recorder is None else self._recorder.log.open_range(name)
+        recorder = self._run.recorder
+        return None if recorder is None else recorder.log.open_range(name)
 
     def close_section(self, token: Token | None) -> None:
-        """End a section. One that still has another open inside it ends along with that."""
-        if self._recorder is not None:
-            self._recorder.log.close(token)
+        """End a section."""
+        if recorder := self._run.recorder:
+            recorder.log.close(token)
 
     @contextmanager
     def section(self, name: str) -> Iterator[None]:
@@ -164,21 +142,5 @@ class Capture:
 
     def paths_of(self, module: nn.Module) -> list[str]:
         """The paths of the rows that stand for `module`."""
-        paths = self._structure.paths
-        return [paths[row.index] for row in self._structure.rows_of(module)]
-
-
-def _nothing_measured(fault: Exception) -> ProfileData:
-    """The profile when nbprof itself has failed, which must not cost the user their work."""
-    root = {"path": schema.ROOT, "name": schema.ROOT, "type": "cell", "kind": "root"}
-    table = {name: [value] for name, value in (root | {"depth": 0, "calls": 1}).items()}
-    return ProfileData(df=table, notes=[f"nbprof failed to build this profile: {fault!r}."])
-
-
-def _leave_child_alone() -> None:
-    while _running:
-        _running.pop().abandon()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_child_alone)
+        structure = self._run.structure
+        return [structure.paths[row.index] for row in structure.rows_of(module)]

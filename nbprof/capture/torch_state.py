@@ -125,6 +125,11 @@ def has_cuda_context(device: int) -> bool:
     return bool(_native._cuda_hasPrimaryContext(device))
 
 
+def launch_idle_kernel(cycles: int = 0) -> None:
+    """On the current GPU. It takes no memory and no random number, and no mode sees it."""
+    torch.cuda._sleep(cycles)
+
+
 def module_of_frame(frame: FrameType) -> nn.Module | None:
     """The module that was called, if this is a frame of `Module.__call__`."""
     is_call = frame.f_code.co_name == "_wrapped_call_impl"
@@ -136,10 +141,21 @@ def submodules(module: nn.Module) -> Any:
     return module.__dict__.get("_modules", {})
 
 
-def members(module: nn.Module) -> tuple[Any, Any]:
-    """The module's own parameters and its children, by name. Values may be `None`."""
-    attributes = module.__dict__
-    return attributes.get("_parameters"), attributes.get("_modules")
+def named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """As `Module.named_modules`, which fails on a module that cannot be hashed."""
+    pending, seen = [(path, module)], set()
+    while pending:
+        path, module = pending.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            children = list(module._modules.items())  # A traced module has them by proxy.
+            pending += [(f"{path}.{name}", child) for name, child in reversed(children)]
+
+
+def own_parameters(module: nn.Module) -> list[Any]:
+    """The parameters that the module holds itself."""
+    return [p for p in list(module._parameters.values()) if p is not None]
 
 
 @per_class

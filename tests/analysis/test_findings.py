@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import nbprof
-from tests.support.models import Does, Sleeper, mlp
+from tests.support.models import Does, mlp
 from tests.support.traces import Builder
 
 X = torch.ones(4, 8)
@@ -23,37 +23,40 @@ def found(profile):
     return [(finding.rule, finding.path) for finding in profile.findings]
 
 
-def train(load_ms=0, step_ms=0):
-    model = nn.Sequential(mlp(), Sleeper(30, 30))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    optimizer.register_step_pre_hook(lambda *_: time.sleep(step_ms / 1e3))
-    loader = DataLoader([X] * 4, collate_fn=lambda batch: time.sleep(load_ms / 1e3) or batch[0])
-    model(X).sum().backward(torch.ones(()))
-    with nbprof.profile() as p:
-        for batch in loader:
-            model(batch).sum().backward()
-            optimizer.step()
-    return p
+@pytest.fixture
+def train(fake_clock):
+    def train(load_ms=0, step_ms=0):
+        model = nn.Sequential(mlp(), fake_clock.layer(60))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        optimizer.register_step_pre_hook(lambda *_: fake_clock.spend(step_ms))
+        loader = DataLoader([X] * 4, collate_fn=lambda batch: fake_clock.spend(load_ms) or batch[0])
+        with nbprof.profile() as p, torch.no_grad():
+            for batch in loader:
+                model(batch)
+                optimizer.step()
+        return p
+
+    return train
 
 
-def test_a_healthy_loop_has_no_findings():
+def test_a_healthy_loop_has_no_findings(train):
     assert found(train()) == []
 
 
-def test_waiting_on_the_loader():
+def test_waiting_on_the_loader(train):
     p = train(load_ms=60)
     assert found(p) == [("data_wait", "DataLoader")]
-    assert p.findings[0].saving_ms >= 240
+    assert p.findings[0].saving_ms == pytest.approx(240)
 
 
-def test_a_dominant_optimizer_ranks_above_a_smaller_fault():
+def test_a_dominant_optimizer_ranks_above_a_smaller_fault(train):
     assert found(train(step_ms=150)) == [("optimizer", "SGD.step")]
     assert [rule for rule, _ in found(train(110, 260))] == ["optimizer", "data_wait"]
 
 
-def test_a_cold_first_call():
+def test_a_cold_first_call(fake_clock):
     def forward(self, x):
-        time.sleep(0.02 if hasattr(self, "warm") else 0.3)
+        fake_clock.spend(20 if hasattr(self, "warm") else 300)
         self.warm = True
         return x
 
@@ -65,8 +68,8 @@ def test_a_cold_first_call():
         assert found(p) == expected
 
 
-def test_a_larger_first_input_is_not_a_cold_call():
-    model = Does(lambda self, x: time.sleep(len(x) / 1e3))
+def test_a_larger_first_input_is_not_a_cold_call(fake_clock):
+    model = Does(lambda self, x: fake_clock.spend(len(x)))
     with nbprof.profile() as p:
         for length in (200, 5, 5):
             model(torch.ones(length))
@@ -134,3 +137,14 @@ def test_a_forced_synchronisation(fixed, tmp_path):
         trace.span("cuda_runtime", "cudaStreamSynchronize", 300, 4_900)
     trace.span("cuda_runtime", "cudaDeviceSynchronize", 10_100, 2_000)  # Outside any module.
     assert found(trace.load(tmp_path)) == ([] if fixed else [("synchronisation", "Net.Router")])
+
+
+@pytest.mark.parametrize(("target", "waited_ms"), [("Pageable", 4.9), ("Pinned", 0)])
+def test_a_copy_to_pageable_memory_is_a_synchronisation(target, waited_ms, tmp_path):
+    trace = Builder()
+    trace.module("Net_0", 0, 10_000)
+    trace.span("cuda_runtime", "cudaMemcpyAsync", 300, 4_900, correlation=9)
+    trace.span("gpu_memcpy", f"Memcpy DtoH (Device -> {target})", 5_100, 50, 7, correlation=9)
+    p = trace.load(tmp_path)
+    assert p.details.sync_ms[1] == waited_ms
+    assert found(p) == ([("synchronisation", "Net")] if waited_ms else [])

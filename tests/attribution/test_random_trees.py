@@ -12,7 +12,7 @@ from torch import nn
 
 import nbprof
 from nbprof.attribution.intervals import Intervals, IntervalSet
-from nbprof.capture import recorder
+from nbprof.capture import schedule
 from tests.support.checks import assert_adds_up
 
 SEEDED = settings(
@@ -77,7 +77,7 @@ def run(model, parts):
 @SEEDED
 @given(plans, st.booleans())
 def test_random_graphs_add_up(monkeypatch, plan, flushes):
-    monkeypatch.setattr(recorder, "FIRST_FLUSH_S", 0.0002 if flushes else 60)
+    monkeypatch.setattr(schedule, "FIRST_FLUSH_S", 0.0002 if flushes else 60)
     plain = build(plan, Counter())
     expected = run(plain[0], plain)
     ran = Counter()

@@ -18,7 +18,6 @@ from torch import nn
 
 import nbprof
 from nbprof.capture.hooks import wrapper
-from tests.benchmarks.floor import floor
 from tests.benchmarks.timing import interleaved, ratios
 
 
@@ -102,13 +101,10 @@ def contenders(run, peers):
         "nbprof": ours(),
         "nbprof, memory=False": ours(memory=False),
         "nbprof, Python wrapper": partial(without_c, ours()),
-        "floor": partial(floor, run),
-        "floor, memory=False": partial(floor, run, memory=False),
     }
     heavy = {
         "plain": partial(plain, run),
         "nbprof, ops=True": ours(ops=True),
-        "floor, ops=True": partial(floor, run, ops=True),
         "torch.profiler": theirs(),
         STACKS: theirs(with_stack=True),
     }
@@ -153,9 +149,8 @@ def main():
                 print(f"  {contender:<30}{ratios(body, base):<22}{ratios(table, base)}", flush=True)
             if STACKS in results:
                 theirs = [table for _, table in results[STACKS]]
-                for contender in ("nbprof, ops=True", "floor, ops=True"):
-                    sooner = ratios(theirs, [table for _, table in results[contender]])
-                    print(f"  {contender}: {sooner} times sooner than with stacks")
+                sooner = ratios(theirs, [table for _, table in results["nbprof, ops=True"]])
+                print(f"  nbprof, ops=True: {sooner} times sooner than with stacks")
         estimate = statistics.median(estimated(run) for _ in range(5))
         print(f"  {'run, by nbprof’s estimate':<30}{estimate:.2f}")
 

@@ -3,11 +3,13 @@
 python -m tests.benchmarks.scale
 """
 
+import asyncio
 import json
 import resource
 import statistics
 import subprocess
 import sys
+import threading
 import time
 
 import torch
@@ -60,6 +62,63 @@ def large(modules):
     return statistics.median(extra[1:])
 
 
+def unregistered(count):
+    """Modules in a plain list, called from a parent and then from the cell."""
+    layers, x = [nn.ReLU() for _ in range(count)], torch.ones(2)
+
+    class Parent(nn.Module):
+        def forward(self):
+            for layer in layers:
+                layer(x)
+
+    return lambda: (Parent()(), Parent().forward())
+
+
+def tasks(count):
+    """Requests of ten asyncio tasks, which wait inside their ranges."""
+    model, x = nn.Linear(4, 4), torch.ones(4)
+
+    async def serve():
+        for _ in range(count // 10):
+            with torch.profiler.record_function("request"):
+                model(x)
+                await asyncio.sleep(0)
+
+    async def together():
+        await asyncio.gather(*(serve() for _ in range(10)))
+
+    return lambda: asyncio.run(together())
+
+
+def worker(count):
+    """Calls on one thread, while the cell's waits for it."""
+    model, x = nn.Identity(), torch.ones(1)
+
+    def run():
+        thread = threading.Thread(target=lambda: all(model(x) is x for _ in range(count)))
+        thread.start()
+        thread.join()
+
+    return run
+
+
+AWKWARD = {unregistered: 1_000, tasks: 3_000, worker: 200_000}
+
+
+def awkward(name, count):
+    """Seconds plain and until the table exists, the megabytes added, and the table's rows."""
+    import nbprof
+
+    with nbprof.profile():
+        nn.ReLU()(torch.ones(1))
+    run, start = globals()[name](count), time.perf_counter()
+    run()
+    before, middle = _peak_mb(), time.perf_counter()
+    with nbprof.profile() as p:
+        run()
+    return middle - start, time.perf_counter() - middle, _peak_mb() - before, len(p.df)
+
+
 def importing():
     import pandas  # noqa: F401
 
@@ -87,6 +146,13 @@ def main():
     print(f"import nbprof: {bare * 1e3:.0f} ms, and {engine * 1e3:.0f} ms with the engine loaded")
     small, big = apart(large, 2_000), apart(large, 20_000)
     print(f"Added to the run: {small:.2f} s for 2,000 modules, {big:.2f} s for 20,000")
+    for case, usual in AWKWARD.items():
+        for count in (usual, 10 * usual):
+            plain, took, mb, rows = apart(awkward, case.__name__, count)
+            print(
+                f"{case.__name__}, {count:,}: {took:.2f} s, {took / plain:.1f}x plain, "
+                f"+{mb:.0f} MB, {rows:,} rows"
+            )
     plain, _ = apart(epoch, 100_000, False)
     # Short runs on both sides of the long one, since a machine's speed drifts over minutes.
     shorts = [apart(epoch, 100_000, True) for _ in range(3)]

@@ -17,6 +17,7 @@ import nbprof
 from nbprof import schema
 from nbprof.attribution import backward_owners, memory, timeline
 from nbprof.attribution.totals import Totals
+from nbprof.capture import schedule
 from nbprof.capture.session import Capture
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, Sleeper, calls, mlp, noted
@@ -105,23 +106,17 @@ def test_with_ops_kineto_is_not_restarted_inside_any_other_open_range(flush_alwa
     assert_adds_up(p)
 
 
-def test_the_pause_is_left_out_of_the_times(flush_always, monkeypatch):
+def test_the_pause_is_left_out_of_the_times(flush_always, monkeypatch, fake_clock):
     flush_always()
-    add, paused = Totals.add, []
-
-    def slow(*args):
-        paused.append(100)
-        time.sleep(0.1)
-        return add(*args)
-
-    monkeypatch.setattr(Totals, "add", slow)
-    model = nn.Sequential(Sleeper(10, 10), Sleeper(10, 10))
+    add = Totals.add
+    monkeypatch.setattr(Totals, "add", lambda *args: fake_clock.spend(100) or add(*args))
+    model = nn.Sequential(fake_clock.layer(10), fake_clock.layer(20))
     with nbprof.profile() as p:
-        start = time.perf_counter()
-        model(torch.ones(1, requires_grad=True)).backward()
-        unpaused = (time.perf_counter() - start) * 1e3 - sum(paused)
-    assert 40 <= rows(p).cpu_ms["model"] <= unpaused
-    assert p.details.span_ms[1] == pytest.approx(rows(p).cpu_fwd_ms["model"])
+        fake_clock.spend(1)
+        model(None)
+    assert fake_clock.ms >= 331
+    assert p.df.cpu_ms.tolist() == pytest.approx([31, 30, 10, 20])
+    assert p.details.span_ms[1] == pytest.approx(30)
 
 
 def test_an_interrupt_during_a_flush_waits_for_it(flush_always, monkeypatch):
@@ -185,14 +180,67 @@ def test_a_graph_older_than_the_memory_of_it_is_unattributed(monkeypatch, flush_
     assert (rows(p).cpu_bwd_ms[["model", "(unattributed)"]] > 0).all()
 
 
-def test_progress_names_the_hottest_modules_so_far():
-    model = nn.Sequential(Sleeper(1), Sleeper(100))
+def test_progress_names_the_hottest_modules_so_far(fake_clock):
+    model = nn.Sequential(fake_clock.layer(1), fake_clock.layer(100))
     capture, seen = Capture(), []
-    with capture as p:
-        model(torch.ones(1))
-        model(torch.ones(1))
+    with capture:
+        model(None)
+        model(None)
         asker = threading.Thread(target=lambda: seen.append(capture.progress()))
         asker.start()
         asker.join()
-    assert seen[0].steps == 2 and seen[0].elapsed_s >= 0.2
-    assert seen[0].hottest[0] == ("model.1", pytest.approx(rows(p).cpu_ms["model.1"]))
+    assert seen[0].steps == 2 and seen[0].elapsed_s == pytest.approx(0.202)
+    assert seen[0].hottest[:2] == [("model.1", pytest.approx(200)), ("model.0", pytest.approx(2))]
+
+
+@pytest.mark.parametrize("inside_one_call", [False, True])
+def test_a_workers_calls_are_summed_away_while_the_main_thread_waits(
+    inside_one_call, fake_clock, monkeypatch
+):
+    monkeypatch.setattr(schedule, "EVENTS_PER_FLUSH", 100)
+    step, backlog = nn.Sequential(fake_clock.layer(2), fake_clock.layer(3)), []
+
+    def loop(self):
+        for _ in range(1000):
+            fake_clock.spend(1)
+            self.step(None)
+            backlog.append(capture._run.recorder.log.workers()[0].backlog)
+
+    model, capture = Does(loop, step=step), Capture()
+    with capture as p:
+        worker = threading.Thread(target=model if inside_one_call else model.forward)
+        worker.start()
+        worker.join()
+    assert max(backlog) < 200
+    assert_adds_up(p)
+    assert p.df.calls.tolist() == [1, inside_one_call, 1000, 1000, 1000]
+    own = [0, 1000] if inside_one_call else [1000, 0]
+    assert p.df.cpu_self_ms.tolist() == pytest.approx([*own, 0, 2000, 3000], abs=0.01)
+    assert p.details.span_ms[2] == pytest.approx(5000)
+
+
+def test_threads_that_keep_building_modules_change_nothing_that_is_being_summed(
+    flush_always, monkeypatch
+):
+    model, add, workers = mlp(), Totals.add, []
+
+    def build():
+        with record_function(f"request {len(workers)}"):
+            mlp()(torch.ones(8))
+
+    def add_beside_a_worker(totals, recording):
+        rows_before = len(totals.tree.rows)
+        workers.append(threading.Thread(target=build))
+        workers[-1].start()
+        workers[-1].join(0.02)
+        assert len(totals.tree.rows) == rows_before
+        return add(totals, recording)
+
+    flush_always()
+    monkeypatch.setattr(Totals, "add", add_beside_a_worker)
+    with nbprof.profile() as p:
+        model(torch.ones(8))
+    for worker in workers:
+        worker.join()
+    assert_adds_up(p)
+    assert calls(p)["model.2"] == 1 and len(workers) > 3

@@ -3,9 +3,7 @@
 import copy
 import gc
 import io
-import os
 import pickle
-import signal
 import subprocess
 import sys
 import weakref
@@ -18,33 +16,13 @@ from torch.profiler import record_function
 import nbprof
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.totals import Totals
-from nbprof.capture import session
 from nbprof.capture.hooks import wrapper
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.structure import LiveRow
-from tests.support.checks import assert_adds_up, rows
+from tests.support.checks import assert_adds_up, rows, torch_state
 from tests.support.models import Does, calls, mlp, noted
 
 X = torch.ones(2, 8)
-REAL_REPORT, REAL_FALLBACK = session.report, session._nothing_measured
-
-
-def torch_state(model):
-    import torch._dynamo
-
-    owners = [
-        nn.Module,
-        record_function,
-        torch.autograd,
-        torch.autograd.profiler,
-        torch.distributed,
-        torch.distributed.Work,
-        torch._dynamo.eval_frame,
-        *model.modules(),
-    ]
-    attributes = [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
-    process = dict(os.environ), sys.meta_path[:], signal.getsignal(signal.SIGINT), gc.isenabled()
-    return attributes, process, torch.autograd._profiler_enabled()
 
 
 @pytest.mark.parametrize("error", [None, ValueError, KeyboardInterrupt])
@@ -207,13 +185,21 @@ print(p.df.calls.tolist())
     assert (done.returncode, done.stdout) == (0, "[1, 1]\n"), done.stderr
 
 
-def test_kineto_stays_quiet_after_torch_profiler_has_run(capfd):
-    with torch.profiler.profile():
-        pass
-    capfd.readouterr()
-    with nbprof.profile():
-        os.write(2, b"the user's own")
-    assert capfd.readouterr().err == "the user's own"
+def test_kineto_stays_quiet_after_torch_profiler_has_run():
+    # Kineto reads its log level once, so this needs a process in which nbprof did not come first.
+    code = """
+import os, torch, nbprof
+with torch.profiler.profile():
+    pass
+os.write(2, b"|")
+with nbprof.profile():
+    os.write(2, b"the user's own")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    theirs, _, ours = done.stderr.rpartition("|")
+    if not theirs:
+        pytest.skip("this torch's Kineto is quiet by itself")
+    assert ours == "the user's own"
 
 
 def test_global_hooks_stand_in_if_torch_drops_the_call_slot(monkeypatch):
@@ -238,13 +224,13 @@ def test_global_hooks_stand_in_if_torch_drops_the_call_slot(monkeypatch):
         (LiveRow, "stand_in"),
     ],
 )
-def test_a_fault_of_the_profiler_does_not_cost_the_cell(part, monkeypatch, flush_always):
+def test_a_fault_of_the_profiler_does_not_cost_the_cell(
+    part, monkeypatch, flush_always, swallowed_faults
+):
     def broken(*args):
         raise ZeroDivisionError("planted")
 
     flush_always()
-    monkeypatch.setattr(session, "report", REAL_REPORT)
-    monkeypatch.setattr(session, "_nothing_measured", REAL_FALLBACK)
     monkeypatch.setattr(*part, broken)
     model = mlp()
     before = torch_state(model)
@@ -257,3 +243,32 @@ def test_a_fault_of_the_profiler_does_not_cost_the_cell(part, monkeypatch, flush
     assert torch.equal(output, model(X))
     assert noted(p, "planted")
     assert "planted" in str(p)
+    swallowed_faults.clear()
+
+
+@pytest.mark.parametrize(
+    ("part", "missing"),
+    [
+        ("attribution.memory.MemoryTotals.add", "cpu_peak_bytes"),
+        ("attribution.operators.OperatorTotals.add_operators", "flops"),
+        ("attribution.table.Table._parameters", "params"),
+        ("capture.kineto.adapter.Adapter.fill", "cpu_alloc_bytes"),
+        ("attribution.operators.OperatorTotals.columns", None),
+        ("attribution.table.detail_figures", None),
+        ("attribution.table.span_columns", None),
+        ("capture.modules.state_sizes.OptimizerSizes.fill", None),
+        ("capture.modules.models.Models.finish", None),
+        ("capture.devices.environment", None),
+        ("capture.audit.Audit.stop", None),
+    ],
+)
+def test_a_side_figure_that_fails_leaves_the_table(part, missing, monkeypatch, swallowed_faults):
+    monkeypatch.setattr(f"nbprof.{part}", lambda *args, **options: 1 / 0)
+    model = mlp()
+    with nbprof.profile(ops=True) as p:
+        model(X).sum().backward()
+    assert calls(p) == {"model": 1, "model.0": 1, "model.1": 1, "model.2": 1}
+    assert (p.df.cpu_fwd_ms > 0).all()
+    assert missing is None or p.df[missing].isna().all()
+    assert "ZeroDivisionError" in str(p) and "model" in str(p)
+    swallowed_faults.clear()

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import time
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from torch.utils.data import DataLoader
 
 import nbprof
 from nbprof import schema
+from nbprof.capture.modules import structure
 from nbprof.capture.session import Capture
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, Sleeper, calls, mlp, noted
@@ -58,18 +58,19 @@ def test_planted_sleeps_are_reported_within_five_percent_plus_two_ms():
     assert_adds_up(p)
 
 
-def test_root_is_the_wall_time():
-    model = Sleeper(20)
-    outside = time.perf_counter()
+def test_forward_times_are_exact(fake_clock, each_wrapper):
+    def forward(self, x):
+        fake_clock.spend(2)
+        return self.b(self.a(self.a(x)))
+
+    model = Does(forward, a=fake_clock.layer(5), b=nn.Sequential(fake_clock.layer(20)))
     with nbprof.profile() as p:
-        start = time.perf_counter()
-        time.sleep(0.03)
-        model(torch.ones(1))
-        inside = time.perf_counter() - start
-    outside = time.perf_counter() - outside
-    assert inside <= p.df.cpu_ms[0] / 1e3 <= outside
-    assert p.df.cpu_ms[0] == pytest.approx(p.summary.wall_ms)
-    assert p.df.cpu_self_ms[0] >= 30
+        fake_clock.spend(30)
+        model(None)
+    assert_adds_up(p)
+    assert p.df.cpu_ms.tolist() == pytest.approx([62, 32, 10, 20, 20])
+    assert p.df.cpu_self_ms.tolist() == pytest.approx([30, 2, 10, 0, 20], abs=1e-5)
+    assert p.summary.wall_ms == pytest.approx(62)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
@@ -122,14 +123,14 @@ def test_a_decorated_function_may_call_itself():
     assert p.df.path.tolist() == ["(cell)", "descend", "descend/descend", "after"]
 
 
-def test_a_closure_keeps_the_model_out_of_the_optimizer():
-    model = nn.Sequential(nn.Linear(4, 4), Sleeper(30))
+def test_a_closure_keeps_the_model_out_of_the_optimizer(fake_clock):
+    model = nn.Sequential(nn.Linear(4, 4), fake_clock.layer(30))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with nbprof.profile() as p:
-        optimizer.step(lambda: model(torch.ones(4)).sum().backward())
+        optimizer.step(lambda: model(torch.ones(4)))
     assert rows(p).loc["model", "parent"] == "(cell)"
-    assert rows(p).loc["model", "cpu_ms"] >= 30
-    assert p.details.set_index("path").span_ms["SGD.step"] - rows(p).cpu_ms["SGD.step"] >= 30
+    assert rows(p).cpu_ms[["model", "SGD.step"]].tolist() == pytest.approx([30, 0], abs=1e-5)
+    assert p.details.set_index("path").span_ms["SGD.step"] == pytest.approx(30)
 
 
 def test_sections_may_close_out_of_order_or_not_at_all():
@@ -177,16 +178,34 @@ def test_misuse_gets_a_clear_error():
         capture.start()
 
 
-def test_tiny_modules_get_an_overhead_note_and_slow_ones_do_not():
-    tiny, slow = nn.Sequential(*[nn.Identity() for _ in range(2000)]), Sleeper(300)
-    with nbprof.profile() as busy:
-        tiny(torch.ones(1))
-    with nbprof.profile() as calm:
-        slow(torch.ones(1))
-    for p in (busy, calm):
-        assert 0 < p.summary.overhead_ms <= p.summary.wall_ms
-        assert noted(p, "overhead") == (p.summary.overhead_ms > 0.1 * p.summary.wall_ms)
-    assert busy.summary.overhead_ms / busy.summary.wall_ms > calm.summary.overhead_ms / 300
+@pytest.mark.parametrize(("ms", "warned"), [(0.001, True), (10, False)])
+def test_tiny_modules_get_an_overhead_note_and_slow_ones_do_not(ms, warned, fake_clock):
+    model = nn.Sequential(*[fake_clock.layer(ms) for _ in range(200)])
+    with nbprof.profile() as p:
+        model(None)
+    assert 0 < p.summary.overhead_ms <= p.summary.wall_ms
+    assert noted(p, "overhead") == warned
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu", "cuda"])
+def test_a_model_on_a_device_that_reports_nothing(device, monkeypatch):
+    monkeypatch.setattr(structure, "_sizes", lambda parameters: ((1, 1, 4, device),))
+    with nbprof.profile() as p:
+        mlp()(torch.ones(8))
+    assert p.df.filter(like="cuda").isna().all().all()
+    assert noted(p, "no kernel was reported" if device == "cuda" else f"on {device.upper()}")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a process that has not started CUDA")
+def test_a_profile_on_the_cpu_asks_nothing_of_cuda(monkeypatch, flush_always):
+    asked = []
+    for name in ("is_available", "device_count", "_lazy_init", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, lambda *args, name=name: asked.append(name))
+    monkeypatch.setattr(torch._C._autograd, "_supported_activities", lambda: asked.append("them"))
+    flush_always()
+    with nbprof.profile() as p:
+        mlp()(torch.ones(8)).sum().backward()
+    assert not asked and not torch.cuda.is_initialized() and len(p.df) == 5
 
 
 def test_profiling_is_silent_and_imports_no_ui_package():

@@ -21,8 +21,25 @@ class Does(nn.Module):
         return self.function(self, *args)
 
 
+class FakeClock:
+    """Moves only when it is told to."""
+
+    def __init__(self):
+        self.ms = 0
+
+    def __call__(self):
+        return self.ms / 1e3
+
+    def spend(self, ms):
+        self.ms += ms
+
+    def layer(self, ms):
+        """A module whose forward takes exactly this long."""
+        return Does(lambda _, x: self.spend(ms) or x)
+
+
 class Sleeper(nn.Module):
-    """Sleeps in both directions, and keeps how long that really took."""
+    """For times that Kineto takes, by the real clock. It keeps how long it really slept."""
 
     def __init__(self, forward_ms, backward_ms=0):
         super().__init__()

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
-import functools
-import os
-import re
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
 
+from nbprof.capture import gpus
 from nbprof.capture.hooks.replace import replace
-from nbprof.capture.torch_state import library
+from nbprof.capture.kineto.quiet import silenced
 
 _autograd: Any = torch._C._autograd
 _profiler: Any = torch._C._profiler
@@ -27,18 +24,10 @@ Operator = _profiler._ExtraFields_TorchOp
 #: The name of the operator that `Kineto.mark` records.
 MARK = "nbprof: is a range open?"
 
-_LOG_LINE = re.compile(rb"^(STAGE|USDT|INFO|WARNING|ERROR):\d{4}-\d\d-\d\d .*\n?", re.MULTILINE)
-
 
 def is_running() -> bool:
     """Whether some profiler is recording, on this thread or through torch.profiler on another."""
     return bool(_autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
-
-
-def can_time_kernels() -> bool:
-    """Whether there is a CUDA or ROCm device that Kineto can trace."""
-    cuda = _profiler.ProfilerActivity.CUDA
-    return torch.cuda.is_available() and cuda in _autograd._supported_activities()
 
 
 def gave_up() -> bool:
@@ -46,10 +35,20 @@ def gave_up() -> bool:
     return bool(getattr(_autograd, "_is_kineto_stopped", bool)())
 
 
-class Kineto:
-    """Records backward nodes and, on request, allocations, operators and kernels."""
+class Result(NamedTuple):
+    """What one session of Kineto recorded."""
 
-    def __init__(self, *, memory: bool, ops: bool, gpu: bool) -> None:
+    #: torch's `_ProfilerResult`.
+    events: Any
+    #: How many of the first kernels were nbprof's own, and the Unix time by which it launched them.
+    throwaways: int
+    ready_ns: int
+
+
+class Kineto:
+    """Records backward nodes, kernels and, on request, allocations and operators."""
+
+    def __init__(self, *, memory: bool, ops: bool) -> None:
         self.running = False
         self._config = _profiler.ProfilerConfig(
             _profiler.ProfilerState.KINETO,
@@ -61,25 +60,33 @@ class Kineto:
             _profiler._ExperimentalConfig(),
         )
         activity, scope = _profiler.ProfilerActivity, _profiler.RecordScope
+        # The cell may be the first to use a GPU, and asking whether there is one would start CUDA.
+        gpu = torch.backends.cuda.is_built() or torch.cuda.is_initialized()
         self._activities = {activity.CPU, activity.CUDA} if gpu else {activity.CPU}
+        self._throwaways, self._ready_ns = 0, 0
         self._scopes = {scope.BACKWARD_FUNCTION, *([scope.FUNCTION] if ops else [])}
 
-    def start(self) -> None:
-        with _quiet():
+    def start(self, throwaways: int = 0) -> None:
+        """Start, and launch this many kernels on each GPU, for CUPTI to lose instead of the user's.
+
+        It loses a session's first kernels: https://github.com/pytorch/pytorch/issues/192021
+        """
+        with silenced():
             _autograd._prepare_profiler(self._config, self._activities)
             _autograd._enable_profiler(self._config, self._activities, self._scopes)
         self.running = True
+        self._throwaways = gpus.launch_throwaways(throwaways)
+        self._ready_ns = time.time_ns()
 
     def mark(self) -> None:
         """Record an empty operator. Whatever the result shows round it is still open."""
         with _profiler._RecordFunctionFast(MARK):
             pass
 
-    def stop(self) -> Any:
-        """Stop, and return the raw result."""
+    def stop(self) -> Result:
         self.running = False
-        with _quiet():
-            return _autograd._disable_profiler()
+        with silenced():
+            return Result(_autograd._disable_profiler(), self._throwaways, self._ready_ns)
 
     def abandon(self) -> None:
         """Stop recording in a forked child, without calling into the parent's GPU tracer."""
@@ -108,64 +115,3 @@ def give_way(undo: ExitStack, step_aside: Callable[[], None]) -> None:
 
     replace(undo, profiler, "_prepare_profiler", prepare_alone)
     replace(undo, profiler, "_enable_profiler", enable_alone)
-
-
-def mute_allocator(undo: ExitStack) -> None:
-    """Hide the warning that torch's C++ log gives when a tensor older than the capture is freed."""
-    if (level := _log_level()) is not None:
-        undo.callback(setattr, level, "value", level.value)
-        level.value = max(level.value, 2)
-
-
-@functools.cache
-def _log_level() -> ctypes.c_int | None:
-    with suppress(OSError, ValueError):
-        return ctypes.c_int.in_dll(library("c10"), "FLAGS_caffe2_log_level")
-    return None
-
-
-class _Log:
-    """Whether Kineto's log is on, as far as its first start and stop have shown."""
-
-    silent_calls = 0
-    has_spoken = False
-
-    @property
-    def may_speak(self) -> bool:
-        return self.has_spoken or self.silent_calls < 2
-
-
-_log = _Log()
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Keep Kineto's log lines out of stderr, and let any other output through.
-
-    Kineto reads its log level once, so the variable alone fails if torch.profiler ran before.
-    """
-    with ExitStack() as undo:
-        if "KINETO_LOG_LEVEL" not in os.environ and _log.may_speak:
-            os.environ["KINETO_LOG_LEVEL"] = "6"
-            undo.callback(os.environ.pop, "KINETO_LOG_LEVEL")
-            with suppress(OSError):
-                undo.enter_context(_filtered_stderr())
-        yield
-
-
-@contextmanager
-def _filtered_stderr() -> Iterator[None]:
-    with tempfile.TemporaryFile(buffering=0) as spool:
-        stderr = os.dup(2)
-        try:
-            os.dup2(spool.fileno(), 2)
-            yield
-        finally:
-            os.dup2(stderr, 2)
-            os.close(stderr)
-            spool.seek(0)
-            other, lines = _LOG_LINE.subn(b"", spool.read())
-            _log.has_spoken |= lines > 0
-            _log.silent_calls += lines == 0
-            if other:
-                os.write(2, other)

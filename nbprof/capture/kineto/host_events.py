@@ -10,10 +10,12 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from nbprof.attribution.recording import HOST, NODE_PREFIX, UNKNOWN, Names
 from nbprof.capture.kineto import control
 
-_OTHER_DEVICE = -2
+_CPU = torch.device("cpu")
 
 
 def _getters(cls: type, *names: str) -> list[Callable[[Any], Any]]:
@@ -23,11 +25,11 @@ def _getters(cls: type, *names: str) -> list[Callable[[Any], Any]]:
 class HostEvents:
     """Flat lists of the fields of `NODE`, `MEMORY` and `OP`, with Kineto's times and thread ids.
 
-    With `only_thread`, allocations outside any node or operator are taken to be that thread's, and
-    all are taken to be on the host.
+    The tree hangs a backward node under whatever is open on its forward's thread, so a parent says
+    nothing of an event's thread. It also leaves out most GPU blocks, so only the host's are read.
     """
 
-    def __init__(self, result: Any, names: Names, *, ops: bool, only_thread: int | None) -> None:
+    def __init__(self, result: Any, names: Names, *, ops: bool) -> None:
         self.nodes: list[int] = []
         self.memory: list[int] = []
         self.ops: list[int] = []
@@ -35,10 +37,12 @@ class HostEvents:
         self.uncounted: set[str] = set()
         #: Whether a range was open round `Kineto.mark`.
         self.left_open = False
+        #: Whether there were events of neither kind, such as calls of a GPU's runtime.
+        self.has_others = False
         self._result = result
-        self._read(result.experimental_event_tree(), names, ops, only_thread)
+        self._read(result.experimental_event_tree(), names, ops)
 
-    def _read(self, tree: list[Any], names: Names, with_ops: bool, only_thread: int | None) -> None:
+    def _read(self, tree: list[Any], names: Names, with_ops: bool) -> None:
         allocation, operator = control.Allocation, control.Operator
         fields_of, start_of, end_of, thread_of, children_of, name_of = _getters(
             control.TreeEvent,
@@ -51,13 +55,13 @@ class HostEvents:
         # Most operators are ATen's and have no FLOPs. Their name alone tells what they are.
         light: dict[str, int] = {}
 
-        def walk(events: list[Any], outer_thread: int | None, counted: bool) -> bool:
+        def walk(events: list[Any], outer_thread: int | None, in_counted: bool) -> bool:
             """Return whether anything in `events` was counted or reported as uncounted."""
             any_counted = False
             for event in events:
-                name = name_of(event) if with_ops else NODE_PREFIX
+                name, thread = name_of(event) if with_ops else NODE_PREFIX, thread_of(event)
+                counted = in_counted and thread == outer_thread
                 if name in light:
-                    thread = outer_thread or thread_of(event)
                     add_op((thread, start_of(event), end_of(event), light[name], 0))
                     if inner := children_of(event):
                         any_counted |= walk(inner, thread, counted)
@@ -65,19 +69,17 @@ class HostEvents:
                 fields = fields_of(event)
                 kind = type(fields)
                 if kind is allocation:
-                    thread = outer_thread or only_thread or thread_of(event)
-                    device = HOST if only_thread else _device_number(device_of(fields))
-                    if device != _OTHER_DEVICE:
+                    if device_of(fields) == _CPU:
                         time = start_of(event)
-                        add_memory((thread, time, size_of(fields), address_of(fields), device))
+                        add_memory((thread, time, size_of(fields), address_of(fields), HOST))
                     continue
                 if kind is not operator:
-                    walk(children_of(event), outer_thread, counted)
+                    self.has_others = True
+                    walk(children_of(event), outer_thread, in_counted)
                     continue
                 if name == control.MARK:
                     self.left_open = outer_thread is not None
                     continue
-                thread = outer_thread or thread_of(event)
                 if name.startswith(NODE_PREFIX):
                     seq = fields.sequence_number
                     add_node((thread, start_of(event), end_of(event), seq, UNKNOWN))
@@ -126,8 +128,3 @@ def _shape(value: Any) -> Any:
     if isinstance(value, list):
         return [item.sizes for item in value]
     return getattr(value, "sizes", value) if value is not None else None
-
-
-def _device_number(device: Any) -> int:
-    kind = device.type
-    return HOST if kind == "cpu" else device.index if kind in ("cuda", "hip") else _OTHER_DEVICE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +10,14 @@ from typing import Any
 from torch import nn
 
 from nbprof.capture import torch_state
-from nbprof.capture.modules.structure import LiveRow, Structure, facts_of
+from nbprof.capture.modules.structure import ClassFacts, LiveRow, Structure, facts_of
 from nbprof.capture.modules.variables import Named, Variables, held_modules
 
 #: Short-lived models of one class get rows of their own up to this number, and then share.
 MAX_DEAD_MODELS = 16
+#: Finding a module's name searches the user's variables. That is done for this many models, and for
+#: this many unregistered modules of each caller. Later ones go by their class.
+MAX_SEARCHES = 256
 # How often a caller is searched again for a newly registered child, in vain, before giving up.
 _MAX_MISSES = 8
 
@@ -30,7 +34,10 @@ class Models:
         self._limited = bool(given)
         #: The names that each model had when it was first called.
         self._first_names: dict[LiveRow, list[str]] = {}
-        self._guests: dict[LiveRow, list[LiveRow]] = defaultdict(list)
+        self._guests: Counter[LiveRow] = Counter()
+        #: By parent and class, the rows of models and guests that have died, in that order.
+        self._dead: dict[tuple[LiveRow, ClassFacts | None], list[LiveRow]] = defaultdict(list)
+        self._watchers: dict[LiveRow, weakref.ref[nn.Module]] = {}
         self._misses: Counter[LiveRow] = Counter()
         self._replicated: dict[int, LiveRow] = {}
         pairs = given.items() if isinstance(given, Mapping) else [("", model) for model in given]
@@ -81,33 +88,31 @@ class Models:
 
     def _add_model(self, module: nn.Module) -> LiveRow | None:
         root = self.tree.root
-        models = [row for row in self._first_names if row.parent is root]
         # A loss that is built anew at every step needs no search for its name.
-        if not any(torch_state.members(module)):
-            nameless = [row for row in models if not self._first_names[row]]
-            if row := self._reuse(nameless, module):
-                return row
-        model, names = self._variables.model_of(module)
+        if not (torch_state.own_parameters(module) or torch_state.submodules(module)):
+            nameless = [row for row in self._dead_like(module, root) if not self._first_names[row]]
+            if nameless:
+                return self._reuse(nameless[0], module)
+        searching = len(self._first_names) < MAX_SEARCHES
+        model, names = self._variables.model_of(module) if searching else (module, [])
         first = _first_of_slice(module) if model is module and not names else None
         if first is not None and (
-            self.structure.rows_of(first) or self._variables.model_of(first)[1]
+            self.structure.rows_of(first) or (searching and self._variables.model_of(first)[1])
         ):
             return None
         if known := self._known_row(model, root):
             self.structure.read(known, model)
+        elif len(dead := self._dead_like(model, root)) >= MAX_DEAD_MODELS:
+            self._reuse(dead[0], model)
         else:
-            dead = [
-                row for row in models if row.facts is facts_of(type(model)) and row.ref() is None
-            ]
-            if len(dead) < MAX_DEAD_MODELS or not self._reuse(dead[::-1], model):
-                row = self.structure.add(root, "", model)
-                row.name = names[0] if names else row.type
-                self._first_names[row] = names
+            row = self._watched(self.structure.add(root, "", model))
+            row.name = names[0] if names else row.type
+            self._first_names[row] = names
         return self._known_row(module, root)
 
     def _add_guest(self, module: nn.Module, caller: LiveRow) -> LiveRow | None:
-        if row := self._reuse(self._guests[caller], module):
-            return row
+        if dead := self._dead_like(module, caller):
+            return self._reuse(dead[0], module)
         if (first := _first_of_slice(module)) is not None and self._known_row(first, caller):
             return None
         host = caller.ref()
@@ -116,18 +121,29 @@ class Models:
             if row := self._known_row(module, caller):
                 return row
             self._misses[caller] += 1
-        row = self.structure.add(caller, self._guest_name(module, host), module)
+        self._guests[caller] += 1
+        searching = self._guests[caller] <= MAX_SEARCHES
+        name = self._guest_name(module, host) if searching else type(module).__name__
+        row = self._watched(self.structure.add(caller, name, module))
         row.guest = True
-        self._guests[caller].append(row)
         return row
 
-    def _reuse(self, rows: list[LiveRow], module: nn.Module) -> LiveRow | None:
+    def _watched(self, row: LiveRow) -> LiveRow:
+        """Have the row listed among the dead as soon as its module dies."""
+        dead = self._dead[row.parent, row.facts]
+        self._watchers[row] = weakref.ref(row.ref(), lambda _: dead.append(row))
+        return row
+
+    def _dead_like(self, module: nn.Module, parent: LiveRow) -> list[LiveRow]:
+        """The last few rows under `parent` of dead modules of this class, the latest first."""
+        latest = self._dead[parent, facts_of(type(module))][: -2 * MAX_DEAD_MODELS : -1]
+        return [row for row in latest if row.parent is parent and row.ref() is None]
+
+    def _reuse(self, row: LiveRow, module: nn.Module) -> LiveRow:
         """Give `module` the row of a dead module of its class."""
-        for row in rows:
-            if row.facts is facts_of(type(module)) and row.ref() is None:
-                self.structure.read(row, module)
-                return row
-        return None
+        self._dead[row.parent, facts_of(type(module))].remove(row)
+        self.structure.read(row, module)
+        return self._watched(row)
 
     def _guest_name(self, module: nn.Module, host: nn.Module | None) -> str:
         attributes = [] if host is None else list(vars(host).items())
@@ -155,10 +171,11 @@ class Models:
 
         for search in (self._variables.plain, self._variables.held, self._parts):
             wanting = [r for r, m in models.items() if m is not None and not own_name(r, names[r])]
-            named = search() if wanting else []
+            named = defaultdict(list)
+            for name, module in search() if wanting else []:
+                named[id(module)].append(name)
             for row in wanting:
-                names[row] += _names(models[row], named)
-                names[row] += _names(torch_state.unwrapped(models[row]), named)
+                names[row] += named[id(models[row])] + named[id(torch_state.unwrapped(models[row]))]
         for row in models:
             candidates = names[row] + self._first_names[row]
             row.name = own_name(row, candidates) or next(iter(candidates), row.type)
@@ -166,6 +183,7 @@ class Models:
     def release(self) -> None:
         """Let go of the user's frames and namespace."""
         self._variables.release()
+        self._watchers.clear()
 
     def _parts(self) -> Named:
         if not self._limited:
@@ -173,7 +191,7 @@ class Models:
         return [
             pair
             for name, model in self._variables.plain()
-            for pair in model.named_modules(None, name)
+            for pair in torch_state.named_modules(model, name)
         ]
 
 

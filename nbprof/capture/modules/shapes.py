@@ -1,6 +1,6 @@
 """The shapes and dtypes of the tensors in a call's arguments or result.
 
-A sketch is taken while the cell runs, so it is kept cheap. It becomes text afterwards.
+They are read while the cell runs, so that is kept cheap. They become text afterwards.
 """
 
 from __future__ import annotations
@@ -17,22 +17,19 @@ from torch.overrides import has_torch_function_unary
 
 from nbprof.capture.classes import container_lister, per_class
 from nbprof.capture.torch_state import (
-    hidden_from_dynamo,
     jit_tracing,
-    skipped_by_dynamo,
     without_torch_function,
 )
 
 #: The label, shape and dtype of each tensor, one after another. A nested tensor has no shape.
-Sketch = tuple[Any, ...]
+Shapes = tuple[Any, ...]
 
 _MAX_TENSORS = 8
 _MAX_ITEMS = 16
 _MAX_DEPTH = 4
 
 
-@skipped_by_dynamo
-def sketch(value: Any, kwargs: dict[str, Any] | None = None) -> Sketch:
+def of(value: Any, kwargs: dict[str, Any] | None = None) -> Shapes:
     """What can be said of the tensors in `value` and `kwargs`, without holding them."""
     if type(value) is tuple and len(value) == 1:
         value = value[0]
@@ -42,8 +39,7 @@ def sketch(value: Any, kwargs: dict[str, Any] | None = None) -> Sketch:
     return None, value.shape, value.dtype
 
 
-@hidden_from_dynamo
-def _search(value: Any, kwargs: dict[str, Any] | None) -> Sketch:
+def _search(value: Any, kwargs: dict[str, Any] | None) -> Shapes:
     found: list[Any] = []
     if not jit_tracing():
         try:
@@ -85,8 +81,8 @@ def _reader(cls: Any) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def as_text(tensors: Sketch) -> tuple[str, str] | None:
-    """A sketch's shapes and dtypes, or `None` if it has no tensor."""
+def as_text(tensors: Shapes | None) -> tuple[str, str] | None:
+    """The shapes and the dtypes, or `None` if there is no tensor."""
     if not tensors:
         return None
     shapes = []

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from nbprof.capture import torch_state
+from nbprof.capture.modules.structure import parameters_of
 from nbprof.summary import MemoryBudget
 
 
@@ -19,7 +20,7 @@ def _bytes(tensors: Iterable[Any]) -> Counter[str]:
         for tensor in {id(t): t for t in tensors if isinstance(t, torch.Tensor)}.values():
             if tensor.is_sparse:
                 tensor = torch_state.sparse_values(tensor)
-            sizes["cpu" if tensor.is_cpu else tensor.device.type] += tensor.nbytes
+            sizes[tensor.device.type] += tensor.nbytes
     return Counter(sizes)
 
 
@@ -68,8 +69,9 @@ class OptimizerSizes:
             parameters[device] += size
         gradients = self._gradients
         if trained and not gradients:
-            modules = [row.ref() for row in rows if row.params]
-            gradients = _gradient_bytes(p for m in modules if m is not None for p in m.parameters())
+            held = [(row.ref(), row.facts) for row in rows if row.params]
+            alive = (parameters_of(module, facts) for module, facts in held if module is not None)
+            gradients = _gradient_bytes(p for parameters in alive for p in parameters)
         for device, budget in budgets.items():
             budget.parameter_bytes = float(parameters[device])
             budget.gradient_bytes = float(gradients[device]) if gradients or not trained else None

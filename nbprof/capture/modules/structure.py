@@ -14,7 +14,7 @@ from nbprof.capture import torch_state
 from nbprof.capture.classes import per_class
 from nbprof.capture.modules import shapes
 
-#: Added to a row's index in the log to mark a backward pass, or a frame that is not logged.
+#: Added to a row's index in the log to mark a backward pass, or a call that is not logged.
 PASS, SILENT = 1 << 32, 2 << 32
 _MAX_REPR = 300
 
@@ -44,12 +44,9 @@ facts_of = per_class(ClassFacts)
 class LiveRow(Row):
     """A row, with what the capture needs to recognise its calls."""
 
-    # The wrapper in C reads these where they lie.
-    __slots__ = ("callees", "code", "given", "lazy", "ref", "returned")
-
     #: Called by its parent row, but not registered in it.
     guest = False
-    #: Calls made inside this frame are not followed.
+    #: Calls made inside this one are not followed.
     opaque = False
     #: Whether the second call's input shapes differed from the first's. Checked for models only.
     varies: bool | None = None
@@ -57,27 +54,22 @@ class LiveRow(Row):
     twin: LiveRow | None = None
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
-        # Written out, since a large model makes thousands of these while the cell runs.
-        self.index = self.code = index
-        self.parent = parent
-        self.name = name
-        self.type = type_name
-        self.kind = kind
-        self.children = []
-        #: The rows of the modules that are called from here, by `id`. The wrapper in C remembers
-        #: what it found in this dict, so to move a live module to another row, make a new dict.
+        super().__init__(index, parent, name, type_name, kind)
+        #: What stands for the row in a thread's log.
+        self.code = index
+        #: The rows of the modules that are called from here, by `id`.
         self.callees: dict[int, LiveRow] = {}
         #: Its parameters exist only after its first call.
         self.lazy = False
         self.ref: Callable[[], Any] = _nobody
         self.module_id = 0
         self.facts: ClassFacts | None = None
-        #: Sketches of the first call. `None` until there has been one.
-        self.given: shapes.Sketch | None = None
-        self.returned: shapes.Sketch = ()
+        #: Of the first call. `None` until there has been one.
+        self.inputs: shapes.Shapes | None = None
+        self.outputs: shapes.Shapes | None = None
 
     def stand_in(self, mark: int, opaque: bool = False) -> LiveRow:
-        """This row as the frame of a backward pass or of compiled code."""
+        """This row as the caller of a backward pass or of compiled code."""
         made: dict[tuple[int, bool], LiveRow] = self.__dict__.setdefault("_stand_ins", {})
         if (mark, opaque) not in made:
             row = made[mark, opaque] = LiveRow(self.index, self.parent, self.name, "", self.kind)
@@ -138,13 +130,8 @@ class Structure:
             row.facts, row.type = facts, facts.name
             if facts.is_special:
                 self._take_role(row, module, facts)
-        parameters, children = torch_state.members(module)
-        if facts.sealed_kind:
-            row.params = _sizes(module.parameters())
-            return
-        if parameters:
-            row.params = _sizes(parameters.values())
-        if not children:
+        row.params = _sizes(parameters_of(module, facts))
+        if facts.sealed_kind or not (children := torch_state.submodules(module)):
             return
 
         above.add(key)
@@ -210,8 +197,8 @@ class Structure:
             if (module := row.ref()) is not None:
                 self.read(row, module)
         for row in self.tree.rows:
-            if row.given is not None:
-                row.inputs, row.outputs = shapes.as_text(row.given), shapes.as_text(row.returned)
+            if row.inputs is not None:
+                row.input_text, row.output_text = map(shapes.as_text, (row.inputs, row.outputs))
             if row.facts is None:
                 continue
             row.source = row.facts.source
@@ -230,13 +217,14 @@ class Structure:
                 row.extra_repr = None
 
 
-def _sizes(parameters: Any) -> tuple[tuple[int, int, int, str], ...]:
-    sizes = []
-    for p in parameters:
-        if p is not None:
-            count = p.numel()
-            sizes.append((id(p), count, count * p.itemsize, "cpu" if p.is_cpu else p.device.type))
-    return tuple(sizes)
+def parameters_of(module: nn.Module, facts: ClassFacts) -> list[Any]:
+    """The parameters that count for the module's own row: all of them, if it has no rows below."""
+    parts = torch_state.named_modules(module) if facts.sealed_kind else [("", module)]
+    return list({id(p): p for _, part in parts for p in torch_state.own_parameters(part)}.values())
+
+
+def _sizes(parameters: list[Any]) -> tuple[tuple[int, int, int, str], ...]:
+    return tuple((id(p), p.numel(), p.numel() * p.itemsize, p.device.type) for p in parameters)
 
 
 def source_of(function: Any) -> tuple[str, int] | None:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from nbprof.attribution.recording import (
+    BLOCKING_COPY,
+    GPU_DEVICE_TYPES,
     HOST,
     KERNEL,
     MEMORY,
@@ -42,8 +44,8 @@ _GROUPS = {
 _RANGE_PREFIXES = ("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)#")
 _BARE_OPERATORS = ("detach", "detach_", "record_param_comms")
 _COLLECTIVE = re.compile(r"(gloo|nccl|rccl|xccl|mpi|ucc):\w+")
-# torch's device types for the CPU, and for CUDA and HIP.
-_CPU, _GPUS = 0, (1, 6)
+# torch's device type for the CPU.
+_CPU = 0
 
 
 class TraceEvents:
@@ -68,8 +70,7 @@ class TraceEvents:
         recording.nodes = self._nodes()
         recording.kernels = self._kernels(names)
         recording.memory = self._memory()
-        waits = {name for name in {e.name for e in groups["runtime"]} if SYNC_CALL.match(name)}
-        recording.syncs = self._spans(WAIT, [e for e in groups["runtime"] if e.name in waits])
+        recording.syncs = self._syncs()
         collectives = self._spans(WAIT, groups["collectives"])
         computing = np.append(recording.nodes["thread"], 0)
         recording.collectives = collectives[np.isin(collectives["thread"], computing)]
@@ -171,8 +172,18 @@ class TraceEvents:
             name=[names[e.name] for e in kernels],
         )
 
+    def _syncs(self) -> Events:
+        calls, work = self._groups["runtime"], self._groups["kernels"]
+        waits = {name for name in {e.name for e in calls} if SYNC_CALL.match(name)}
+        copies = {e.args.correlation for e in work if BLOCKING_COPY in e.name} - {None}
+        return self._spans(
+            WAIT, [e for e in calls if e.name in waits or e.args.correlation in copies]
+        )
+
     def _memory(self) -> Events:
-        events = [e for e in self._groups["memory"] if e.args.device_type in (_CPU, *_GPUS)]
+        events = [
+            e for e in self._groups["memory"] if e.args.device_type in (_CPU, *GPU_DEVICE_TYPES)
+        ]
         return from_columns(
             MEMORY,
             thread=self._threads_of(events),

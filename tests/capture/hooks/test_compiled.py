@@ -2,14 +2,14 @@
 
 import subprocess
 import sys
-from types import FunctionType
+from types import CodeType, FunctionType
 
 import pytest
 import torch
 from torch import nn
 
 import nbprof
-from nbprof.capture.hooks import install, wrapper
+from nbprof.capture.hooks import compiled, install, wrapper
 from tests.support.checks import assert_adds_up
 from tests.support.models import mlp, noted
 
@@ -146,14 +146,32 @@ def test_a_profile_may_start_inside_compiled_code():
     assert kinds == [FunctionType]
 
 
-def test_dynamo_traces_the_whole_graph_if_its_switch_is_not_recognised(monkeypatch):
-    monkeypatch.setattr(install, "_switchers", lambda eval_frame: set())
-    monkeypatch.setattr(install, "_watch_compiled", lambda *args: None)
+def test_a_torch_that_is_not_recognised_still_compiles_and_gets_a_note(monkeypatch):
+    monkeypatch.setattr(compiled, "_entries", set)
     torch._dynamo.reset()
     net = Net(breaks=False)
-    with nbprof.profile():
+    with nbprof.profile() as p:
         result = torch.compile(net, backend="eager", fullgraph=True)(X)
     assert torch.equal(result, net(X))
+    assert noted(p, "does not recognise how this torch starts compiled code")
+
+
+def test_no_name_in_dynamos_wrapper_matters(monkeypatch):
+    def renamed(code):
+        if not isinstance(code, CodeType) or "cleanups" not in code.co_varnames:
+            return code
+        return code.replace(co_varnames=tuple(f"{name}_" for name in code.co_varnames))
+
+    maker = torch._dynamo.eval_frame._TorchDynamoContext.__call__
+    constants = tuple(map(renamed, maker.__code__.co_consts))
+    assert constants != maker.__code__.co_consts
+    monkeypatch.setattr(maker, "__code__", maker.__code__.replace(co_consts=constants))
+    torch._dynamo.reset()
+    with nbprof.profile() as p:
+        function(Net(breaks=False), "eager")(X)
+    assert p.df[1:][["path", "kind", "input_shapes"]].values.tolist() == [
+        ["step", "compiled", "[2, 8]"]
+    ]
 
 
 def test_loading_dynamo_does_not_rule_out_the_wrapper_in_c(native):

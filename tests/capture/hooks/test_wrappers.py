@@ -23,11 +23,10 @@ from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, calls, mlp, noted
 
 X = torch.ones(2, 8)
-#: Enough calls for the wrapper in C to start remembering where they lead.
 MANY = 300
 
 
-def warm_up(module=None):
+def call_often(module=None):
     module = module or nn.Identity()
     for _ in range(MANY):
         module(X)
@@ -40,7 +39,6 @@ def test_both_give_the_same_table(native, monkeypatch, plan):
         parts = build(plan, Counter())
         model = parts[0]
         with nbprof.profile(memory=False) as p:
-            warm_up()
             for _ in range(3):
                 run(model, parts)
         untimed = p.df.drop(columns=list(schema.TIME_COLUMNS))
@@ -80,7 +78,7 @@ def test_a_guest_that_becomes_a_child_moves_to_the_childs_row(each_wrapper):
     assert calls(p) == {"model": MANY + 2, "model.loose": MANY, "model.kept": 1, "model.new": 1}
 
 
-def test_every_form_of_argument_arrives_and_is_sketched(each_wrapper):
+def test_every_form_of_argument_arrives_and_has_its_shapes_read(each_wrapper):
     class Echo(nn.Module):
         def forward(self, *args, **kwargs):
             return args, kwargs
@@ -103,7 +101,7 @@ def test_every_form_of_argument_arrives_and_is_sketched(each_wrapper):
         assert shown == text or (text is None and pd.isna(shown))
 
 
-def test_a_torch_function_mode_sees_no_sketch(each_wrapper):
+def test_a_torch_function_mode_sees_no_reading_of_shapes(each_wrapper):
     class Spy(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
             seen[-1].append(function)
@@ -137,7 +135,7 @@ def test_calls_leak_no_reference(each_wrapper):
     with (capture := nbprof.profile(memory=False)):
         blocks_added(MANY)
         assert blocks_added(2_000) < 200
-        row = weakref.ref(capture._structure.rows_of(model)[0])
+        row = weakref.ref(capture._run.structure.rows_of(model)[0])
     del capture
     gc.collect()
     assert row() is None
@@ -185,7 +183,7 @@ def test_busy_threads_lose_no_call(each_wrapper, flush_always):
     model = mlp()
     flush_always()
     with nbprof.profile() as p:
-        threads = [threading.Thread(target=warm_up, args=[model]) for _ in range(4)]
+        threads = [threading.Thread(target=call_often, args=[model]) for _ in range(4)]
         for thread in threads:
             thread.start()
         for _ in range(5):
@@ -198,6 +196,6 @@ def test_busy_threads_lose_no_call(each_wrapper, flush_always):
 def test_the_overhead_note_says_when_the_wrapper_in_c_is_missing(each_wrapper, monkeypatch):
     monkeypatch.setattr("nbprof.capture.report.OVERHEAD_LIMIT", 0)
     with nbprof.profile() as p:
-        warm_up()
+        call_often()
     assert noted(p, "overhead")
     assert noted(p, "C compiler") == (wrapper.native_class() is None)

@@ -1,7 +1,9 @@
 """Models that break other profilers."""
 
 import dataclasses
+import itertools
 import random
+import sys
 import threading
 from collections import Counter
 
@@ -86,13 +88,14 @@ def test_lists_and_dicts_are_containers():
     assert rows(p).cpu_ms["model.parts"] == rows(p).cpu_ms["model.parts.a.0"] > 0
 
 
-def test_loops_and_recursion_make_one_row():
-    model = Does(lambda self, x, n: self(self.cell(x), n - 1) if n else x, cell=Sleeper(0.2))
+def test_loops_and_recursion_make_one_row(fake_clock):
+    cell = fake_clock.layer(2)
+    model = Does(lambda self, x, n: self(self.cell(x), n - 1) if n else x, cell=cell)
     with nbprof.profile() as p:
         model(X, 100)
     assert_adds_up(p)
     assert calls(p) == {"model": 101, "model.cell": 100}
-    assert rows(p).cpu_ms["model"] == pytest.approx(p.details.span_ms[1])
+    assert [rows(p).cpu_ms["model"], p.details.span_ms[1]] == pytest.approx([200, 200])
 
 
 @dataclasses.dataclass
@@ -286,27 +289,24 @@ def in_threads(count, function):
         thread.join()
 
 
-def test_a_worker_thread_has_forward_times_and_no_made_up_memory():
-    model = nn.Sequential(nn.Linear(8, 8), Sleeper(30))
+def test_a_worker_thread_has_forward_times_and_no_made_up_memory(fake_clock):
+    model = nn.Sequential(nn.Linear(8, 8), fake_clock.layer(30))
     with nbprof.profile() as p:
         in_threads(1, lambda: model(X))
     assert_adds_up(p)
-    assert rows(p).cpu_ms["model.1"] >= 30
-    assert p.df.cpu_ms[0] == pytest.approx(p.summary.wall_ms)
+    assert rows(p).cpu_ms["model.1"] == p.df.cpu_ms[0] == p.summary.wall_ms == pytest.approx(30)
     assert p.df.cpu_alloc_bytes[1:].isna().all()
     assert noted(p, "other threads")
 
 
-def test_overlapping_threads_add_up_to_more_than_the_wall_time():
-    together = threading.Barrier(3)
-    model = Does(
-        lambda self, x: (together.wait(), self.sleeper(x), together.wait()), sleeper=Sleeper(30)
-    )
+def test_overlapping_threads_add_up_to_more_than_the_wall_time(fake_clock):
+    together = threading.Barrier(3, action=lambda: fake_clock.spend(30))
+    model = nn.Sequential(Does(lambda self, x: together.wait()))
     with nbprof.profile() as p:
         in_threads(3, lambda: model(X))
     assert_adds_up(p)
-    assert calls(p) == {"model": 3, "model.sleeper": 3}
-    assert p.df.cpu_ms[0] >= p.summary.wall_ms + 30
+    assert calls(p) == {"model": 3, "model.0": 3}
+    assert [p.df.cpu_ms[0], p.summary.wall_ms] == pytest.approx([90, 30])
     assert noted(p, "Threads overlapped")
 
 
@@ -366,3 +366,40 @@ def test_an_error_in_backward_is_located():
     with pytest.raises(ValueError, match="sleep length"), nbprof.profile() as p:
         model(X).sum().backward()
     assert p.summary.failure.path == "model.1"
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_modules_that_are_unhashable_equal_and_falsy(given):
+    class Bag(nn.Linear):
+        __hash__, __eq__, __len__ = None, lambda *_: True, lambda _: 0
+
+    model = nn.Sequential(Bag(2, 2), Bag(2, 2))
+    with nbprof.profile(*[model] * given) as p:
+        model(torch.ones(2)).sum().backward()
+    assert_adds_up(p)
+    assert calls(p) == {"model": 1, "model.0": 1, "model.1": 1}
+    assert p.df.params[0] == 12 and p.summary.memory["cpu"].gradient_bytes == 48
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_the_work_for_unregistered_modules_grows_in_step_with_their_number(inside):
+    def python_lines(count):
+        layers, lines = [nn.ReLU() for _ in range(count)], itertools.count()
+        model = Does(lambda self, x: [layer(x) for layer in layers])
+
+        def trace(*_):
+            next(lines)
+            return trace
+
+        sys.settrace(trace)
+        try:
+            with nbprof.profile() as p:
+                (model if inside else model.forward)(torch.ones(1))
+        finally:
+            sys.settrace(None)
+        assert (p.df.type == "ReLU").sum() == count
+        return next(lines)
+
+    python_lines(1)
+    small, medium, large = map(python_lines, (300, 600, 900))
+    assert large - medium < 1.1 * (medium - small)

@@ -1,0 +1,134 @@
+"""The life of one capture, from its checks to its profile, however it ends."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from nbprof import schema
+from nbprof.attribution.op_calls import OpEvent, op_calls
+from nbprof.capture import torch_state
+from nbprof.capture.guard import undisturbed
+from nbprof.capture.kineto import control
+from nbprof.capture.modules.models import GivenModels, Models
+from nbprof.capture.modules.structure import Structure
+from nbprof.capture.modules.variables import Variables
+from nbprof.capture.recorder import Recorder
+from nbprof.capture.report import report
+from nbprof.data import ProfileData
+from nbprof.errors import ProfileError
+from nbprof.faults import swallow
+from nbprof.result import Profile
+
+# The hooks are global, so a process has one capture at a time.
+_running: list[Run] = []
+_starting = threading.RLock()
+
+
+class Run:
+    """What a `Capture` is the handle of. It outlives the handle, and can still be stopped."""
+
+    def __init__(self) -> None:
+        self.profile = Profile()
+        self.op_calls: dict[str, list[list[OpEvent]]] = {}
+        self.structure = Structure()
+        self.recorder: Recorder | None = None
+        self._abandoned = False
+        self._compiled_before = 0.0
+
+    def start(
+        self, given: GivenModels, namespace: Mapping[str, Any] | None, options: dict[str, bool]
+    ) -> None:
+        with _starting:
+            for other in _running[:]:
+                other._make_way()
+            if control.is_running():
+                raise ProfileError(
+                    "torch.profiler is already running. Stop it first: torch records for one "
+                    "profiler at a time."
+                )
+            try:
+                with undisturbed():
+                    models = Models(given, Variables(namespace))
+                    self.structure = models.structure
+                    self._compiled_before = torch_state.compile_seconds()
+                    recorder = Recorder(models, **options)
+                    recorder.start()
+                    self.recorder = recorder
+                    _running.append(self)
+            except KeyboardInterrupt as interrupt:
+                self.stop(interrupt)
+                raise
+            except Exception as error:
+                raise ProfileError(f"nbprof could not start recording: {error}") from error
+
+    def _make_way(self) -> None:
+        """End this run for a new one if nobody else can, or else refuse the new one."""
+        assert self.recorder is not None
+        if self._abandoned or not self.recorder.thread.is_alive():
+            self.abandon()
+        if self in _running and self._abandoned:
+            raise ProfileError(
+                f"An abandoned profile is still recording on {self.recorder.thread.name}. Only "
+                "that thread can stop it, which it does at its next module call, or by ending."
+            )
+        if self in _running:
+            raise ProfileError("nbprof is already recording, and profiles cannot be nested.")
+
+    @torch_state.hidden_from_dynamo
+    def abandon(self) -> None:
+        """Stop a run that will not be stopped otherwise: now if possible, or at the next chance."""
+        if (recorder := self.recorder) is None:
+            return
+        self._abandoned = True
+        if recorder.can_pause() or not recorder.thread.is_alive():
+            self.stop(None)
+        else:
+            recorder.at_next_chance(self.abandon)
+
+    def stop(self, error: BaseException | None) -> None:
+        """Finish `profile`. `error` is the exception that ended the profiled code, if any."""
+        if (recorder := self.recorder) is None:
+            return
+        if threading.current_thread() is not recorder.thread and recorder.thread.is_alive():
+            raise ProfileError("A capture must be stopped on the thread that started it.")
+        with undisturbed():
+            self.recorder = None
+            try:
+                recorder.stop()
+                compile_s = max(torch_state.compile_seconds() - self._compiled_before, 0.0)
+                result = report(recorder, error, compile_s)
+                if recorder.last is not None:
+                    self.op_calls = op_calls(*recorder.last, recorder.totals.tree.paths())
+            except Exception as fault:
+                result = _nothing_measured(swallow(fault))
+            finally:
+                _running.clear()
+                recorder.log.models.release()
+            if self._abandoned:
+                result.notes.append(
+                    "The capture was interrupted as it ended, or was never stopped. nbprof stopped "
+                    "it at the first chance, and the figures cover what ran until then."
+                )
+            self.profile._become(result)
+
+
+def _nothing_measured(fault: str) -> ProfileData:
+    """The profile when nbprof itself has failed, which must not cost the user their work."""
+    root = {"path": schema.ROOT, "name": schema.ROOT, "type": "cell", "kind": "root"}
+    table = {name: [value] for name, value in (root | {"depth": 0, "calls": 1}).items()}
+    return ProfileData(df=table, notes=[f"nbprof failed to build this profile: {fault}."])
+
+
+def _leave_child_alone() -> None:
+    while _running:
+        run = _running.pop()
+        recorder, run.recorder = run.recorder, None
+        if recorder is not None:
+            recorder.leave_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_child_alone)

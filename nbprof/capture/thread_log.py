@@ -1,0 +1,128 @@
+"""One thread's running calls, and its log of those that have ended."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import struct
+import threading
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+
+from nbprof.attribution.recording import CALL, OPEN, Events, from_columns
+from nbprof.capture import clock, torch_state
+from nbprof.capture.modules.structure import PASS, SILENT, LiveRow
+
+#: A running call: its row, start, first sequence number, and the call that it was made from.
+Call = tuple[LiveRow, float, int, Any]
+#: An ended call: its row's code, start, end, and first and next sequence number.
+RECORD = struct.Struct("qddqq")
+
+# The keys of the sections round the running code. Each asyncio task has its own value.
+_around: ContextVar[tuple[int, ...]] = ContextVar("nbprof_sections", default=())
+_keys = itertools.count()
+
+
+class ThreadLog:
+    """Only its own thread adds to it. Any thread may read it."""
+
+    def __init__(self, number: int, base: LiveRow, is_engine: bool) -> None:
+        self.number = number
+        self.python_thread = threading.current_thread()
+        #: Autograd's thread for a device, which runs nothing but backward passes.
+        self.is_engine = is_engine
+        self.top: Call = (base, 0, 0, None)
+        #: `RECORD`s, one after another.
+        self.records = bytearray()
+        #: The next call after this time stops to see whether a flush is due.
+        self.due = math.inf
+        #: Open sections by key. They are apart from the calls, since those of tasks overlap.
+        self.sections: dict[int, Call] = {}
+        #: The start and end of each wait for other ranks.
+        self.waits: list[float] = []
+        self.flushed_seq = torch_state.next_seq()
+        self.made_graph = False
+
+    @property
+    def backlog(self) -> int:
+        """How many calls have ended since the last drain."""
+        return len(self.records) // RECORD.size
+
+    def running(self) -> list[Call]:
+        """The running calls, innermost first."""
+        calls, call = [], self.top
+        while call[3] is not None:
+            calls.append(call)
+            call = call[3]
+        return calls
+
+    def push(self, row: LiveRow) -> Call:
+        """Begin a call."""
+        self.top = (row, clock.now(), torch_state.next_seq(), self.top)
+        return self.top
+
+    def pop(self, call: Call) -> None:
+        """End a call, and any that an interrupt left open inside it."""
+        running = self.running()
+        depth = next((at for at, other in enumerate(running) if other is call), -1)
+        for inner in running[: depth + 1]:
+            self.top = inner[3]
+            self.append(inner)
+
+    def append(self, call: Call) -> None:
+        """Log a call that ends now."""
+        row, start, seq, _ = call
+        self.records += RECORD.pack(row.code, start, clock.now(), seq, torch_state.next_seq())
+
+    def sections_around(self) -> tuple[int, ...]:
+        """The keys of the open sections that the running task is in, outermost first."""
+        return tuple(key for key in _around.get() if key in self.sections)
+
+    def open_section(self, row: LiveRow) -> int:
+        key = next(_keys)
+        _around.set((*self.sections_around(), key))
+        self.sections[key] = (row, clock.now(), torch_state.next_seq(), None)
+        return key
+
+    def close_section(self, key: int) -> None:
+        if section := self.sections.pop(key, None):
+            self.append(section)
+
+    def calls(self, cell: clock.CellClock, end: float, *, drain: bool, final: bool) -> Events:
+        """The calls since the last drain, with running ones open or, if `final`, ended."""
+        # Read first, a call that ends meanwhile is not taken both as ended and as running.
+        values = self.records[:]
+        running = self.running() + list(self.sections.values())[::-1]
+        ended = len(values) // RECORD.size
+        latest = RECORD.unpack_from(values, -RECORD.size)[-1] if values else 0
+        seq = max(self.flushed_seq, latest, *(call[2] for call in running))
+        if self.python_thread is threading.current_thread():
+            seq = torch_state.next_seq()
+        if drain:
+            del self.records[: len(values)]
+        for row, start, first_seq, _ in running:
+            values += RECORD.pack(row.code, start, end, first_seq, seq)
+        # A call of no length gives the cell the nodes that were made outside any other.
+        values += RECORD.pack(0, cell.origin - 1, cell.origin - 1, self.flushed_seq, seq)
+        table = np.frombuffer(values, dtype=np.int64).reshape(-1, RECORD.size // 8)
+        table[:, 1:3] = cell.convert(np.minimum(table.view(np.float64)[:, 1:3], end))
+        table[:, 3:] = np.maximum(table[:, 3:], self.flushed_seq)
+        if not final:
+            table[ended:-1, 2] = OPEN
+        if drain:
+            self.made_graph |= seq > self.flushed_seq
+            self.flushed_seq = seq
+        # Reversed, an outer call comes before the inner ones that it ties with.
+        code, start, stop, first, last = table[table[:, 0] < SILENT][::-1].T
+        return from_columns(
+            CALL,
+            thread=self.number,
+            row=code % PASS,
+            start=start,
+            end=stop,
+            first_seq=first,
+            end_seq=last,
+            is_pass=code // PASS,
+        )

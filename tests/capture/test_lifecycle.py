@@ -1,0 +1,116 @@
+"""However a capture is abandoned, torch is restored, its figures stay and the next one works."""
+
+import _thread
+import ctypes
+import operator
+import signal
+import threading
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+
+import nbprof
+from tests.support.checks import assert_adds_up, torch_state
+from tests.support.models import calls, mlp, noted
+
+X = torch.ones(2, 8)
+
+
+@pytest.fixture
+def model():
+    model = mlp()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    before = torch_state(model)
+    yield model
+    with nbprof.profile() as p:
+        model(X).sum().backward()
+    assert (p.df.cpu_bwd_ms > 0).all() and p.df.cpu_peak_bytes[0] > 0
+    assert torch_state(model) == before
+    signal.signal(signal.SIGINT, previous)
+
+
+def is_recording():
+    return torch.nn.Module._compiled_call_impl is not None or torch.autograd._profiler_enabled()
+
+
+def on_a_thread(function):
+    thread = threading.Thread(target=function)
+    thread.start()
+    thread.join()
+
+
+def raise_from_outside():
+    thread = ctypes.c_ulong(threading.get_ident())
+    return partial(
+        ctypes.pythonapi.PyThreadState_SetAsyncExc, thread, ctypes.py_object(TimeoutError)
+    )
+
+
+@pytest.mark.parametrize(
+    ("arrive", "error"),
+    [(lambda: _thread.interrupt_main, KeyboardInterrupt), (raise_from_outside, TimeoutError)],
+)
+def test_an_exception_that_arrives_during_the_blocks_last_operator(model, arrive, error):
+    if threading.current_thread() is not threading.main_thread() and error is KeyboardInterrupt:
+        pytest.skip("signals reach the main thread only")
+    # An operator in C, after which Python does not look for signals, as it does after a call.
+    operand = type("Operand", (), {"__neg__": staticmethod(arrive())})()
+    with pytest.raises(error), nbprof.profile() as p:
+        model(X)
+        -operand  # noqa: B018
+    assert not is_recording()
+    assert_adds_up(p)
+    assert calls(p)["model"] == 1 and noted(p, "interrupted as it ended")
+
+
+def test_a_capture_that_is_dropped_stops(model):
+    capture = nbprof.profile()
+    p = capture.__enter__()
+    model(X)
+    del capture
+    assert not is_recording()
+    assert calls(p)["model"] == 1 and noted(p, "never stopped")
+
+
+@pytest.mark.parametrize("chance", ["call", "profile"])
+def test_one_dropped_on_another_thread_stops_at_the_next_chance(model, chance):
+    held = [nbprof.profile()]
+    p = held[0].__enter__()
+    model(X)
+    on_a_thread(held.clear)
+    if chance == "call":
+        model(X)
+    else:
+        with nbprof.profile():
+            pass
+    assert not is_recording() and calls(p)["model"] == 1
+
+
+def test_one_whose_thread_has_ended_makes_way(model):
+    capture = nbprof.profile()
+    on_a_thread(lambda: (capture.start(), model(X)))
+    with nbprof.profile():
+        pass
+    assert not is_recording()
+    assert calls(capture.profile)["model"] == 1 and noted(capture.profile, "thread that was")
+
+
+def test_a_generator_that_is_dropped_in_its_block(model):
+    def steps():
+        with nbprof.profile() as p:
+            yield p, model(X)
+
+    p, _ = next(steps())
+    assert not is_recording() and calls(p)["model"] == 1
+
+
+def test_looking_at_the_exit_method_stops_nothing(model):
+    capture = nbprof.profile()
+    assert callable(capture.__exit__)
+    with ExitStack() as stack:
+        p = stack.enter_context(capture)
+        assert callable(operator.attrgetter("__exit__")(capture))
+        model(X)
+    assert calls(p)["model"] == 1 and not noted(p, "interrupted")

@@ -1,0 +1,166 @@
+"""A GPU for machines with none. Importing it patches torch, never nbprof, for the whole process.
+
+Code that uses `device="cuda"` then runs. Kineto, torch's event tree, autograd's device thread and
+the allocator's reports are real. The kernels are not: each operator queues one, of a microsecond
+plus `NS_PER_FLOP` for a matrix product, while the host works out its result. `gpu` has the truth to
+compare with, and the faults that can be staged. It needs Linux, g++ and a CUDA build of torch.
+"""
+
+import time
+import warnings
+import weakref
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.support.simulated_gpu import tracer
+from tests.support.simulated_gpu.device import Device
+
+NS_PER_FLOP = 0.05
+aten = torch.ops.aten
+
+_setup_privateuseone_for_python_backend(rename="simulated")
+torch.simulated.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+_tracer = tracer.load()
+_tracer.install()
+gpu = Device(_tracer)
+_storages = set()
+
+
+@contextmanager
+def _unprofiled():
+    _tracer.swap_profiler_state()
+    try:
+        yield
+    finally:
+        _tracer.swap_profiler_state()
+
+
+def _release(key, block):
+    _storages.remove(key)
+    gpu.release(*block)
+
+
+class GpuTensor(torch.Tensor):
+    """Python takes it for a CUDA tensor, and autograd gives it a device thread."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    device, is_cuda = torch.device("cuda", 0), True
+
+    def __new__(cls, values):
+        storage = values.untyped_storage()
+        if storage.nbytes() and storage._cdata not in _storages:
+            _storages.add(storage._cdata)
+            block = gpu.allocate(storage.nbytes())
+            weakref.finalize(storage, _release, storage._cdata, block).atexit = False
+        layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
+        self = cls._make_wrapper_subclass(
+            cls, values.shape, dtype=values.dtype, device="simulated:0", **layout
+        )
+        self.values_on_host = values
+        return self
+
+    def __repr__(self):
+        return f"GpuTensor({self.values_on_host})"
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        target = kwargs.pop("device", None)
+        downloads = op is aten._local_scalar_dense.default or (target and target.type == "cpu")
+        plain, kwargs = tree_map_only(cls, lambda x: x.values_on_host, (args, kwargs))
+        with _unprofiled():
+            result = op(*plain, **kwargs)
+        if downloads or (op is aten.copy_.default and not isinstance(args[0], cls)):
+            gpu.launch("Memcpy DtoH (Device -> Pageable)", call="cudaMemcpyAsync", wait=gpu.drain)
+            return result
+        if op.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
+            gpu.take_workspace()
+            gpu.launch(str(op), 1_000 + int(2 * result.numel() * plain[-1].shape[-2] * NS_PER_FLOP))
+        elif not op.is_view and "empty" not in op.__name__ and op is not aten._unsafe_view.default:
+            gpu.launch(str(op))
+        if op._schema.is_mutable:
+            return args[0] if op._schema.returns else None
+        return tree_map_only(torch.Tensor, cls, result)
+
+
+class _Event:
+    def __init__(self, enable_timing=False):
+        self._time = None
+
+    def record(self):
+        self._time = max(time.time_ns(), gpu.free_at)
+
+    def synchronize(self):
+        gpu.call("cudaEventSynchronize", gpu.drain)
+
+    def elapsed_time(self, end):
+        return (end._time - self._time) / 1e6
+
+
+def _allocating(op):
+    def allocate(*args, **options):
+        with _unprofiled():
+            values = op(*args, **options | {"device": "cpu"})
+        return GpuTensor(values)
+
+    return allocate
+
+
+def _statistics(device=None):
+    figures = {"allocated_bytes.all.current": gpu.allocated, "allocated_bytes.all.peak": gpu.peak}
+    return figures | {"allocation.all.allocated": gpu.allocations}
+
+
+def _patch_cuda():
+    properties = SimpleNamespace(name="Simulated GPU", total_memory=2**34, major=9, minor=0)
+    answers = {
+        "_lazy_init": lambda: setattr(gpu, "initialised", True),
+        "is_initialized": lambda: gpu.initialised,
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "device": nullcontext,
+        "get_device_properties": lambda device=None: properties,
+        "is_current_stream_capturing": lambda: False,
+        "is_bf16_supported": lambda *args, **options: True,
+        "get_rng_state": lambda device=None: torch.zeros(1, dtype=torch.uint8),
+        "set_rng_state": lambda state, device=None: None,
+        "synchronize": lambda device=None: gpu.call("cudaDeviceSynchronize", gpu.drain),
+        "_sleep": lambda cycles: gpu.launch("spin_kernel", 1_000 + cycles),
+        "Event": _Event,
+        "memory_stats": _statistics,
+        "reset_peak_memory_stats": lambda device=None: setattr(gpu, "peak", gpu.allocated),
+    }
+    for name, answer in answers.items():
+        setattr(torch.cuda, name, answer)
+    torch.cuda.memory.memory_stats = _statistics
+    torch._C._cuda_hasPrimaryContext = lambda device: gpu.initialised
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It warns that the kernels of CUDA are overridden.
+        for op in (aten.empty.memory_format, aten.empty_strided.default):
+            for key in ("CUDA", "PrivateUse1"):
+                library.impl(op, _allocating(op), key)
+    return library
+
+
+def _patch_kineto():
+    """CUPTI cannot load, so Kineto is asked for the host alone. The tracer does the rest."""
+    autograd, activity = torch._C._autograd, torch._C._profiler.ProfilerActivity
+    prepare, enable = autograd._prepare_profiler, autograd._enable_profiler
+
+    def enable_host(config, wanted, *rest):
+        gpu.begin_session(traced=activity.CUDA in wanted)
+        enable(config, {activity.CPU}, *rest)
+
+    autograd._prepare_profiler = lambda config, _, *rest: prepare(config, {activity.CPU}, *rest)
+    autograd._enable_profiler = enable_host
+
+
+_library = _patch_cuda()
+_patch_kineto()

@@ -1,0 +1,144 @@
+// Takes CUPTI's place inside Kineto. What Python reports here goes through Kineto's own processing
+// and torch's own event tree, and comes out as their real objects.
+
+#include <c10/core/Allocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <kineto/libkineto.h>
+#include <kineto/output_base.h>
+
+#include <mutex>
+
+namespace {
+using namespace libkineto;
+
+struct Record {
+  ActivityType type;
+  std::string name;
+  int64_t start, end;
+  int correlation, device, resource;
+  uint64_t op;
+};
+
+std::mutex mutex;
+std::vector<Record> records;
+bool collecting = false;
+thread_local std::vector<uint64_t> open_ops;
+thread_local std::shared_ptr<c10::ThreadLocalDebugInfo> hidden_state;
+
+void keep(Record record) {
+  std::lock_guard<std::mutex> held(mutex);
+  record.op = open_ops.empty() ? 0 : open_ops.back();
+  if (collecting) records.push_back(std::move(record));
+}
+
+class Session : public IActivityProfilerSession {
+ public:
+  void start() override { collect(true); }
+  void stop() override { collect(false); }
+  void pushCorrelationId(uint64_t id) override { open_ops.push_back(id); }
+  void popCorrelationId() override {
+    if (!open_ops.empty()) open_ops.pop_back();
+  }
+
+  void processTrace(ActivityLogger&) override {}
+  void processTrace(ActivityLogger& logger, getLinkedActivityCallback find_op, int64_t opened,
+                    int64_t closed) override {
+    static TraceSpan span(0, 0, "simulated");
+    for (const Record& record : records) {
+      // As Kineto does with CUPTI's records, which is why a kernel must end before the stop.
+      if (record.start < opened || record.end > closed) continue;
+      buffer_->emplace_activity(span, record.type, record.name);
+      GenericTraceActivity& activity = *buffer_->activities.back();
+      activity.startTime = record.start;
+      activity.endTime = record.end;
+      activity.device = record.device;
+      activity.resource = record.resource;
+      activity.id = activity.flow.id = record.correlation;
+      activity.flow.type = kLinkAsyncCpuGpu;
+      activity.flow.start = record.type == ActivityType::CUDA_RUNTIME;
+      activity.linked = record.op ? find_op(record.op) : nullptr;
+      activity.log(logger);
+    }
+  }
+
+  std::unique_ptr<CpuTraceBuffer> getTraceBuffer() override { return std::move(buffer_); }
+  std::unique_ptr<DeviceInfo> getDeviceInfo() override { return nullptr; }
+  std::vector<ResourceInfo> getResourceInfos() override { return {}; }
+  std::vector<std::string> errors() override { return {}; }
+
+ private:
+  static void collect(bool on) {
+    std::lock_guard<std::mutex> held(mutex);
+    if (on) records.clear();
+    collecting = on;
+  }
+
+  std::unique_ptr<CpuTraceBuffer> buffer_ = std::make_unique<CpuTraceBuffer>();
+};
+
+class Tracer : public IActivityProfiler {
+  using Types = std::set<ActivityType>;
+  using Made = std::unique_ptr<IActivityProfilerSession>;
+
+ public:
+  const std::string& name() const override { return name_; }
+  const Types& availableActivities() const override { return types_; }
+  Made configure(const Types&, const Config&) override { return std::make_unique<Session>(); }
+  Made configure(int64_t, int64_t, const Types&, const Config&) override {
+    return std::make_unique<Session>();
+  }
+
+ private:
+  std::string name_ = "simulated";
+  Types types_{ActivityType::CUDA_RUNTIME};
+};
+
+// One device with one stream. torch's guard for Python backends takes the GIL, which autograd's
+// device thread cannot always do.
+template <c10::DeviceType kType>
+class Guard : public c10::impl::NoOpDeviceGuardImpl<kType> {
+ public:
+  c10::Device getDevice() const override { return {kType, 0}; }
+  c10::Device exchangeDevice(c10::Device) const override { return getDevice(); }
+  c10::Stream getStream(c10::Device) const noexcept override { return stream(); }
+  c10::Stream getDefaultStream(c10::Device) const override { return stream(); }
+  c10::Stream exchangeStream(c10::Stream) const noexcept override { return stream(); }
+  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
+  void block(void*, const c10::Stream&) const override {}
+
+ private:
+  static c10::Stream stream() { return c10::Stream(c10::Stream::DEFAULT, {kType, 0}); }
+};
+}  // namespace
+
+extern "C" {
+void install() {
+  c10::impl::DeviceGuardImplRegistrar(c10::kPrivateUse1, new Guard<c10::kPrivateUse1>());
+  c10::impl::DeviceGuardImplRegistrar(c10::kCUDA, new Guard<c10::kCUDA>());
+  api().registerProfilerFactory([] { return std::make_unique<Tracer>(); });
+}
+
+void report_call(const char* name, int64_t start, int64_t end, int64_t correlation) {
+  keep({ActivityType::CUDA_RUNTIME, name, start, end, int(correlation), processId(),
+        systemThreadId()});
+}
+
+void report_work(const char* name, int64_t start, int64_t end, int64_t correlation) {
+  bool is_copy = std::string(name).starts_with("Memcpy");
+  keep({is_copy ? ActivityType::GPU_MEMCPY : ActivityType::CONCURRENT_KERNEL, name, start, end,
+        int(correlation), 0, 7});
+}
+
+// The function that CUDA's caching allocator calls.
+void report_block(int64_t address, int64_t size) {
+  c10::reportMemoryUsageToProfiler(reinterpret_cast<void*>(address), size, 0, 0, {c10::kCUDA, 0});
+}
+
+// Hides from the profiler, and shows again, the host's work that plays the device's part.
+void swap_profiler_state() {
+  auto current = c10::ThreadLocalDebugInfo::current();
+  c10::ThreadLocalDebugInfo::_forceCurrentDebugInfo(hidden_state);
+  hidden_state = current;
+}
+}
