@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from nbprof.comparison import Comparison, compare
     from nbprof.loading import load
     from nbprof.result import Profile
+    from nbprof.selfcheck import check
     from nbprof.summary import Finding
     from nbprof.torchprof import LatencyObserver
 
@@ -27,6 +28,7 @@ __all__ = [
     "Profile",
     "ProfileError",
     "__version__",
+    "check",
     "compare",
     "load",
     "measure",
@@ -39,6 +41,7 @@ _HOMES = {
     "Finding": "summary",
     "LatencyObserver": "torchprof",
     "Profile": "result",
+    "check": "selfcheck",
     "compare": "comparison",
     "load": "loading",
     "measure": "capture.measure",

@@ -1,4 +1,4 @@
-"""The command line: profile a script, show a file, or compare two."""
+"""The command line: profile a script, show a file, compare two, or check the tool."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ from nbprof.errors import ProfileError
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["check"]:
+        parsers.check_parser().parse_args(words[1:])
+        from nbprof.selfcheck import check
+
+        return 0 if check() else 1
     if words[:1] == ["show"]:
         command, options = "show", parsers.show_parser().parse_args(words[1:])
     elif words[:1] == ["compare"]:
