@@ -50,6 +50,12 @@ class Views:
 
         write_page(self._data(), path)
 
+    def to_markdown(self, top: int = 10) -> str:
+        """The headline, the findings and the `top` rows that matter most, for a pull request."""
+        from nbprof.ui.markdown import render
+
+        return render(self._data(), top=top)
+
     def __str__(self) -> str:
         from nbprof.ui.text import render
 

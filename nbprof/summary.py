@@ -47,7 +47,7 @@ class Summary:
     steps: int = 0
     #: How many runs the table is the mean of.
     runs: int = 1
-    #: For repeats on Linux, how long each run's threads were ready to run but had no core.
+    #: In profiles that earlier versions stored, how long each run's threads waited for a core.
     cpu_wait_ms: list[float] = field(default_factory=list)
     #: Time that torch.compile spent compiling.
     compile_ms: float = 0.0
@@ -68,6 +68,12 @@ class Summary:
     world_size: int | None = None
     #: For each run, the pages of fresh memory that it touched. Empty where that is not known.
     page_faults: tuple[int, ...] = ()
+    #: A random name that two profiles share if their runs took turns.
+    pairing: str | None = None
+
+    def measured_with(self, other: Summary) -> bool:
+        """Whether the two profiles' runs took turns, so that the machine's drift hit both."""
+        return self.pairing is not None and self.pairing == other.pairing
 
 
 @dataclass(frozen=True)

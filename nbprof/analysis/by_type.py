@@ -38,6 +38,33 @@ def by_type(df: pd.DataFrame) -> pd.DataFrame:
     return frame.sort_values(order, ascending=False, kind="stable", ignore_index=True)
 
 
+def compared_by_type(df: pd.DataFrame) -> pd.DataFrame:
+    """`by_type` for a comparison's table, where a replaced layer counts for each side's class.
+
+    `modules` counts the rows that have the class on either side.
+    """
+    # Comparisons that were stored before they had this column kept only one class.
+    was = df.get("type_before", df["type"].where(df["status"] != "added"))
+    now = df["type"].where(df["status"] != "removed")
+    sides = {}
+    for side, classes in (("before", was), ("after", now)):
+        figures = df.select_dtypes("number").filter(regex=f"_{side}$")
+        table = figures.assign(type=classes, kind=df["kind"], depth=df["depth"])
+        totals = by_type(table).set_index("type")
+        sides[side] = totals.rename(columns=lambda name: name.rpartition("_")[0] or name)
+    before, after = sides["before"].align(sides["after"])
+    # A figure that a side did not measure has no change. A class that it lacks counts as 0.
+    measured = before.notna().any() & after.notna().any()
+    delta = after.sub(before, fill_value=0) * measured.where(measured).astype(float)
+    sides = {"before": before, "after": after, "delta": delta}
+
+    either = pd.concat([now, was[was != now]])[~df["kind"].isin(_NOT_MODULES)]
+    columns = {f"{name}_{side}": sides[side][name] for name in before for side in sides}
+    frame = pd.DataFrame({"modules": either.value_counts(), **columns}).rename_axis("type")
+    order = ["cuda_ms_delta", "cpu_ms_delta"]
+    return frame.sort_values(order, key=abs, ascending=False, kind="stable").reset_index()
+
+
 def _outermost(classes: list[Any], depths: list[int]) -> list[bool]:
     """For rows in tree order, whether no ancestor has the row's class."""
     ancestors: list[Any] = []

@@ -1,27 +1,30 @@
-"""Profiling the same code several times."""
+"""Profiling the same code several times, or two pieces of code in turn."""
 
 from __future__ import annotations
 
 import gc
+import random
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING
+
+from torch import nn
 
 from nbprof.analysis.repeats import mean_of_runs
-from nbprof.capture.contention import CpuWait
 from nbprof.capture.session import Capture
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
 from nbprof.status_line import StatusLine
+from nbprof.summary import Failure
 from nbprof.units import format_ms
-
-if TYPE_CHECKING:
-    from torch import nn
 
 #: Sending an update keeps other threads busy during the next run, so short runs share one.
 _UPDATE_INTERVAL_S = 0.25
+#: A scheduler's turns are no longer than about this.
+_TIME_SLICE_S = 0.01
 
 
 def measure(
@@ -43,48 +46,67 @@ def measure(
             f"measure needs a function to call, such as `lambda: model(x)`, "
             f"not a {type(fn).__name__}."
         )
+    return measure_in_turn([fn], models, warmup, repeat, memory=memory, ops=ops, progress=progress)[
+        0
+    ]
+
+
+def measure_in_turn(
+    functions: Sequence[Callable[[], object]],
+    models: Sequence[nn.Module],
+    warmup: int,
+    repeat: int,
+    *,
+    memory: bool,
+    ops: bool,
+    progress: bool,
+) -> list[Profile]:
+    """`measure` for each function, with their runs taking turns."""
     for name, count, least in (("warmup", warmup, 0), ("repeat", repeat, 1)):
         if not isinstance(count, Integral) or count < least:
             raise ProfileError(f"{name} must be a whole number of {least} or more, not {count!r}.")
-    line = StatusLine() if progress else None
-    series = Series(partial(Capture, models, memory=memory, ops=ops), warmup, repeat, line)
+    new_capture = partial(Capture, tuple(models), memory=memory, ops=ops)
+    series = Series(
+        [new_capture] * len(functions), warmup, repeat, StatusLine() if progress else None
+    )
     try:
-        for capture in series:
+        for side, capture in series:
             with capture:
-                fn()
+                functions[side]()
     finally:
-        profile = series.finish()
-    assert profile is not None
-    return profile
+        series.close()
+    return series.profiles()
 
 
 class Series:
-    """The runs of one measurement. Iterate over it, and run the code inside each capture.
+    """The runs of one measurement. Iterate over it, and run each side's code inside its capture.
 
-    Warm-up runs are captured too, and thrown away, so that they warm the profiler as well. With
-    `repeat=None`, the result is one plain profile rather than a mean.
+    Each side has its own way to make a capture. Warm-up runs are captured too, and thrown away, so
+    that they warm the profiler as well. With `repeat=None`, a side's result is one plain profile
+    rather than a mean.
     """
 
     def __init__(
         self,
-        new_capture: Callable[[], Capture],
+        sides: Sequence[Callable[[], Capture]],
         warmup: int,
         repeat: int | None,
         line: StatusLine | None,
     ) -> None:
-        self._new_capture = new_capture
+        self._sides = sides
         self._warmup, self._repeat = warmup, repeat or 1
         self._averaged = repeat is not None
         self._line = line
         self._started = time.perf_counter()
-        self._runs: list[Profile] = []
-        self._waits_ms: list[float] = []
+        #: Each finished round's profiles, by side.
+        self._rounds: list[dict[int, Profile]] = []
+        self._side = 0
         #: The run in progress, and its name if there are several.
         self.capture: Capture | None = None
         self.label = ""
 
-    def __iter__(self) -> Iterator[Capture]:
-        shown = -_UPDATE_INTERVAL_S
+    def __iter__(self) -> Iterator[tuple[int, Capture]]:
+        shown, pauses = -_UPDATE_INTERVAL_S, random.Random(0)
         for number in range(-self._warmup, self._repeat):
             if number < 0:
                 self.label = f"warm-up {number + self._warmup + 1} of {self._warmup}"
@@ -94,47 +116,69 @@ class Series:
                 self._line.show(f"nbprof: {self.label}")
                 shown = time.perf_counter()
 
-            if self._averaged and gc.isenabled():
-                # Or a run would pay, in one row or another, for clearing up after the last table.
-                gc.collect(1)
-            wait, start = CpuWait() if self._averaged else None, time.perf_counter()
-            self.capture = self._new_capture()
-            yield self.capture
-            profile, self.capture = self.capture.profile, None
-            if number < 0:
-                continue
-            self._runs.append(profile)
-            if wait and (waited_ms := wait.elapsed_ms()) is not None:
-                # The wait also covers building the table, so the run gets its share of it.
-                share = (profile.summary.wall_ms or 0) / 1e3 / (time.perf_counter() - start)
-                self._waits_ms.append(waited_ms * share)
+            # The order depends on the round alone, so that ranks that run collectives agree on it.
+            # The last side runs last, and so leaves its variables.
+            order = range(len(self._sides))[:: 1 if (self._repeat - number) % 2 else -1]
+            profiles = {}
+            for side in order:
+                if self._averaged:
+                    _settle(pauses)
+                self._side, self.capture = side, self._sides[side]()
+                yield side, self.capture
+                profiles[side], self.capture = self.capture.profile, None
+            if number >= 0:
+                self._rounds.append(profiles)
 
-    def finish(self) -> Profile | None:
-        """The profile so far: the mean of the whole runs or, without any, the one cut short."""
-        done = len(self._runs) == self._repeat
+    def close(self) -> None:
+        """End the line of progress."""
         if self._line:
             took = format_ms((time.perf_counter() - self._started) * 1e3)
+            done = len(self._rounds) == self._repeat
             self._line.close(f"nbprof: {self.label} done, {took}" if done and self.label else "")
+
+    def profiles(self, error: BaseException | None = None) -> list[Profile]:
+        """Each side's mean of the whole rounds or, without any, only the run that was cut short.
+
+        `error` is what ended the series early, which it may have done between two runs.
+        """
         cut_short = self.capture.profile if self.capture and _is_ready(self.capture) else None
-        if not self._runs:
+        failure = cut_short.summary.failure if cut_short else None
+        if error and not failure:
+            failure = Failure(type(error).__name__, "")
+        if not self._rounds:
             if cut_short and self.label:
                 cut_short.notes.insert(0, f"This is {self.label} alone, which did not finish.")
-            return cut_short
+                cut_short.summary.failure = failure
+            return [cut_short] if cut_short else []
         if not self._averaged:
-            return self._runs[0]
+            return list(self._rounds[0].values())
 
-        profile = Profile._of(mean_of_runs([run._data() for run in self._runs]))
-        profile.summary.cpu_wait_ms = self._waits_ms
-        if not done:
-            failure = cut_short.summary.failure if cut_short else None
-            if failure and failure.path not in set(profile.df["path"]):
-                failure.path = None
-            profile.summary.failure = failure
-            profile.notes.insert(
-                0,
-                f"Only {len(self._runs)} of {self._repeat} runs finished; the table is their mean.",
-            )
+        pairing = uuid.uuid4().hex if len(self._sides) > 1 else None
+        means = [self._mean(side, failure) for side in range(len(self._sides))]
+        for mean in means:
+            mean.summary.pairing = pairing
+        return means
+
+    def _mean(self, side: int, failure: Failure | None) -> Profile:
+        profile = Profile._of(mean_of_runs([runs[side]._data() for runs in self._rounds]))
+        if failure and len(self._rounds) < self._repeat:
+            is_here = side == self._side and failure.path in set(profile.df["path"])
+            profile.summary.failure = replace(failure, path=failure.path if is_here else None)
+            finished = f"{len(self._rounds)} of {self._repeat}"
+            profile.notes.insert(0, f"Only {finished} runs finished; the table is their mean.")
         return profile
+
+
+def _settle(pauses: random.Random) -> None:
+    """Keep the last run from having a say in the next."""
+    if gc.isenabled():
+        # Or a run would pay, in one row or another, for clearing up after the last table.
+        gc.collect(1)
+    # On a busy machine, equal runs fall into step with the scheduler, which then stalls the same
+    # rows every time. Sleeping would not help, as it ends on one of the scheduler's turns.
+    end = time.thread_time() + pauses.uniform(0, _TIME_SLICE_S)
+    while time.thread_time() < end:
+        pass
 
 
 def _is_ready(capture: Capture) -> bool:

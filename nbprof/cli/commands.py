@@ -13,10 +13,11 @@ from nbprof import comparison
 from nbprof.arguments import output_file
 from nbprof.cli.parsers import FAULT
 from nbprof.cli.script import launcher_rank, run_script
-from nbprof.comparison.regressions import regressions
+from nbprof.comparison.gate import LIMITS, regressions
 from nbprof.errors import ProfileError
 from nbprof.loading import load
-from nbprof.ui.text import render
+from nbprof.result import Views
+from nbprof.ui import markdown, text
 
 
 def run(options: Namespace) -> int:
@@ -35,7 +36,7 @@ def run(options: Namespace) -> int:
         (profile.to_html, _of_rank(options.html, rank)),
     )
     if not options.quiet and not rank:
-        _print(render(profile._data(), view=options.view, depth=options.depth), stdout)
+        _print(profile, options, stdout)
     return code or fault
 
 
@@ -48,8 +49,8 @@ def show(options: Namespace) -> int:
         (profile.to_chrome_trace, options.trace),
     )
     _keep_inputs([options.file], [path for _, path in outputs])
-    if not any(path for _, path in outputs):
-        _print(render(profile._data(), view=options.view, depth=options.depth), sys.stdout)
+    if options.markdown or not any(path for _, path in outputs):
+        _print(profile, options, sys.stdout)
     return _write(*outputs)
 
 
@@ -57,12 +58,11 @@ def compare(options: Namespace) -> int:
     _keep_inputs([options.before, options.after], [options.csv, options.html])
     result = comparison.compare(options.before, options.after)
     fault = _write((result.to_csv, options.csv), (result.to_html, options.html))
-    _print(render(result._data(), view=options.view, depth=options.depth), sys.stdout)
-    if options.fail_over is None:
+    _print(result, options, sys.stdout)
+    limits = {name: getattr(options, name) for name in LIMITS}
+    if all(limit is None for limit in limits.values()):
         return fault
-    if failure := result.after.summary.failure:
-        raise ProfileError(f"{options.after} ended in {failure.type}, so it cannot pass.")
-    found = regressions(result.df, options.fail_over)
+    found = regressions(result._data(), limits)
     for sentence in found:
         print(f"nbprof: regression: {sentence}", file=sys.stderr)
     return 1 if found else fault
@@ -108,12 +108,14 @@ def _write(*outputs: tuple[Callable[[Path], object], Path | None]) -> int:
     return code
 
 
-def _print(text: str, stream: TextIO) -> None:
+def _print(result: Views, options: Namespace, stream: TextIO) -> None:
     if stream.closed:
         return
+    render = markdown.render if options.markdown else text.render
+    shown = render(result._data(), view=options.view, depth=options.depth)
     encoding = stream.encoding or "utf-8"
     try:
-        print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+        print(shown.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would fail on the pipe again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

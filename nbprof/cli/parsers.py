@@ -25,13 +25,16 @@ class _Parser(argparse.ArgumentParser):
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--csv", metavar="FILE", type=output_file, help="write the table")
     parser.add_argument("--html", metavar="FILE", type=output_file, help="write the explorer")
+    parser.add_argument(
+        "--markdown", action="store_true", help="print Markdown, for a pull request, not the tree"
+    )
     add_view_options(parser)
 
 
 def _percentage(word: str) -> float:
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)%", word):
+    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)%|0", word):
         raise argparse.ArgumentTypeError(f"{word!r} is not a percentage such as 10%")
-    return float(word[:-1]) / 100
+    return float(word.removesuffix("%")) / 100
 
 
 def parse_run(words: list[str]) -> argparse.Namespace:
@@ -85,11 +88,13 @@ def compare_parser() -> argparse.ArgumentParser:
     parser = _Parser("nbprof compare", "Print what changed between two profiles.")
     parser.add_argument("before", help="the baseline, in any form that `nbprof show` opens")
     parser.add_argument("after", help="the profile to judge")
-    parser.add_argument(
-        "--fail-over",
-        metavar="PERCENT",
-        type=_percentage,
-        help="exit with 1 if the total or a model is slower by more than this, such as 10%%",
-    )
+    for flag, limit, what in (
+        ("--fail-over", "time", "the total or a model is slower"),
+        ("--fail-peak", "peak", "the peak memory of the total or a model rose"),
+        ("--fail-flops", "flops", "the FLOPs of the total or a model rose"),
+        ("--fail-calls", "calls", "a row's calls rose"),
+    ):
+        explanation = f"exit with 1 if {what} by more than this, such as 10%%"
+        parser.add_argument(flag, dest=limit, metavar="PERCENT", type=_percentage, help=explanation)
     _add_outputs(parser)
     return parser

@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
+import pandas as pd
+
+from nbprof.analysis.by_type import compared_by_type
+from nbprof.analysis.op_changes import op_changes
+from nbprof.comparison.gate import regressions
 from nbprof.comparison.table import compare_data
 from nbprof.data import ComparisonData, StrPath
 from nbprof.errors import ProfileError
@@ -30,13 +36,64 @@ class Comparison(ComparisonData, Views):
         table = in_order_of(self._table, self.df)
         return ComparisonData(self.before._data(), self.after._data(), table, self.notes)
 
+    @property
+    def ops(self) -> pd.DataFrame:
+        """Operators (with `ops=True`) and GPU kernels by row, the largest change first."""
+        return op_changes(self._data())
 
-def compare(before: Profile | StrPath, after: Profile | StrPath) -> Comparison:
-    """Compare two profiles, or files that `nbprof.load` opens.
+    def by_type(self) -> pd.DataFrame:
+        """Totals for each module class, the largest change first."""
+        return compared_by_type(self._data().df)
 
-    Rows are paired by their path under the model, whatever its variable is called and whether or
-    not it is wrapped. Telling a change from noise takes repeats on both sides: see `measure`.
+    def check(
+        self,
+        *,
+        time: float | None = None,
+        peak: float | None = None,
+        flops: float | None = None,
+        calls: float | None = None,
+    ) -> None:
+        """Raise AssertionError, with the rows to blame, if a figure rose by more than its limit.
+
+        Limits are shares, so 0.10 allows 10% more. One that is left out is not checked. A partial
+        side does not pass, and nor does a limit on a figure that was not measured.
+        """
+        __tracebackhide__ = True
+        limits = {"time": time, "peak": peak, "flops": flops, "calls": calls}
+        if found := regressions(self._data(), limits):
+            raise AssertionError("\n".join(found))
+
+
+def compare(
+    before: Profile | StrPath | Callable[[], object],
+    after: Profile | StrPath | Callable[[], object],
+    *,
+    warmup: int = 2,
+    repeat: int = 20,
+    memory: bool = True,
+    ops: bool = False,
+    progress: bool = True,
+) -> Comparison:
+    """Compare two functions, two profiles, or files that `nbprof.load` opens.
+
+    Functions are called in turn, so that the machine's drift hits both: `warmup` rounds, then
+    `repeat` that count. The keywords are those of `measure`, and apply only to functions.
+
+    Rows are paired by what they are, whatever the model's variable is called and whether or not
+    it is wrapped.
     """
+    if callable(before) and callable(after):
+        from nbprof.capture.measure import measure_in_turn
+
+        profiles = measure_in_turn(
+            (before, after), (), warmup, repeat, memory=memory, ops=ops, progress=progress
+        )
+        return Comparison(*profiles)
+    if callable(before) or callable(after):
+        raise ProfileError(
+            "compare takes two functions, which it runs in turn, or two profiles, but not one of "
+            "each. nbprof.measure() makes a profile of a function."
+        )
     return Comparison(_as_profile(before, "before"), _as_profile(after, "after"))
 
 
@@ -45,4 +102,7 @@ def _as_profile(given: object, role: str) -> Profile:
         return given
     if isinstance(given, str | os.PathLike):
         return load(given)
-    raise ProfileError(f"`{role}` must be a Profile or a path, not a {type(given).__name__}.")
+    raise ProfileError(
+        f"`{role}` must be a Profile or a path, not a {type(given).__name__}. "
+        "To run code, give two functions such as `lambda: model(x)`."
+    )

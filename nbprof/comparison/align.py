@@ -1,16 +1,19 @@
-"""Pairing the rows of two profiles by their place under the model."""
+"""Pairing the rows of two profiles by what they are, and where under the model."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from nbprof import schema
 from nbprof.attribution.recording import Floats
+from nbprof.comparison.sequence import Traits, line_up
 from nbprof.data import ProfileData
 from nbprof.tree import unused_path
 
@@ -23,6 +26,11 @@ WRAPPERS = {
     "CheckpointWrapper": "_checkpoint_wrapped_module",
 }
 
+#: A name that only tells a place: an index in a container, or a trace's count of a class.
+_PLACE = re.compile(r"(?:[A-Z]\w*_)?\d+")
+#: How much it says that two layers share each of their `traits`.
+_WEIGHTS = (4, 4, 1, 1)
+
 
 @dataclass(eq=False)
 class _Node:
@@ -34,9 +42,22 @@ class _Node:
     params: float
     #: The part of the path that follows the parent's.
     step: str
+    #: The module's `extra_repr`, and the shapes of its input and output.
+    settings: str
+    shapes: tuple[str, str]
     children: list[_Node] = field(default_factory=list)
     #: The rows of wrapped models that this row stands for as well.
     absorbed: list[int] = field(default_factory=list)
+
+    @cached_property
+    def design(self) -> int:
+        """Equal for modules of one class and configuration, down to their leaves."""
+        below = tuple(child.design for child in self.children)
+        return hash((self.type, self.settings, self.params, below))
+
+    def traits(self) -> Traits:
+        core = self.core()
+        return core.type, core.design, *self.shapes
 
     def wrapped(self) -> _Node | None:
         step = WRAPPERS.get(self.type)
@@ -61,6 +82,8 @@ class Side:
     def __init__(self, profile: ProfileData, nodes: list[_Node | None]) -> None:
         self.profile = profile
         self.present = np.array([node is not None for node in nodes])
+        #: Each row's class. A wrapper that only this side has goes by the model inside it.
+        self.types = [node.type if node else None for node in nodes]
         self._rows = np.array([node.index if node else 0 for node in nodes])
         self._absorbed = [
             (at, index) for at, node in enumerate(nodes) if node for index in node.absorbed
@@ -131,10 +154,17 @@ def align(before: ProfileData, after: ProfileData) -> tuple[pd.DataFrame, Side, 
 def _tree(profile: ProfileData) -> _Node:
     columns = (profile.df[key].tolist() for key in ("path", "parent", "name", "type", "kind"))
     params = profile.df["params"].fillna(0).tolist()
+    settings = profile.details["extra_repr"].fillna("").tolist() or [""] * len(params)
+    inputs, outputs = (
+        profile.df[f"{end}_shapes"].fillna("").tolist() for end in ("input", "output")
+    )
     nodes: dict[str, _Node] = {}
     for index, (path, parent, name, type_, kind) in enumerate(zip(*columns, strict=True)):
         step = path.removeprefix(f"{parent}.")
-        nodes[path] = _Node(index, path, name, type_, kind, params[index], step)
+        shapes = inputs[index], outputs[index]
+        nodes[path] = _Node(
+            index, path, name, type_, kind, params[index], step, settings[index], shapes
+        )
         if index:
             nodes[parent].children.append(nodes[path])
     return nodes[schema.ROOT]
@@ -168,7 +198,13 @@ def _pair_up(olds: list[_Node], news: list[_Node], top_level: bool) -> list[_Pai
                 partner[new] = queue.popleft()
 
     if not top_level:
-        pair_by(lambda node: node.step)
+        # A name that the author chose says what a layer is. The others line up as in a diff.
+        pair_by(lambda node: node if _is_numbered(node) else node.step)
+        left, right = (list(filter(_is_model, nodes)) for nodes in unpaired())
+        for i, j in line_up([n.traits() for n in left], [n.traits() for n in right], _WEIGHTS):
+            was, now = left[i], right[j]
+            if (_is_numbered(was) and _is_numbered(now)) or was.traits() == now.traits():
+                partner[now] = was
     else:
         # A model's own name is that of a variable, so it is only a hint.
         pair_by(lambda node: (node.path, node.core().type if _is_model(node) else node.kind))
@@ -194,6 +230,10 @@ def _pair_up(olds: list[_Node], news: list[_Node], top_level: bool) -> list[_Pai
 
 def _is_model(node: _Node) -> bool:
     return node.kind in schema.MODULE_KINDS
+
+
+def _is_numbered(node: _Node) -> bool:
+    return _is_model(node) and _PLACE.fullmatch(node.step) is not None
 
 
 def _build(node: _Node) -> tuple[str, float, frozenset[str]]:

@@ -29,33 +29,44 @@ class ModprofMagics(Magics):
         interrupt, it holds what was measured until then.
         """
         __tracebackhide__ = True
-        job, body = self._prepare(line, cell)
-        if body.awaits:
+        job, bodies = self._prepare(line, cell)
+        if bodies[-1].awaits:
             raise usage_error("top-level await needs %%modprof on the first line of the cell.")
         with job as runs:
-            for capture in runs:
+            for side, capture in runs:
                 value = None  # The last run's value would stay in memory during this one.
                 with capture:
-                    value = body.run()
+                    value = bodies[side].run()
         return value
 
     async def modprof_async(self, line: str, cell: str) -> Any:
         """`modprof` for a cell with a top-level `await`."""
         __tracebackhide__ = True
-        job, body = self._prepare(line, cell)
+        job, bodies = self._prepare(line, cell)
         with job as runs:
-            for capture in runs:
+            for side, capture in runs:
                 value = None
                 with capture:
-                    value = await body.run_async()
+                    value = await bodies[side].run_async()
         return value
 
-    def _prepare(self, line: str, cell: str) -> tuple[Job, Body]:
+    def _prepare(self, line: str, cell: str) -> tuple[Job, list[Body]]:
+        """The job, and the code of each of its sides. The cell is the last."""
         __tracebackhide__ = True
         options = parse(line, self.shell.user_ns)
         from nbprof.magic.job import Job
 
-        return Job(options, self.shell.user_ns), Body(self.shell, cell)
+        bodies = [Body(self.shell, cell)]
+        if options.against:
+            try:
+                bodies.insert(0, Body(self.shell, options.against))
+            except SyntaxError as error:
+                raise usage_error(
+                    f"--against {options.against} is not Python: {error.msg}."
+                ) from None
+            if bodies[0].awaits and not bodies[1].awaits:
+                raise usage_error("--against can await only if the cell does too.")
+        return Job(options, self.shell.user_ns), bodies
 
 
 ModprofMagics.modprof.__doc__ = f"{ModprofMagics.modprof.__doc__}\n" + textwrap.indent(

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbprof.capture.measure import Series
 from nbprof.capture.session import Capture
-from nbprof.comparison import compare
+from nbprof.comparison import Comparison
 from nbprof.errors import ProfileError
 from nbprof.magic.live import LiveLine
 from nbprof.magic.options import Options, usage_error
@@ -28,14 +28,11 @@ class Job:
     def __enter__(self) -> Series:
         options = self._options
         new_capture = partial(
-            Capture,
-            options.models,
-            memory=options.memory,
-            ops=options.ops,
-            namespace=self._namespace,
+            Capture, memory=options.memory, ops=options.ops, namespace=self._namespace
         )
+        sides = [new_capture] * bool(options.against) + [partial(new_capture, options.models)]
         line = None if options.quiet else StatusLine()
-        self._series = Series(new_capture, options.warmup, options.repeat, line)
+        self._series = Series(sides, options.warmup, options.repeat, line)
         watched = in_kernel() or sys.stderr.isatty()
         self._live = LiveLine(self._series, line) if line and watched else None
         return self._series
@@ -49,24 +46,26 @@ class Job:
         if self._live:
             self._live.stop()
         with _reporting("build the profile"):
-            if profile := self._series.finish():
-                self._deliver(profile)
+            self._series.close()
+            if profiles := self._series.profiles(error):
+                self._deliver(Comparison(*profiles) if len(profiles) > 1 else profiles[0])
                 return
         if isinstance(error, ProfileError):
             # Recording never began, and neither did the cell.
             raise usage_error(error) from None
 
-    def _deliver(self, profile: Profile) -> None:
+    def _deliver(self, result: Profile | Comparison) -> None:
         options = self._options
-        self._namespace[options.output] = profile
+        self._namespace[options.output] = result
         if options.csv:
             with _reporting("write the CSV"):
-                profile.to_csv(options.csv)
+                result.to_csv(options.csv)
         if not options.quiet:
             with _reporting(f"show the profile, which is in {options.output}"):
                 from nbprof.ui.display import show
 
-                result = compare(options.baseline, profile) if options.baseline else profile
+                if options.baseline and isinstance(result, Profile):
+                    result = Comparison(options.baseline, result)
                 show(result._data(), view=options.view, depth=options.depth, static=options.static)
 
 

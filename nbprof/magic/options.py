@@ -44,6 +44,12 @@ def _variable(word: str) -> str:
     return word
 
 
+def _code(word: str) -> str:
+    if not (code := _unquoted(word).strip()):
+        raise argparse.ArgumentTypeError('it needs code to run, such as "old(x)"')
+    return code
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="%%modprof", add_help=False, allow_abbrev=False)
     add = parser.add_argument
@@ -70,9 +76,17 @@ def make_parser() -> argparse.ArgumentParser:
     )
     add_view_options(parser)
     add_capture_options(parser)
-    add("--warmup", metavar="N", type=at_least(0), default=0, help="first run the cell N times")
+    add("--warmup", metavar="N", type=at_least(0), help="first run the cell N times")
     add("--repeat", metavar="N", type=at_least(1), help="run the cell N times and show the mean")
-    add(
+    other = parser.add_mutually_exclusive_group()
+    other.add_argument(
+        "--against",
+        metavar="CODE",
+        type=_code,
+        help='run this code, such as "old(x)", and the cell in turn, and show the change from it; '
+        "-o gets the Comparison (default: --warmup 2 --repeat 20)",
+    )
+    other.add_argument(
         "--baseline",
         metavar="NAME",
         help="show the change from this earlier Profile, or from a saved file",
@@ -93,6 +107,7 @@ class Options:
     memory: bool
     warmup: int
     repeat: int | None
+    against: str | None
     baseline: Profile | None
     static: bool
     quiet: bool
@@ -109,6 +124,8 @@ def parse(line: str, namespace: dict[str, Any]) -> Options:
     given["models"] = {text: _model(text, namespace) for text in given["models"]}
     if given["baseline"] is not None:
         given["baseline"] = _baseline(given["baseline"], namespace)
+    defaults = {"warmup": 2, "repeat": 20} if given["against"] else {"warmup": 0}
+    given |= {name: value for name, value in defaults.items() if given[name] is None}
     return Options(**given)
 
 

@@ -9,11 +9,18 @@ from dataclasses import dataclass
 from nbprof.data import ProfileData
 from nbprof.summary import Finding
 from nbprof.ui.metrics import DEVICE_NAMES
-from nbprof.ui.view_model import ViewModel, format_value
+from nbprof.ui.view_model import ViewModel, format_interval, format_value
 from nbprof.units import format_bytes, format_ms
 
 _OWNERS_SHOWN = 5
 _MESSAGE_LENGTH = 300
+_COUNTED = {
+    "slower": "are slower",
+    "faster": "are faster",
+    "added": "only the later side has",
+    "removed": "only the earlier side has",
+    "replaced": "changed class",
+}
 
 
 @dataclass(frozen=True)
@@ -114,42 +121,59 @@ def _machine(profile: ProfileData) -> list[Fact]:
 
 def _compared_facts(model: ViewModel) -> list[Fact]:
     after, before = model.profiles
-    found = []
+    if model.is_partial:
+        return [Fact("No verdict, as a side did not finish", "The figures cover different work.")]
     pairs = [("", "ms", _wall_ms(before), _wall_ms(after))]
+    if model.resolve(None) == "cuda":
+        kernels = model.values("cuda_ms_before")[0], model.values("cuda_ms_after")[0]
+        pairs.append(("kernels ", "ms", *kernels))
     for device, budget in after.summary.memory.items():
         if earlier := before.summary.memory.get(device):
             name = f"{DEVICE_NAMES[device]} peak "
             pairs.append((name, "bytes", earlier.peak_bytes, budget.peak_bytes))
+    found = []
     for name, unit, old, new in pairs:
         if old and new is not None:
             change = format_value(100 * (new - old) / old, "percent", signed=True)
             text = f"{name}{format_value(old, unit)} → {format_value(new, unit)} ({change})"
             found.append(Fact(text, "Before and after.", True))
-    statuses = Counter(model.texts("status"))
+    status = model.texts("status")
+    low, high = model.values("ratio_low")[0], model.values("ratio_high")[0]
+    if not math.isnan(low):
+        verdict = f"total {status[0]}: {format_interval(low, high)}"
+        found.append(Fact(verdict, "The verdict on the whole time, and its 95% interval.", True))
+    counts = Counter(status + ["replaced"] * len(model.replaced))
     found += [
-        Fact(f"{statuses[status]:,} {status}", "Rows with this status.")
-        for status in ("slower", "faster", "added", "removed")
-        if statuses[status]
+        Fact(f"{counts[word]:,} {word}", f"Rows that {help}.")
+        for word, help in _COUNTED.items()
+        if counts[word]
     ]
     runs = f"{_counted(before.summary.runs, 'run')} before, {after.summary.runs:,} after"
+    if before.summary.measured_with(after.summary):
+        runs = f"{_counted(after.summary.runs, 'run')} each, in turn"
     return [*found, Fact(runs, "Repeats tell a change from noise.")]
 
 
 def banner(model: ViewModel) -> Banner | None:
-    failure = model.profile.summary.failure
-    if failure is None or model.is_comparison:
+    failures = [profile.summary.failure for profile in model.profiles]
+    # Sides that ran in turn end together. The one that failed is the one that knows where.
+    failure = max(filter(None, failures), key=lambda found: bool(found.path), default=None)
+    if failure is None:
         return None
+    title = "Partial profile"
+    if model.is_comparison:
+        title += "s" if all(failures) else " (after)" if failures[0] else " (before)"
     message = " ".join(failure.message.split())
     if len(message) > _MESSAGE_LENGTH:
         message = message[: _MESSAGE_LENGTH - 1] + "…"
     if failure.out_of_memory:
-        metrics = model.metrics("memory")
+        metrics = [] if model.is_comparison else model.metrics("memory")
         owners = model.owners(metrics[0].device, _OWNERS_SHOWN) if metrics else []
         sizes = [(path, format_bytes(size)) for path, size in owners]
-        return Banner("Partial profile: out of memory", failure.path, message, sizes)
+        return Banner(f"{title}: out of memory", failure.path, message, sizes)
     interrupted = failure.type in ("KeyboardInterrupt", "CancelledError")
     cause = "interrupted" if interrupted else failure.type
-    return Banner(f"Partial profile: {cause}", failure.path, message, [])
+    return Banner(f"{title}: {cause}", failure.path, message, [])
 
 
 def saving(finding: Finding) -> str:

@@ -17,7 +17,7 @@ DEVICE_NAMES = {"cpu": "CPU", "cuda": "CUDA"}
 class Heading:
     key: str
     label: str
-    #: "text", "calls", "ms", "bytes" or "percent".
+    #: "text", "calls", "ms", "bytes", "percent", or "interval" for `key`_low and `key`_high.
     unit: str
     help: str
     signed: bool = False
@@ -52,7 +52,8 @@ _STATUS = Heading(
     "status",
     "Status",
     "text",
-    "Slower or faster beyond the noise between repeats. Unknown when single runs cannot tell.",
+    "Slower or faster by over 5%, the same, or unknown if the runs cannot tell. With a GPU, this "
+    "is for both host and kernel time.",
 )
 
 #: How readily a memory column gives up its space, by its label.
@@ -111,10 +112,10 @@ def _own(key: str) -> str:
     return key.replace("_", "_self_", 1)
 
 
-def compared(metric: Metric) -> Metric:
+def compared(metric: Metric, *, with_interval: bool) -> Metric:
     """The same metric on a comparison, whose columns end in one of `schema.SIDES`."""
     measure, unit, title = metric.measure, metric.unit, metric.title
-    columns = (
+    columns: tuple[Heading, ...] = (
         replace(CLASS, spare=3),
         Heading(f"{measure}_before", "Before", unit, f"{title} before, with children.", spare=1),
         Heading(f"{measure}_after", "After", unit, f"{title} after, with children."),
@@ -122,4 +123,9 @@ def compared(metric: Metric) -> Metric:
         Heading(f"{measure}_percent", "%", "percent", "The change as a share of before.", True, 2),
         Heading(f"{metric.own}_delta", "Self", unit, "The change without children.", True, 4),
     )
+    if with_interval and measure == f"{metric.device}_ms":
+        explanation = f"The 95% interval for the change in {title}, also drawn across the bar."
+        columns += (
+            Heading(f"{metric.device}_ratio", "Interval", "interval", explanation, spare=2),
+        )
     return replace(metric, columns=(*columns, _STATUS) if unit == "ms" else columns, parts=())

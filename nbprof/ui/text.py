@@ -27,19 +27,20 @@ def render_model(
     """With `capped`, the limit on rows also holds when a depth is given."""
     view = model.resolve(view)
     check_depth(depth)
-    lines = [_printable("  ·  ".join(fact.text for fact in header.facts(model)))]
-    if banner := header.banner(model):
-        lines.append(_prose(str(banner)))
+    lines = [
+        prose(str(header.banner(model) or "")),
+        _printable("  ·  ".join(fact.text for fact in header.facts(model))),
+    ]
     if metrics := model.metrics(view):
         if view == "memory":
             lines.append(header.budget_line(model, metrics[0].device))
         lines += _table(model, metrics[0], depth, capped or depth is None)
     else:
-        lines.append(_prose(model.why_empty(view)))
+        lines.append(prose(model.why_empty(view)))
     remarks = [
         f"Finding: {finding} This {header.saving(finding)}." for finding in model.findings
     ] + [f"Note: {note}" for note in header.notes(model, view)]
-    blocks = ["\n".join(filter(None, lines)), "\n".join(map(_prose, remarks))]
+    blocks = ["\n".join(filter(None, lines)), "\n".join(map(prose, remarks))]
     return "\n\n".join(filter(None, blocks))
 
 
@@ -122,6 +123,6 @@ def _clipped(text: str) -> str:
     return text if len(text) <= _NAME_WIDTH else text[: _NAME_WIDTH - 1] + "…"
 
 
-def _prose(text: str) -> str:
+def prose(text: str) -> str:
     """One line for each remark, so that a log can be searched for it."""
     return _printable(" ".join(text.split()))

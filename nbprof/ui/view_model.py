@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema, units
-from nbprof.analysis.by_type import by_type
+from nbprof.analysis.by_type import by_type, compared_by_type
 from nbprof.analysis.findings import find
 from nbprof.attribution.recording import Bools, Floats
 from nbprof.data import ComparisonData, ProfileData
@@ -25,6 +25,7 @@ from nbprof.ui.outline import Outline
 
 Result = ProfileData | ComparisonData
 
+_CHANGES_REVEALED = 5
 _UNMEASURED = {
     "cpu": "This profile has no CPU times.",
     "cuda": "This profile has no CUDA times.",
@@ -50,6 +51,21 @@ def format_value(value: float, unit: str, *, signed: bool = False) -> str:
     else:
         text = f"{value:,.0f}" if value == round(value) else f"{value:,.1f}"
     return f"+{text}" if signed and value > 0 else text
+
+
+def format_interval(low: float, high: float) -> str:
+    """Two ratios as changes, such as "+24% to +36%". From tenfold on, an end is a factor."""
+    if math.isnan(low):
+        return units.MISSING
+    ends = (
+        "∞"
+        if ratio >= 999.5
+        else f"{ratio:.0f}×"
+        if ratio >= 10
+        else f"{round(100 * (ratio - 1)):+}%"
+        for ratio in (low, high)
+    )
+    return " to ".join(ends).replace("+0%", "0%")
 
 
 class ViewModel:
@@ -88,6 +104,16 @@ class ViewModel:
         result = self.result
         return [result] if isinstance(result, ProfileData) else [result.after, result.before]
 
+    @property
+    def is_partial(self) -> bool:
+        return any(profile.summary.failure for profile in self.profiles)
+
+    @cached_property
+    def replaced(self) -> list[int]:
+        """The rows of a comparison whose class changed."""
+        pairs = enumerate(zip(self._texts("type_before"), self._texts("type"), strict=True))
+        return [row for row, (was, now) in pairs if row and was and was != now]
+
     def keys(self, figure: str) -> list[str]:
         """The columns that hold `figure`: itself, or its before, after and delta."""
         return [f"{figure}_{side}" for side in schema.SIDES] if self.is_comparison else [figure]
@@ -119,16 +145,24 @@ class ViewModel:
 
     def texts(self, key: str) -> list[str]:
         """A column of text, with nothing where a value is missing."""
-        values = self.df[key].tolist() if key in self.df else [None] * len(self.df)
-        texts = [value if isinstance(value, str) else "" for value in values]
+        texts = self._texts(key)
         if key == "type":
             kinds = self.texts("kind")
             return ["", *(text or kind for text, kind in zip(texts[1:], kinds[1:], strict=True))]
         return texts
 
+    def _texts(self, key: str) -> list[str]:
+        values = self.df[key].tolist() if key in self.df else [None] * len(self.df)
+        return [value if isinstance(value, str) else "" for value in values]
+
     def cells(self, column: Heading, rows: list[int]) -> list[str]:
+        if column.unit == "interval":
+            ends = (self.values(f"{column.key}_{end}")[rows].tolist() for end in ("low", "high"))
+            return list(map(format_interval, *ends))
         if column.unit == "text":
             texts = self.texts(column.key)
+            for row in self.replaced if column.key == "type" else ():
+                texts[row] = f"{self.df['type_before'][row]} → {texts[row]}"
             return [texts[row] for row in rows]
         values = self.values(column.key)[rows].tolist()
         return [format_value(value, column.unit, signed=column.signed) for value in values]
@@ -162,7 +196,10 @@ class ViewModel:
                 # Without a backward pass, a split would repeat Total beside a column of zeros.
                 columns = tuple(c for c in both.columns if c.key not in both.parts)
                 found = [replace(both, columns=columns, parts=())]
-        return [metrics.compared(metric) for metric in found] if self.is_comparison else found
+        if not self.is_comparison:
+            return found
+        with_interval = bool(np.isfinite(self.values(f"{view}_ratio_low")).any())
+        return [metrics.compared(metric, with_interval=with_interval) for metric in found]
 
     def resolve(self, view: str | None) -> str:
         """`view`, checked. By default, CUDA if there are CUDA times and otherwise CPU."""
@@ -188,6 +225,8 @@ class ViewModel:
 
     def shares(self, metric: Metric) -> Floats:
         """Bar lengths: a share of the root, or for a comparison of the largest change, signed."""
+        if self.is_comparison and self.is_partial:
+            return np.full(len(self.df), np.nan)
         if self.is_comparison:
             values = self.values(f"{metric.measure}_delta")
             whole = np.abs(np.nan_to_num(values)).max()
@@ -198,23 +237,33 @@ class ViewModel:
         return shares
 
     def opened(self, view: str, depth: int | None) -> Bools:
-        """The rows that start open. The row in which the cell failed is never hidden."""
+        """The rows that start open, which show where the cell failed and the largest verdicts."""
         metric = next(iter(self.metrics(view)), None)
         weights = self.weights(metric) if metric else np.zeros(len(self.df))
         failure = self.profile.summary.failure
         failed = self.outline.position.get(failure.path) if failure and depth is None else None
-        return self.outline.opened(weights, depth, [] if failed is None else [failed])
+        shown = [] if failed is None else [failed]
+        if self.is_comparison and depth is None:
+            shown += self.outline.largest(weights, _CHANGES_REVEALED, self.changed())
+        return self.outline.opened(weights, depth, shown)
+
+    def changed(self) -> list[int]:
+        """The rows of a comparison with a verdict or a new class, less those that repeat another's.
+
+        A row that is slower or faster gives way to a child that is, and one that was added or
+        removed to a parent that was.
+        """
+        status, parents = self.texts("status"), self.outline.parents
+        repeated = [row for row in range(1, len(status)) if status[row] == status[parents[row]]]
+        rows = {row for row, word in enumerate(status) if word not in ("same", "unknown")}
+        rows -= {row if status[row] in ("added", "removed") else parents[row] for row in repeated}
+        return sorted(rows.union(self.replaced))
 
     def classes(self, extra: Iterable[str] = ()) -> pd.DataFrame:
         """The table's totals by class, with the derived columns named in `extra`."""
         derived = {key: self.values(key) for key in extra if key not in self.df}
-        frame = by_type(pd.concat([self.df, pd.DataFrame(derived, index=self.df.index)], axis=1))
-        if self.is_comparison:
-            # The change of the highest peak is not the highest change of a peak.
-            for device in schema.DEVICES:
-                before, after, delta = self.keys(f"{device}_peak_bytes")
-                frame[delta] = frame[after].sub(frame[before], fill_value=0)
-        return frame
+        table = pd.concat([self.df, pd.DataFrame(derived, index=self.df.index)], axis=1)
+        return compared_by_type(table) if self.is_comparison else by_type(table)
 
     def class_colours(self, metric: Metric) -> dict[str, str]:
         """A colour for each of the classes that have the most of the metric's figure."""

@@ -76,8 +76,8 @@ def test_the_exit_code_is_kept(run, tmp_path):
 
 
 def test_an_error_shows_the_scripts_traceback_and_keeps_the_profile(run, tmp_path):
-    done = run("model(torch.ones(2, 5))", "-o", "run.nbprof", "src/train.py")
-    assert done.returncode == 1 and "Linear" in done.stdout
+    done = run("model(torch.ones(2, 5))", "--markdown", "-o", "run.nbprof", "src/train.py")
+    assert done.returncode == 1 and "| model.0 | Linear |" in done.stdout
     assert done.stderr.splitlines()[1].endswith('train.py", line 13, in <module>')
     assert nbprof.load(tmp_path / "run.nbprof").summary.failure.path == "model.0"
 
@@ -136,6 +136,30 @@ def test_compare_fails_only_on_a_regression_over_the_limit(cli, words, code):
     exit_code, out, err = cli(f"compare {words} --csv change.csv")
     assert exit_code == code and ("regression" in err) == bool(code)
     assert "net" in out and "status" in pd.read_csv("change.csv")
+
+
+@pytest.mark.parametrize(
+    ("words", "code", "cause"),
+    [
+        ("--fail-peak 5%", 1, "more CPU peak memory"),
+        ("--fail-peak 100%", 0, ""),
+        ("--fail-calls 0", 1, "net.stem (5 → 8)"),
+        ("--fail-over 0% --fail-calls 60%", 0, ""),
+        ("--fail-flops 0%", 2, "--ops"),
+    ],
+)
+def test_compare_has_a_limit_for_each_exact_figure(cli, words, code, cause):
+    for name, n in (("base", 5), ("new", 8)):
+        make_profile(NET, columns={"calls": {"net/stem": n}, "cpu_peak_bytes": {"": n}}).save(name)
+    exit_code, _, err = cli(f"compare base new {words}")
+    assert exit_code == code and cause in err and bool(err) == bool(code)
+
+
+def test_markdown_takes_the_place_of_the_tree(cli):
+    profile = make_profile(NET)
+    profile.save("a")
+    assert cli("show --markdown a --csv a.csv") == (0, f"{profile.to_markdown()}\n", "")
+    assert cli("compare a a --markdown")[1] == f"{nbprof.compare('a', 'a').to_markdown()}\n"
 
 
 def test_a_slower_model_fails_a_single_run_that_is_mostly_start_up(cli):

@@ -64,8 +64,15 @@ def mean_of(runs):
     return Profile._of(mean_of_runs(runs))
 
 
-def noisy_runs(self_ms, seed, *, repeat=10, speed=1.0, busy=False, **options):
-    """Repeats with jitter on each row and each run. A busy machine adds drift and stalls."""
+def scaled(self_ms, factor):
+    return {key: ms * factor for key, ms in self_ms.items()}
+
+
+def noisy_runs(self_ms, seed, *, repeat=10, speed=1.0, busy=False, gpu=False, **options):
+    """Repeats with jitter on each row and each run. A busy machine adds drift and stalls.
+
+    With `gpu`, these are the times of the kernels, and the host's are steady.
+    """
     rng = np.random.default_rng(seed)
     runs = []
     for _ in range(repeat):
@@ -73,8 +80,24 @@ def noisy_runs(self_ms, seed, *, repeat=10, speed=1.0, busy=False, **options):
         times = {key: ms * drift * rng.lognormal(0, 0.03) for key, ms in self_ms.items()}
         if busy:
             times = {key: ms + 4 * rng.poisson(ms / 40) for key, ms in times.items()}
-        runs.append(make_profile(times, **options))
+        run = make_profile(dict.fromkeys(self_ms, 0.01) if gpu else times, **options)
+        if gpu:
+            kernels = make_profile(times, root_ms=0).df
+            run.df[["cuda_ms", "cuda_self_ms"]] = kernels[["cpu_ms", "cpu_self_ms"]]
+        runs.append(run)
     return mean_of(runs)
+
+
+def with_stalls(self_ms, stalled, pairing="one sitting"):
+    """20 even runs. Each of those in `stalled` waits in the stem, and adds 91% to NET's mean."""
+    slow = self_ms | {"net/stem": self_ms["net/stem"] + 0.91 * 20 * sum(NET.values())}
+    runs = [slow if run in stalled else self_ms for run in range(20)]
+    return mean_of([make_profile(run, pairing=pairing) for run in runs])
+
+
+def flagged(comparison, *statuses):
+    df = comparison.df
+    return df.path[df.status.isin(statuses or ["slower", "faster"])].tolist()
 
 
 @st.composite

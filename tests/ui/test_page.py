@@ -10,7 +10,8 @@ import nbprof
 from nbprof.formats.csv.write import write_csv
 from nbprof.summary import Failure
 from nbprof.ui import assets
-from nbprof.ui.view_model import format_value
+from nbprof.ui.view_model import format_interval, format_value
+from tests.support.synthetic import NET, make_profile, noisy_runs
 from tests.ui import samples
 from tests.ui.screen import (
     cells,
@@ -286,6 +287,47 @@ def test_a_comparison_has_diverging_bars(open_page):
     expect(page.get_by_role("region")).to_contain_text("20.0 ms → 10.0 ms (-50%)")
     press(page, "By class")
     expect(page.get_by_role("row").filter(has_text="Attention")).to_contain_text("+4.00 ms+25%")
+
+
+def test_a_comparison_draws_each_interval_as_the_text_gives_it(open_page):
+    after = NET | {"net/stem": 12.0, "net/head": 50.0, "net/blocks/3/fc": 1.0}
+    change = nbprof.compare(
+        noisy_runs(NET, 0), noisy_runs(after, 1, columns={"type": {"net/head": "Conv1d"}})
+    )
+    page, df = open_page(change), change.df.set_index("path")
+    assert "net.blocks.3.fc" in paths(page)
+    for path in paths(page):
+        ends = df.loc[path, ["ratio_low", "ratio_high"]]
+        assert cells(page, path)["Interval"] == format_interval(*ends)
+    assert cells(page, "net.head")["Class"] == "Linear → Conv1d"
+
+    stem = df.loc["net.stem"]
+    bar, whisker = (
+        row(page, "net.stem").locator(f".nbprof-{name}").bounding_box()
+        for name in ("worse", "whisker")
+    )
+    pixels = bar["width"] / stem.cpu_ms_delta * stem.cpu_ms_before
+    assert whisker["x"] - bar["x"] == pytest.approx(pixels * (stem.ratio_low - 1), abs=1)
+    assert whisker["width"] == pytest.approx(pixels * (stem.ratio_high - stem.ratio_low), abs=1)
+
+
+def test_a_partial_comparison_leads_with_its_banner_and_has_no_bars(open_page):
+    crashed = samples.decoder(layers=1, failure=Failure("ValueError", "Bad.", "model.head"))
+    page = open_page(nbprof.compare(samples.decoder(), crashed))
+    expect(page.locator(".nbprof-live > *").first).to_contain_text("Partial profile (after)")
+    assert "%" not in page.locator(".nbprof-header").text_content()
+    assert page.locator(".nbprof-track").count() == 0
+
+
+def test_a_folded_row_shows_the_change_of_its_highest_peak(open_page):
+    def peaks(first, others):
+        tree = {"net": 1.0} | {f"net/{n}": 1.0 for n in range(20)}
+        sizes = dict.fromkeys(tree, others) | {"net/0": first}
+        return make_profile(tree, columns={"cpu_peak_bytes": sizes})
+
+    page = open_page(nbprof.compare(peaks(100, 40), peaks(50, 50)))
+    row(page, "net.0").click()
+    expect(page.get_by_role("region")).to_contain_text("100 B → 50 B (-50%)")
 
 
 def test_the_rank_selector_shows_each_ranks_own_table(open_page):

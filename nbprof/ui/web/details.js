@@ -1,7 +1,7 @@
 // The panel that describes the selected row.
 
 import { fill, h, meter, pathLink, watch } from "./dom.js";
-import { formatCount, formatValue, MISSING } from "./format.js";
+import { formatCount, formatInterval, formatValue, MISSING } from "./format.js";
 import { operatorList } from "./operators.js";
 import { sparkline } from "./row.js";
 
@@ -80,7 +80,7 @@ function identityFacts(node, extra) {
     scripted: "It ran as TorchScript, as one piece.",
   }[node.text("kind")];
   return [
-    ["Class", node.path && code(node.type + (extra.extra_repr ? `(${extra.extra_repr})` : ""))],
+    ["Class", node.path && code(node.classes + (extra.extra_repr ? `(${extra.extra_repr})` : ""))],
     [
       "Source",
       source &&
@@ -157,7 +157,9 @@ function changeFacts(node) {
     const percent = formatValue(node.value(`${figure}_percent`), "percent", true);
     const change = before !== after && percent !== MISSING ? ` (${percent})` : "";
     const text = `${formatValue(before, unit)} → ${formatValue(after, unit)}${change}`;
-    return [label, (before || after) && text];
+    const ends = node.interval(figure.replace(/_ms$/, "_ratio"));
+    const range = ends[0] >= 0 && `95% interval ${formatInterval(...ends)}`;
+    return [label, (before || after) && joined(text, range)];
   });
 }
 

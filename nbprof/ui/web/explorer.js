@@ -28,8 +28,8 @@ export function mount(parent, store, kind = null) {
   const element = h(
     "div",
     { class: "live", onkeydown: keepPlainKeys },
-    headerLine(store),
     failureBanner(store),
+    headerLine(store),
     findingList(store),
     toolbar(store),
     memoryBudget(store),

@@ -40,6 +40,16 @@ export function formatValue(value, unit, signed = false) {
   return `${sign}${fixed(number, digits).replaceAll(",", "")} ${step[0]}`.trimEnd();
 }
 
+/** Two ratios as changes, such as "+24% to +36%". This follows `format_interval` in Python. */
+export function formatInterval(low, high) {
+  const end = (ratio) => {
+    if (ratio >= 10) return ratio >= 999.5 ? "∞" : `${fixed(ratio, 0)}×`;
+    const percent = Number(fixed(100 * (ratio - 1), 0));
+    return `${percent > 0 ? "+" : ""}${percent}%`;
+  };
+  return Number.isNaN(low) ? MISSING : `${end(low)} to ${end(high)}`;
+}
+
 export const formatCount = (count) => formatValue(count, "calls");
 
 /** The unit, as a name and a size, that suits an axis reaching `largest`. */

@@ -5,6 +5,7 @@ export function sorter(sort) {
   if (!sort) return (nodes) => nodes;
   const keyOf = (node) => {
     if (sort.key === "name") return node.sortableName;
+    if (sort.key.endsWith("_ratio")) return node.interval(sort.key)[0];
     return sort.isText ? node.text(sort.key).toLowerCase() : node.value(sort.key);
   };
   const direction = sort.descending ? -1 : 1;
@@ -35,7 +36,7 @@ export function search(roots, query) {
     let leads = false;
     for (const child of node.children) leads = visit(child) || leads;
     if (leads) leading[node.rows[0]] = 1;
-    const isMatch = has(node.type) || named(node) || node.members?.some(named);
+    const isMatch = has(node.classes) || named(node) || node.members?.some(named);
     if (isMatch) matches[node.rows[0]] = 1;
     return isMatch || leads;
   };

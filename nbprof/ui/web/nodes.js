@@ -21,6 +21,12 @@ export class TreeNode {
     return this.text("path");
   }
 
+  /** The class or, for a layer that was replaced, both. */
+  get classes() {
+    const was = this.type && this.text("type_before");
+    return was && was !== this.type ? `${was} → ${this.type}` : this.type;
+  }
+
   /** The name with its numbers padded, so that "10" sorts after "9". */
   get sortableName() {
     this.#sortableName ??= this.name.toLowerCase().replace(/\d+/g, (n) => n.padStart(9, "0"));
@@ -43,9 +49,24 @@ export class TreeNode {
     const column = this.frame.columns[key];
     if (!column) return key.endsWith("_percent") ? this.#percent(key.slice(0, -8)) : NaN;
     if (this.rows.length === 1) return column[this.rows[0]] ?? NaN;
+    // Intervals do not add up.
+    if (key.includes("ratio_")) return NaN;
+    if (PEAK.test(key) && key.endsWith("_delta")) return this.#peakChange(key.slice(0, -6));
     const values = this.rows.map((row) => column[row]).filter((value) => value !== null);
     if (!values.length) return NaN;
     return values.reduce(PEAK.test(key) ? (a, b) => Math.max(a, b) : (a, b) => a + b);
+  }
+
+  // The change of the highest peak, which is not the highest change of a peak.
+  #peakChange(figure) {
+    const measured = this.rows.some((row) => this.frame.columns[`${figure}_delta`][row] !== null);
+    const side = (name) => this.value(`${figure}_${name}`) || 0;
+    return measured ? side("after") - side("before") : NaN;
+  }
+
+  /** The ends of the interval in the columns `key`_low and `key`_high. */
+  interval(key) {
+    return [this.value(`${key}_low`), this.value(`${key}_high`)];
   }
 
   #percent(figure) {
@@ -96,7 +117,7 @@ export class Table {
   /** The rows that `node` stands for, as plain nodes: for a class, all of its modules. */
   instances(node) {
     if (node.frame === this.frame) return node.rows.map((row) => this.nodes[row]);
-    return this.nodes.filter((other) => other.type === node.type);
+    return this.nodes.filter((other) => [other.type, other.text("type_before")].includes(node.type));
   }
 
   /** The paths of those rows and of all below them. */

@@ -25,7 +25,7 @@ function groupedBy(items, keyOf) {
 // the same size; for modules with none, the input's shape does.
 function likeness(node) {
   const params = node.value("params") || node.value("params_after") || node.value("params_before");
-  return `${stem(node.name)}\n${node.type}\n${params || node.text("input_shapes")}`;
+  return `${stem(node.name)}\n${node.classes}\n${params || node.text("input_shapes")}`;
 }
 
 /** The sets of repeats among the children of `node`. */
@@ -100,7 +100,7 @@ function merged(nodes) {
   const placed = nodes.flatMap((one) => {
     const counts = new Map();
     return one.children.map((child) => {
-      const kind = `${stem(child.name)}\n${child.type}`;
+      const kind = `${stem(child.name)}\n${child.classes}`;
       counts.set(kind, (counts.get(kind) ?? 0) + 1);
       return { child, place: `${kind}\n${counts.get(kind)}` };
     });

@@ -1,7 +1,7 @@
 // The cells of one line of the tree.
 
 import { h, pathLink } from "./dom.js";
-import { formatCount, formatValue } from "./format.js";
+import { formatCount, formatInterval, formatValue } from "./format.js";
 
 const INDENT = 14;
 const SPARK_BARS = 32;
@@ -20,11 +20,10 @@ const cell = (name, title, ...children) =>
 /** `whole` is the figure that fills a bar, and `squeeze` narrows the indent of a deep tree. */
 export function rowCells(store, line, columns, whole, squeeze) {
   const { node } = line;
-  const bar = store.data.isComparison ? changeBar : shareBar;
   return [
     nameCell(store, line, squeeze),
     columns.map((column) => valueCell(store, node, column)),
-    bar(store.metric, node, whole),
+    (store.data.isComparison ? changeBar : shareBar)(store, node, whole),
   ];
 }
 
@@ -73,7 +72,8 @@ function valueCell(store, node, { key, unit, signed }) {
     const status = statuses.size > 1 ? "mixed" : node.text(key);
     return cell(`text status-${status}`, null, status);
   }
-  if (unit === "text") return cell("text muted", node.text(key), node.text(key));
+  if (unit === "interval") return cell("number muted", null, formatInterval(...node.interval(key)));
+  if (key === "type") return cell("text muted", node.classes, node.classes);
   const value = node.value(key);
   return cell(value ? "number" : "number faint", null, formatValue(value, unit, signed));
 }
@@ -106,7 +106,7 @@ function piece(name, share, style = "") {
   return share > 0 && h("span", { class: name, style: `width:${100 * share}%;${style}` });
 }
 
-function shareBar(metric, node, whole) {
+function shareBar({ metric }, node, whole) {
   const total = node.value(metric.measure);
   const [forward, backward] = metric.parts.map((key) => node.value(key));
   const isSplit = backward >= 0;
@@ -121,15 +121,30 @@ function shareBar(metric, node, whole) {
   return cell("bar", title, h("span", { class: "track" }, pieces), share);
 }
 
-function changeBar(metric, node, whole) {
+/** The interval of the change, on the scale of the bar. An end beyond the track has no cap. */
+function whisker(metric, node, whole) {
+  const column = metric.columns.find(({ unit }) => unit === "interval");
+  const before = node.value(`${metric.measure}_before`);
+  const ends = column && node.interval(column.key).map((ratio) => (before * (ratio - 1)) / whole);
+  if (!ends || ends.some(Number.isNaN)) return null;
+  const [left, right] = ends.map((end) => 50 + 50 * Math.max(-1, Math.min(1, end)));
+  const open = `${ends[0] < -1 ? " open-left" : ""}${ends[1] > 1 ? " open-right" : ""}`;
+  return h("span", { class: `whisker${open}`, style: `left:${left}%;right:${100 - right}%` });
+}
+
+function changeBar({ metric, data }, node, whole) {
+  if (data.banner) return cell("bar", null);
   const change = node.value(`${metric.measure}_delta`);
   const share = Math.min(1, Math.abs(change) / whole) / 2;
-  // A change in time that is within the noise is drawn pale.
-  const pale = metric.unit === "ms" && !node.members && node.text("status") === "same" ? " pale" : "";
+  // A change in time that the repeats do not bear out is drawn pale.
+  const range = whisker(metric, node, whole);
+  const doubted = range ? ["same", "unknown"] : ["same"];
+  const isPale = metric.unit === "ms" && !node.members && doubted.includes(node.text("status"));
+  const pale = isPale ? " pale" : "";
   const bar =
     change < 0
       ? piece(`better${pale}`, share, `margin-left:${50 - 100 * share}%`)
       : piece(`worse${pale}`, share, "margin-left:50%");
   const title = formatValue(change, metric.unit, true);
-  return cell("bar", title, h("span", { class: "track diverging" }, bar));
+  return cell("bar", title, h("span", { class: "track diverging" }, bar, range));
 }

@@ -66,7 +66,7 @@ export class Store {
   get columns() {
     const columns = this.metric?.columns ?? [];
     if (!this.byClass) return columns;
-    return [MODULES, ...columns.filter((column) => column.unit !== "text")];
+    return [MODULES, ...columns.filter((column) => !["text", "interval"].includes(column.unit))];
   }
 
   /** The column that holds `figure`: in a comparison, its change. */

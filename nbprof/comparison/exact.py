@@ -1,0 +1,60 @@
+"""Changes in the figures that have no noise: calls, FLOPs and bytes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.attribution.recording import Floats
+from nbprof.tree import parent_positions, without_children
+from nbprof.ui.view_model import format_value
+
+#: The figures of each note, by what the note calls them.
+_NOTES = {
+    "Calls": {"calls": ""},
+    "FLOPs": {"flops": ""},
+    "Memory": {
+        f"{device}_{part}_bytes": f"{device.upper()} {word} of "
+        for device in schema.DEVICES
+        for part, word in (("peak", "peak"), ("held", "held bytes"), ("alloc", "allocations"))
+    }
+    | {"param_bytes": "parameters of "},
+}
+#: A mean of whole numbers can be off by rounding.
+ROUNDING = 1e-12
+
+
+def exact_changes(df: pd.DataFrame) -> Iterator[str]:
+    """A sentence for each kind of figure that differs anywhere, naming its largest change."""
+    for subject, figures in _NOTES.items():
+        clauses = [label + text for name, label in figures.items() if (text := _largest(df, name))]
+        if clauses:
+            yield f"{subject} changed: {'; '.join(clauses)}."
+
+
+def own_deltas(df: pd.DataFrame, figure: str) -> Floats:
+    """Each row's change, less that of its children where the figure includes them."""
+    deltas: Floats = np.nan_to_num(df[f"{figure}_delta"].to_numpy(float))
+    if schema.COLUMNS[figure].rollup is schema.Rollup.OWN:
+        return deltas
+    return without_children(deltas, parent_positions(df))
+
+
+def from_to(df: pd.DataFrame, figure: str, row: int) -> str:
+    """Such as "5 → 8"."""
+    unit = schema.COLUMNS[figure].unit
+    return " → ".join(format_value(df[f"{figure}_{side}"][row], unit) for side in schema.SIDES[:2])
+
+
+def _largest(df: pd.DataFrame, figure: str) -> str | None:
+    sizes = df[f"{figure}_delta"].abs()
+    changed = sizes[sizes > ROUNDING * df[f"{figure}_before"].fillna(0)]
+    if changed.empty:
+        return None
+    row = changed.index[int(changed.argmax())]
+    others = len(changed) - 1
+    more = f" (and {others:,} more row{'s' * (others > 1)})" if others else ""
+    return f"{df['path'][row]} {from_to(df, figure, row)}{more}"

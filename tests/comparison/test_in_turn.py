@@ -1,0 +1,97 @@
+"""`nbprof.compare` on two functions."""
+
+import random
+import subprocess
+import sys
+import time
+
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+
+import nbprof
+from nbprof import ProfileError
+from tests.support.checks import assert_adds_up, rows
+
+
+class Nap(nn.Module):
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def forward(self, x):
+        time.sleep(self.seconds)
+        return x
+
+
+def test_the_sides_take_turns_and_swap_places_each_round(capsys):
+    order, state = [], (random.getstate(), torch.get_rng_state())
+    change = nbprof.compare(
+        lambda: order.append("a"), lambda: order.append("b"), warmup=2, repeat=3
+    )
+    assert "".join(order) == "abbaabbaab"
+    assert change.before.summary.runs == change.after.summary.runs == 3
+    assert "run 3 of 3" in capsys.readouterr().err
+    assert random.getstate() == state[0] and torch.equal(torch.get_rng_state(), state[1])
+
+
+def test_a_slower_module_is_found_and_saved_sides_are_still_paired(tmp_path):
+    old, new = (nn.Sequential(Nap(0.005), Nap(seconds)) for seconds in (0.005, 0.03))
+    change = nbprof.compare(lambda: old(0), lambda: new(0), repeat=10, progress=False)
+    assert rows(change).status[["(cell)", "new", "new.1"]].tolist() == ["slower"] * 3
+    assert "10 runs each, in turn" in str(change)
+    assert_adds_up(change.before)
+
+    change.before.save(tmp_path / "a")
+    change.after.save(tmp_path / "b")
+    pd.testing.assert_frame_equal(nbprof.compare(tmp_path / "a", tmp_path / "b").df, change.df)
+    other = nbprof.compare(lambda: old(0), lambda: new(0), repeat=2, progress=False)
+    assert "measured apart" in nbprof.compare(change.before, other.after).notes[-1]
+
+
+def test_either_functions_error_comes_through():
+    for sides in ((print, lambda: 1 / 0), (lambda: 1 / 0, print)):
+        with pytest.raises(ZeroDivisionError):
+            nbprof.compare(*sides, progress=False)
+
+
+def test_bad_arguments_are_refused():
+    with pytest.raises(ProfileError, match="not one of each"):
+        nbprof.compare("base.nbprof", print)
+    with pytest.raises(ProfileError, match="repeat must be a whole number"):
+        nbprof.compare(print, print, repeat=0)
+
+
+RANK = """
+import random, sys, torch, nbprof
+import torch.distributed as dist
+
+rank = int(sys.argv[1])
+random.seed(rank)
+dist.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
+
+def reduce(value):
+    total = torch.tensor([value])
+    dist.all_reduce(total)
+    assert total.item() == 2 * value
+
+change = nbprof.compare(lambda: reduce(1), lambda: reduce(10), repeat=6, progress=False)
+change.before.save(f"before/rank{rank}.nbprof")
+change.after.save(f"after/rank{rank}.nbprof")
+dist.destroy_process_group()
+"""
+
+
+def test_ranks_that_run_collectives_agree_on_the_order(tmp_path):
+    for folder in ("before", "after"):
+        (tmp_path / folder).mkdir()
+    store = (tmp_path / "store").as_uri()
+    commands = ([sys.executable, "-c", RANK, rank, store] for rank in "01")
+    ranks = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert "6 runs each" in str(nbprof.compare(tmp_path / "before", tmp_path / "after"))

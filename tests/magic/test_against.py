@@ -1,0 +1,79 @@
+"""Comparisons in `%%modprof`, and runs that end early."""
+
+import re
+
+import pytest
+
+from tests.magic.test_magic import kernel, started  # noqa: F401
+
+# ruff: noqa: F811
+
+
+def test_the_cell_and_the_other_code_take_turns_and_the_cell_runs_last(kernel):
+    kernel.run("import copy; old = copy.deepcopy(model); order = []")
+    kernel.run("model[1].register_forward_hook(lambda *_: time.sleep(0.03))")
+    line = """%%modprof -o change --against "order.append('a'); y = old(x)" --csv change.csv"""
+    cell = kernel.run(f"{line}\norder.append('b'); y = len(model(x))\ny")
+    assert cell.values == ["2"] and kernel.value("''.join(order)") == "baab" * 11
+    assert re.search("ReLU.*slower", cell.shown) and "20 runs each, in turn" in cell.shown
+    assert kernel.value("[change.before.df.path[1], change.df.path[1]]") == ["old", "model"]
+    assert "ratio_low" in (kernel.folder / "change.csv").read_text()
+
+
+def test_both_sides_can_await(kernel):
+    line = '%%modprof --against "await asyncio.sleep(0); other(x)" --warmup 0 --repeat 2'
+    assert kernel.run(f"{line}\nawait asyncio.sleep(0)\nother(x); other(x);").status == "ok"
+    assert kernel.value("_modprof.notes[0]") == "Calls changed: other 1 → 2."
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ('--against "old("', "is not Python"),
+        ('--against ""', "needs code to run"),
+        ('--against "await f()"', "only if the cell does too"),
+        ('--against "other(x)" --baseline p', "not allowed with"),
+    ],
+)
+def test_a_bad_option_is_named_and_nothing_runs(kernel, options, cause):
+    cell = kernel.run(f"%%modprof {options}\nran = True")
+    assert cause in cell.stream("stderr") and not kernel.value("'ran' in globals()")
+
+
+@pytest.mark.parametrize(
+    ("options", "banner"),
+    [
+        ("--baseline base", "Partial profile (after): IndexError"),
+        ('--against "model(x)" --warmup 0', "Partial profiles: IndexError"),
+    ],
+)
+def test_a_cell_that_crashes_is_no_win(kernel, options, banner):
+    kernel.run("left = [x, x]; base = nbprof.measure(lambda: time.sleep(0.02), progress=False)")
+    cell = kernel.run(f"%%modprof {options} --repeat 5 --static\nmodel(left.pop())")
+    shown = cell.bundles[-1]["text/plain"] or cell.bundles[-2]["text/plain"]
+    assert cell.status == "error" and shown.startswith(banner) and "faster" not in shown
+
+
+def test_code_that_fails_in_the_first_round_leaves_its_own_partial_profile(kernel):
+    cell = kernel.run('%%modprof --against "other(x.T)"\nmodel(x)')
+    assert (
+        "RuntimeError" in cell.traceback and "Partial profile: RuntimeError in other" in cell.shown
+    )
+
+
+STOP_BETWEEN_RUNS = """
+import gc
+runs = []
+def stop(generation, collect=gc.collect):
+    if len(runs) == 2:
+        gc.collect = collect
+        raise KeyboardInterrupt
+gc.collect = stop
+"""
+
+
+def test_a_stop_between_two_runs_gets_the_banner(kernel):
+    kernel.run(STOP_BETWEEN_RUNS)
+    cell = kernel.run("%%modprof --repeat 9\nruns.append(model(x))")
+    assert cell.status == "error" and "Partial profile: interrupted" in cell.shown
+    assert kernel.value("_modprof.notes[0]").startswith("Only 2 of 9 runs")
