@@ -20,6 +20,14 @@ assert "data_wait" in [finding.rule for finding in first.findings]
 assert "data_wait" not in [finding.rule for finding in second.findings]
 forward = second.by_type().set_index("type").cpu_fwd_ms
 assert forward["PositionBias"] > forward["Linear"]
+fixes = change.df[(change.df.kind == "data") | (change.df.name == "bias")]
+assert fixes.status.tolist() == ["faster"] * 4, change
+""",
+    "before_and_after": """
+attention = change.df[change.df.name == "attention"]
+assert attention.status.tolist() == ["faster"] * 2, change
+assert "Attention → FusedAttention" in str(change)
+assert change.df.cpu_peak_bytes_after[0] < change.df.cpu_peak_bytes_before[0] / 2
 """,
     "memory_peak": """
 at_peak = f"{device}_at_peak_bytes"
@@ -39,6 +47,9 @@ def test_every_claim_has_its_notebook():
 def test_notebook_runs_cleanly(path, tmp_path, monkeypatch):
     for name, value in jupyter_environment(tmp_path).items():
         monkeypatch.setenv(name, value)
+    if path.stem == "before_and_after":
+        # Its verdicts have to hold as a reader gets them, with torch's default threads.
+        monkeypatch.delenv("OMP_NUM_THREADS")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS.get(path.stem, "")))
     NotebookClient(notebook, timeout=600, kernel_name="python3").execute(cwd=tmp_path)
