@@ -110,6 +110,15 @@ def _allocating(op):
     return allocate
 
 
+def _made_on_host(tensor):
+    """`torch.tensor` copies to the device in a way that no subclass sees."""
+
+    def make(data, *, device=None, requires_grad=False, **options):
+        return tensor(data, **options).to(device).requires_grad_(requires_grad)
+
+    return make
+
+
 def _statistics(device=None):
     figures = {"allocated_bytes.all.current": gpu.allocated, "allocated_bytes.all.peak": gpu.peak}
     return figures | {"allocation.all.allocated": gpu.allocations}
@@ -137,13 +146,16 @@ def _patch_cuda():
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, answer)
+    torch.tensor = _made_on_host(torch.tensor)
     torch.cuda.memory.memory_stats = _statistics
     torch._C._cuda_hasPrimaryContext = lambda device: gpu.initialised
 
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It warns that the kernels of CUDA are overridden.
-        for op in (aten.empty.memory_format, aten.empty_strided.default):
+        # Other factories fill one of the empty ones, but `arange` would resize it.
+        ranges = aten.arange.default, aten.arange.start, aten.arange.start_step
+        for op in (aten.empty.memory_format, aten.empty_strided.default, *ranges):
             for key in ("CUDA", "PrivateUse1"):
                 library.impl(op, _allocating(op), key)
     return library
