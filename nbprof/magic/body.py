@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import inspect
+import io
+import tokenize
 import warnings
 from types import CodeType
 from typing import Any
@@ -21,7 +23,7 @@ class Body:
         filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=raw)
         nodes = shell.transform_ast(shell.compile.ast_parse(source, filename)).body
         shown = _split_off_shown(nodes, shell.ast_node_interactivity)
-        self._silent = shell.displayhook.semicolon_at_end_of_expression(source)
+        self._silent = _ends_in_semicolon(source)
 
         def build(tree: Any, mode: str) -> CodeType:
             with shell.compile.extra_flags(_flags(shell)):
@@ -83,6 +85,12 @@ def _source(shell: InteractiveShell, cell: str) -> str:
     blank = next((number for number, line in enumerate(lines) if line.strip()), 0)
     python: str = shell.transform_cell("".join(lines[blank:]))
     return "# %%modprof\n" + "\n" * blank + python
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    code = [token.string for token in tokens if token.type != tokenize.COMMENT]
+    return "".join(code).rstrip().endswith(";")
 
 
 def _split_off_shown(nodes: list[ast.stmt], interactivity: str) -> ast.expr | None:

@@ -35,8 +35,12 @@ def begin_run() -> _Run | None:
     """Close what earlier runs of this cell, and cells since deleted, left behind."""
     request: dict[str, Any] = getattr(get_ipython(), "parent_header", None) or {}
     metadata = request.get("metadata") or {}
-    # A front end that sends no cell id leaves the source as the best name for the cell.
-    cell = metadata.get("cellId") or request.get("content", {}).get("code")
+    cell = (
+        metadata.get("cellId")
+        or metadata.get("colab", {}).get("cell_id")
+        # A front end that sends no cell id leaves the source as the best name for the cell.
+        or request.get("content", {}).get("code")
+    )
     if not cell:
         return None
     request_id = request["header"]["msg_id"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from uuid import uuid4
 
 import anywidget
 import ipywidgets
@@ -37,6 +38,8 @@ class Explorer(anywidget.AnyWidget):
 
     layout: ipywidgets.Layout
     _payload = traitlets.Bytes().tag(sync=True)
+    #: The CSS variable through which the explorer, once drawn, hides its static tree.
+    _pair = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, result: Result, view: str | None = None, depth: int | None = None) -> None:
         check_depth(depth)
@@ -88,20 +91,27 @@ class Explorer(anywidget.AnyWidget):
         self._view_model_of(rank)
         return rank
 
+    @traitlets.default("_pair")
+    def _new_pair(self) -> str:
+        return f"--nbprof-{uuid4().hex}"
+
     def close(self) -> None:
         if self.comm is not None:
             super().close()
             self.layout.close()
+            # ipywidgets masks its display method with None: the first in 7, the second in 8.
+            for name in ("_ipython_display_", "_repr_mimebundle_"):
+                vars(self).pop(name, None)
 
     def _ipython_display_(self) -> None:
         if self.comm is None:
             self._model_id = self._on_screen = None
-            self.layout = ipywidgets.Layout()
+            self.layout, self._pair = ipywidgets.Layout(), self._new_pair()
             self.open()
             cells.adopt(self)
-        show_static(self._view_model_of(self.rank), self.view, self._depth, paired=True)
+        show_static(self._view_model_of(self.rank), self.view, self._depth, pair=self._pair)
         if in_kernel():
-            data, metadata = anywidget.AnyWidget._repr_mimebundle_(self) or ({}, {})
+            data, metadata = self._repr_mimebundle_() or ({}, {})
             display({**data, "text/plain": ""}, metadata=metadata, raw=True)
 
     def __repr__(self) -> str:

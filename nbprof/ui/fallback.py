@@ -12,9 +12,9 @@ from nbprof.ui.view_model import ViewModel
 
 
 def show_static(
-    model: ViewModel, view: str | None, depth: int | None, *, paired: bool = False
+    model: ViewModel, view: str | None, depth: int | None, *, pair: str = ""
 ) -> None:
-    """Display the forms that need no widget. With `paired`, a widget must be the next output."""
+    """Display the forms that need no widget. With `pair`, its explorer must be the next output."""
     view = model.resolve(view)
     check_depth(depth)
     if not in_kernel():
@@ -22,6 +22,6 @@ def show_static(
         return
     bundle = {
         "text/plain": render_model(model, view, depth, capped=True),
-        "text/html": render_html(model, view, depth, paired=paired),
+        "text/html": render_html(model, view, depth, pair=pair),
     }
     display(bundle, raw=True)

@@ -18,18 +18,21 @@ MAX_ROWS = 200
 _GREY = "rgba(128,128,128,0.35)"
 _CLIPPED = "overflow:hidden;text-overflow:ellipsis;text-align:left"
 
-# A trusted notebook prefers a widget to any fallback in the same output, even when it cannot draw
-# it. So the two are adjacent outputs, and this shows whichever works.
+# Where JupyterLab cannot draw the widget, this hides its complaint. It also keeps the tree in a
+# copy of the notebook, whose explorer may be live in the original on the same page.
 _PAIR_STYLE = """<style>
-.jp-OutputArea-child:has(.nbprof-paired):has(+ .jp-OutputArea-child .nbprof-live),
-.jp-OutputArea-child:has(.nbprof-paired) + .jp-OutputArea-child:not(:has(.nbprof-live)) {
-  display: none !important;
-}
+.jp-OutputArea-child:has(.nbprof-paired) + :not(:has(.nbprof-live)) { display: none !important; }
+.jp-OutputArea-child:not(:has(+ * .nbprof-live)) .nbprof-paired { display: block !important; }
 </style>"""
 
 
-def render_html(model: ViewModel, view: str, depth: int | None, *, paired: bool = False) -> str:
-    """With `paired`, the tree gives way to a live explorer in the next output."""
+def render_html(model: ViewModel, view: str, depth: int | None, *, pair: str = "") -> str:
+    """With `pair`, the tree gives way to the explorer that sets the CSS variable of that name.
+
+    A trusted notebook prefers a widget to any fallback in the same output, even when it cannot draw
+    it, so the two are separate outputs. A variable reaches across any markup and shadow roots that
+    a front end puts between them.
+    """
     facts = [
         f"<b>{escape(fact.text)}</b>" if fact.lead else escape(fact.text)
         for fact in header.facts(model)
@@ -50,11 +53,13 @@ def render_html(model: ViewModel, view: str, depth: int | None, *, paired: bool 
     parts += [_remark(escape(note), _GREY) for note in header.notes(model, view)]
 
     # The ignore classes keep MathJax from reading a name between dollar signs as a formula.
-    classes = "nbprof-static tex2jax_ignore mathjax_ignore" + " nbprof-paired" * paired
-    return (
-        f'<div class="{classes}" style="font-size:13px;line-height:22px;overflow-x:auto">'
-        f"{_PAIR_STYLE * paired}{''.join(parts)}</div>"
-    )
+    classes = "nbprof-static tex2jax_ignore mathjax_ignore"
+    style = "font-size:13px;line-height:22px;overflow-x:auto"
+    if pair:
+        classes += " nbprof-paired"
+        style += f";display:var({pair},block)"
+        parts.insert(0, _PAIR_STYLE)
+    return f'<div class="{classes}" style="{style}">{"".join(parts)}</div>'
 
 
 def _remark(html: str, colour: str) -> str:

@@ -58,6 +58,12 @@ class Kernel:
         self.folder = folder
         self.manager, self.client = start_new_kernel(startup_timeout=TIMEOUT_S, cwd=str(folder))
 
+    def run_with(self, metadata, code):
+        """Run `code` in a request that carries a front end's `metadata`."""
+        content = {"code": code, "silent": False}
+        request = self.client.session.msg("execute_request", content, metadata=metadata)
+        self.client.shell_channel.send(request)
+
     def run(self, code, interrupt_on=None):
         messages = []
 
@@ -121,6 +127,9 @@ def test_the_cell_runs_once_as_a_plain_cell_and_shows_a_tree(kernel):
     [
         ("last_expr", "1\n2"),
         ("last_expr", "2;  # silenced"),
+        ("last_expr", "2  # not silenced;"),
+        ("last_expr", "'#';\n\n# a remark"),
+        ("last_expr", "1; ';'"),
         ("last_expr", "await asyncio.sleep(0, 3);"),
         ("last_expr", "# only a comment"),
         ("last_expr", "  3 + 4"),
@@ -163,11 +172,29 @@ def test_display_options_reach_the_tree(kernel):
     assert "Sequential" in cell.shown and "Linear" not in cell.shown and "Peak" in cell.shown
 
 
+@pytest.mark.parametrize(
+    "named", [lambda id: {"cellId": id}, lambda id: {"colab": {"cell_id": id}}]
+)
+def test_an_edited_cell_closes_its_earlier_explorer_and_showing_that_reopens_it(kernel, named):
+    kernel.run("%%modprof -o p --quiet\nmodel(x);")
+    for cell, name in (("one", "old"), ("two", "beside"), ("one", "new")):
+        kernel.run_with(named(cell), f"{name} = p.widget()")
+    assert kernel.value("[w.comm is None for w in (old, beside, new)]") == [True, False, False]
+
+    cell = kernel.run("old")
+    static, widget = cell.bundles
+    (state,) = [part["data"]["state"] for part in cell.of("comm_open") if "_esm" in str(part)]
+    assert widget[WIDGET]["model_id"] == kernel.value("old.model_id")
+    assert state["_pair"] in static["text/html"]
+
+
 @pytest.mark.parametrize("first", ["model(x)", "await asyncio.sleep(0, model(x))"])
 def test_an_error_fails_the_cell_at_its_line_and_keeps_the_profile(kernel, first):
     cell = kernel.run(f"%%modprof\n\n{first}\nkept = 1\nother(torch.ones(3))\nlost = 1")
     assert cell.status == "error"
-    assert re.search(r"Cell In\[\d+\], line 5\n(.*\n)*?-+> 5 other\(torch", cell.traceback)
+    # IPython 7 names a cell by its temporary file.
+    place = r"(Cell In\[\d+\], line 5|ipykernel_\d+/\d+\.py in .*)"
+    assert re.search(rf"{place}\n(.*\n)*?-+> 5 other\(torch", cell.traceback), cell.traceback
     assert "nbprof/magic" not in cell.traceback and "During handling" not in cell.traceback
     assert "Linear" in cell.shown
     assert kernel.value("(kept, 'lost' in dir(), _modprof.summary.failure.path)") == (

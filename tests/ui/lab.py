@@ -1,4 +1,4 @@
-"""A private JupyterLab on loopback, and Chromium to drive it."""
+"""Private notebook servers on loopback, and Chromium to drive them."""
 
 import json
 import os
@@ -72,14 +72,16 @@ def jupyter_environment(folder):
 
 
 class Lab:
-    def __init__(self, folder, port):
+    def __init__(self, folder):
         self.folder = folder
-        self.origin = f"http://127.0.0.1:{port}"
+        self.port = free_port()
+        self.origin = f"http://127.0.0.1:{self.port}"
         self.token = secrets.token_hex(16)
 
-    def request(self, path, method="GET"):
+    def request(self, path, method="GET", body=None):
         headers = {"Authorization": f"token {self.token}"}
-        request = urllib.request.Request(self.origin + path, method=method, headers=headers)
+        data = body and json.dumps(body).encode()
+        request = urllib.request.Request(self.origin + path, data, headers, method=method)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(request, timeout=60) as reply:
             return json.loads(reply.read() or "null")
@@ -141,33 +143,43 @@ class Notebook:
 
 
 @contextmanager
-def jupyter_lab(folder):
+def jupyter_lab(folder, app="jupyterlab"):
     """Serve `folder`/notebooks until the block ends."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    lab = Lab(folder / "notebooks", port)
+    lab = Lab(folder / "notebooks")
     lab.folder.mkdir(exist_ok=True)
     for plugin, values in _SETTINGS.items():
         file = folder / "config" / "lab" / "user-settings" / f"{plugin}.jupyterlab-settings"
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(values))
-    command = [
-        *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
-        *("--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"),
+    arguments = [
+        *(app, "--no-browser", "--allow-root", f"--ServerApp.root_dir={lab.folder}"),
+        *("--ip=127.0.0.1", f"--port={lab.port}", "--ServerApp.port_retries=0"),
         f"--IdentityProvider.token={lab.token}",
         "--LabApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
     ]
-    log = folder / "lab.log"
+    with serving(arguments, lab.port, folder, jupyter_environment(folder)):
+        yield lab
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def serving(arguments, port, folder, variables):
+    """Run `python -m` with `arguments`. The block starts once it listens on `port`."""
+    log = folder / "server.log"
     with log.open("w") as output:
-        environment = os.environ | jupyter_environment(folder)
+        command, environment = [sys.executable, "-m", *arguments], os.environ | variables
         server = subprocess.Popen(
-            command, cwd=lab.folder, env=environment, stdout=output, stderr=output
+            command, cwd=folder, env=environment, stdout=output, stderr=output
         )
     try:
-        _wait_until_up(lab, server, log)
-        yield lab
+        _wait_until_up(port, server, log)
+        yield
     finally:
         server.terminate()
         try:
@@ -176,11 +188,11 @@ def jupyter_lab(folder):
             server.kill()
 
 
-def _wait_until_up(lab, server, log):
+def _wait_until_up(port, server, log):
     deadline = time.monotonic() + TIMEOUT_MS / 1000
     while server.poll() is None and time.monotonic() < deadline:
         try:
-            return lab.request("/api/status")
+            return socket.create_connection(("127.0.0.1", port)).close()
         except OSError:
             time.sleep(0.2)
-    raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
+    raise RuntimeError(f"The server did not start:\n{log.read_text()}")

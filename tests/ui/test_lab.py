@@ -152,6 +152,20 @@ def test_reruns_pile_nothing_up_and_a_saved_notebook_shows_a_static_tree(server,
     converted.context.close()
 
 
+def test_a_copy_keeps_its_static_tree_beside_the_live_original(server, session):
+    page, _ = session
+    notebook = start(server, page, "original.ipynb", f"{SET_UP}\np")
+    expect(notebook.run(0).get_by_role("treegrid")).to_be_visible()
+    notebook.command("docmanager:save")
+    # The server signs a notebook that it saves, so the copy is trusted.
+    saved = server.request("/api/contents/original.ipynb")["content"]
+    del saved["metadata"]["widgets"]
+    server.request("/api/contents/copy.ipynb", "PUT", {"type": "notebook", "content": saved})
+    page.evaluate("() => { jupyterapp.commands.execute('docmanager:open', {path: 'copy.ipynb'}) }")
+    copy = page.locator(".nbprof-static:has(style)").nth(1)
+    expect(copy.get_by_text("AdamW.step")).to_be_visible()
+
+
 def trust(notebook):
     notebook.page.evaluate("() => { jupyterapp.commands.execute('notebook:trust') }")
     notebook.page.get_by_role("button", name="Confirm Trusting").click()

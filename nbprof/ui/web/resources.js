@@ -35,10 +35,10 @@ export class Resources {
   }
 }
 
-// The bundle exports itself CommonJS-style when it sees `module`, and would otherwise register
-// with a RequireJS that the page may have.
+// The bundle exports itself CommonJS-style when it sees `module` and `exports`, and would otherwise
+// register with a RequireJS that the page may have.
 async function importBundle(source) {
-  const parts = ["const module = { exports: {} }; let define;\n", source];
+  const parts = ["const exports = {}, module = { exports }; let define;\n", source];
   const blob = new Blob([...parts, "\nexport default module.exports;"], {
     type: "text/javascript",
   });

@@ -1,6 +1,6 @@
 // The anywidget entry point: ties the store to the traits of nbprof/ui/explorer.py.
 
-import { watch } from "./dom.js";
+import { h, watch } from "./dom.js";
 import { mount } from "./explorer.js";
 import { Resources, unpack } from "./resources.js";
 import { Store } from "./store.js";
@@ -41,6 +41,9 @@ async function render({ model, el }) {
   const data = await unpack(model.get("_payload"));
   const store = new Store(data, new Resources((name) => askKernel(model, name)), model.get("view"));
   const unmount = mount(el, store);
+  // The static tree is another output, which reads this variable. See static.py.
+  const hideStatic = h("style", {}, `:root { ${model.get("_pair")}: none }`);
+  document.head.append(hideStatic);
 
   link(
     model,
@@ -79,6 +82,7 @@ async function render({ model, el }) {
   );
   return () => {
     clearTimeout(timer);
+    hideStatic.remove();
     unmount();
   };
 }
