@@ -11,9 +11,7 @@ from nbprof.ui.text import render_model
 from nbprof.ui.view_model import ViewModel
 
 
-def show_static(
-    model: ViewModel, view: str | None, depth: int | None, *, pair: str = ""
-) -> None:
+def show_static(model: ViewModel, view: str | None, depth: int | None, *, pair: str = "") -> None:
     """Display the forms that need no widget. With `pair`, its explorer must be the next output."""
     view = model.resolve(view)
     check_depth(depth)

@@ -9,6 +9,8 @@ const CHART_NAMES = {
   timeline: "Timeline",
   memory: "Peak over time",
 };
+// Where JupyterLab, VS Code, marimo and Colab name their theme.
+const THEME_ATTRIBUTES = ["data-jp-theme-name", "data-vscode-theme-name", "data-theme", "theme"];
 const PLOTLY_CONFIG = {
   displaylogo: false,
   typesetMath: false,
@@ -39,7 +41,9 @@ export class Charts {
     fill(this.#tabs, Object.entries(CHART_NAMES).map(tab));
     this.element = h("div", { class: "charts" }, this.#tabs, this.#message, this.#plot);
     this.#sizeObserver.observe(this.element);
-    this.#themeObserver.observe(document.body, { attributeFilter: ["data-jp-theme-name"] });
+    for (const host of [document.documentElement, document.body]) {
+      this.#themeObserver.observe(host, { attributeFilter: THEME_ATTRIBUTES });
+    }
     this.#scheme.addEventListener("change", this.#onScheme);
     watch(
       store,
