@@ -101,7 +101,7 @@ class Explorer(anywidget.AnyWidget):
             self.layout.close()
             # ipywidgets masks its display method with None: the first in 7, the second in 8.
             for name in ("_ipython_display_", "_repr_mimebundle_"):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
 
     def _ipython_display_(self) -> None:
         if self.comm is None:

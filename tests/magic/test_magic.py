@@ -92,7 +92,7 @@ class Kernel:
 def started(tmp_path_factory, pytestconfig):
     kernel = Kernel(tmp_path_factory.mktemp("kernel"))
     try:
-        kernel.run(f"import sys; sys.path.append({str(pytestconfig.rootpath)!r})")
+        kernel.run(f"import sys; sys.path.insert(0, {str(pytestconfig.rootpath)!r})")
         yield kernel
     finally:
         kernel.client.stop_channels()
