@@ -118,7 +118,15 @@ def _completed(name: str, columns: Columns) -> pd.DataFrame:
     declared = schema.FRAMES[name]
     if not isinstance(columns, pd.DataFrame) and not columns:
         columns = {key: pd.Series(dtype=kind) for key, kind in declared.items()}
-    frame = columns if isinstance(columns, pd.DataFrame) else pd.DataFrame(dict(columns))
+    try:
+        frame = columns if isinstance(columns, pd.DataFrame) else pd.DataFrame(dict(columns))
+    except UnicodeEncodeError:
+        # Where pandas keeps text in Arrow, it cannot hold a lone surrogate.
+        def spelled(value: Any) -> Any:
+            is_text = isinstance(value, str)
+            return value.encode(errors="backslashreplace").decode() if is_text else value
+
+        frame = pd.DataFrame({key: list(map(spelled, cells)) for key, cells in columns.items()})
     lacking: dict[str, Any] = {
         key: None if kind is str else np.nan for key, kind in declared.items() if key not in frame
     }
