@@ -6,7 +6,11 @@ import html
 import shutil
 import sys
 import threading
+import time
 from typing import Any
+
+#: A log cannot be rewritten, so it gets a new line, and no more often than this.
+LOG_INTERVAL_S = 30.0
 
 
 def in_kernel() -> bool:
@@ -22,19 +26,25 @@ class StatusLine:
         self._lock = threading.Lock()
         self._handle: Any = None
         self._width = 0
+        self._next_log_s = 0.0
 
     def show(self, text: str) -> None:
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
         with self._lock:
             if in_kernel():
                 markup = f'<span style="opacity:0.7">{html.escape(text)}</span>'
                 self._publish({"text/plain": text, "text/html": markup})
-            else:
+            elif getattr(sys.stderr, "isatty", bool)():
                 text = text[: shutil.get_terminal_size().columns - 1]
                 self._write(f"\r{text:<{self._width}}")
                 self._width = len(text)
+            elif time.monotonic() >= self._next_log_s:
+                self._write(f"{text}\n")
+                self._next_log_s = time.monotonic() + LOG_INTERVAL_S
 
     def close(self, text: str = "") -> None:
         """Leave `text` in the line's place, or nothing."""
+        self._next_log_s = 0.0
         if text:
             self.show(text)
         with self._lock:
