@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import codecs
 import glob
 import os
 import re
 import stat
+from functools import partial
 from pathlib import Path
 
+from nbprof import schema
 from nbprof.data import ProfileData, StrPath
 from nbprof.errors import ProfileError
-from nbprof.formats.csv.cells import decode, has_header
-from nbprof.formats.csv.read import HEADINGS, read_csv
+from nbprof.formats import limits
+from nbprof.formats.csv.read import read_csv
 from nbprof.result import Profile
 
 _HEAD_BYTES = 64 * 1024
@@ -28,7 +31,14 @@ def load(path: StrPath) -> Profile:
     """
     if not isinstance(path, str | os.PathLike):
         raise ProfileError(f"nbprof.load takes a path, not a {type(path).__name__}.")
-    return Profile._of(_load(Path(path).expanduser()))
+    try:
+        return Profile._of(_load(Path(os.path.expanduser(path))))
+    except limits.TooLargeError as error:
+        message = str(error)
+    except MemoryError:
+        message = f"{path} is too large: there is not enough memory to open it."
+    # Raised out here, the error does not keep alive what had been read.
+    raise ProfileError(message)
 
 
 def _load(given: Path) -> ProfileData:
@@ -66,13 +76,18 @@ def _read(path: Path, head: bytes) -> ProfileData:
         from nbprof.formats.trace.read import read_trace
 
         return read_trace(path)
-    text = decode(head)[0].lstrip() if head else ""
-    if has_header(text, HEADINGS):
-        return read_csv(path)
+    if head.startswith(b"<!doctype html>") and b"<title>nbprof " in head:
+        raise ProfileError(
+            f"{path} is nbprof's HTML page, which opens in a browser. "
+            "To load a profile again, store it with p.save(path)."
+        )
+    blank = not head.removeprefix(codecs.BOM_UTF8).strip()
+    if not blank and (profile := read_csv(path)):
+        return profile
     if path.suffix == ".nbprof":
-        cause = "it does not begin as a stored profile does" if text else "it is empty"
+        cause = "it is empty" if blank else "it does not begin as a stored profile does"
         raise ProfileError(f"{path} is damaged: {cause}.")
-    if not text:
+    if blank:
         raise ProfileError(f"{path} is empty.")
     raise ProfileError(
         f"{path} is not a stored profile, a torch.profiler trace, "
@@ -92,14 +107,19 @@ def _load_ranks(source: Path, files: list[Path]) -> ProfileData:
     from nbprof.analysis.ranks import mean_of_ranks
 
     profiles: dict[Path, ProfileData] = {}
-    faults: list[ProfileError] = []
+    faults: list[str] = []
+    limits.FOLDER_FILES.check(len(files), source)
+    held = 0
     for file in files:
         try:
             profiles[file] = _load_file(file)
         except ProfileError as error:
-            faults.append(error)
+            faults.append(str(error))
+        else:
+            held += _size(profiles[file])
+            limits.FOLDER_BYTES.check(held, source)
     if not profiles:
-        raise faults[0]
+        raise ProfileError(faults[0])
 
     advice = "Keep one job in a folder, or load a pattern such as 'folder/fit-*.nbprof'."
     by_rank: dict[int, Path] = {}
@@ -115,9 +135,17 @@ def _load_ranks(source: Path, files: list[Path]) -> ProfileData:
     if len(sizes) > 1:
         raise ProfileError(f"{source} mixes jobs of {sizes[0]} and {sizes[-1]} ranks. {advice}")
 
-    mean = mean_of_ranks({rank: profiles[file] for rank, file in by_rank.items()})
+    ranks = {rank: profiles[file] for rank, file in by_rank.items()}
+    mean = mean_of_ranks(ranks, check_rows=partial(limits.FRAME_ROWS.check, path=source))
     mean.notes[:0] = [f"A file was left out. {fault}" for fault in faults]
     return mean
+
+
+def _size(profile: ProfileData) -> int:
+    """Roughly the bytes that it takes in memory."""
+    frames = (getattr(profile, name) for name in schema.FRAMES)
+    size = sum(int(frame.memory_usage(deep=True).sum()) for frame in frames if len(frame))
+    return size + len(repr((profile.notes, profile.env, profile.summary)))
 
 
 def _rank(file: Path, profile: ProfileData) -> int | None:

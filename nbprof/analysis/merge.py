@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from functools import cached_property
 from statistics import fmean
 from typing import Any
 
@@ -15,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
-from nbprof.attribution.recording import Floats, Ints
+from nbprof.attribution.recording import Floats
 from nbprof.data import ProfileData
 from nbprof.summary import MemoryBudget, Summary
 from nbprof.tree import unused_path
@@ -41,41 +40,36 @@ class Merged:
 
     def samples(self, column: str, frame: str = "df") -> pd.DataFrame:
         """A numeric column of the table or the details, as profiles by rows."""
-        sources = [getattr(profile, frame)[column].to_numpy(float) for profile in self.profiles]
-        return pd.DataFrame(self._laid_over(column, sources))
-
-    def mean_by_run(self, column: str, count: int) -> Floats:
-        """The mean of the profiles in each of their first `count` repeats, as runs by rows."""
-        sources = [profile.runs[column].to_numpy(float) for profile in self.profiles]
-        means = []
-        for run in range(count):
-            pairs = zip(sources, self._run_places, strict=True)
-            values = self._laid_over(column, [source[places[run]] for source, places in pairs])
-            means.append(pd.DataFrame(values).mean().to_numpy())
-        return np.array(means)
-
-    @cached_property
-    def _run_places(self) -> list[Ints]:
-        """For each profile, where its `runs` has each run and row of its table."""
-        return [
-            p.runs[["run", "path"]]
-            .assign(place=np.arange(len(p.runs)))
-            .pivot(index="run", columns="path", values="place")[p.df["path"]]
-            .to_numpy()
-            for p in self.profiles
-        ]
-
-    def _laid_over(self, column: str, sources: Sequence[Floats]) -> Floats:
         values = np.full((len(self.profiles), len(self.rows)), np.nan)
         absent = np.ones(values.shape, bool)
-        for number, (source, places) in enumerate(zip(sources, self._places, strict=True)):
+        for number, places in enumerate(self._places):
+            source = getattr(self.profiles[number], frame)
             if len(source):
-                values[number, places] = source
+                values[number, places] = source[column].to_numpy(float)
                 absent[number, places] = False
         if schema.COLUMNS[column].mean is schema.Mean.AMOUNT:
             known = ~np.isnan(values)
             values[absent & known.any(axis=0) & known.any(axis=1, keepdims=True)] = 0.0
-        return values
+        return pd.DataFrame(values)
+
+    def mean_by_run(self, count: int) -> dict[str, Floats]:
+        """Each metric's mean over the profiles in their first `count` repeats, as runs by rows."""
+        cells = []
+        for profile, places in zip(self.profiles, self._places, strict=True):
+            run = np.unique(profile.runs["run"], return_inverse=True)[1]
+            row = pd.Index(profile.df["path"]).get_indexer(pd.Index(profile.runs["path"]))
+            cells.append(run * len(self.rows) + places[row])
+        cell, size = np.concatenate(cells), count * len(self.rows)
+
+        means = {}
+        for column in schema.METRICS:
+            values = np.concatenate([p.runs[column].to_numpy(float) for p in self.profiles])
+            known = ~np.isnan(values) & (cell < size)
+            totals = np.bincount(cell[known], values[known], size).reshape(count, -1)
+            # The profiles that have a say in a row of the table have one in each of its runs.
+            shares = self.samples(column).count().to_numpy()
+            means[column] = totals / np.where(shares, shares, np.nan)
+        return means
 
     def long(self, key: str, labels: Iterable[int], columns: dict[str, type]) -> pd.DataFrame:
         """Every profile's own figures for every row, one profile after another."""
@@ -136,19 +130,20 @@ class Merged:
     def _mean_ops(self) -> pd.DataFrame:
         tables = [self._renamed(p.ops, n) for n, p in enumerate(self.profiles) if len(p.ops)]
         groups = pd.concat(tables).groupby(["path", "op", "phase"], sort=False, dropna=False)
-        ops = (groups.sum(min_count=1) / len(self.profiles)).reset_index()
+        ops = (groups.sum(min_count=1, numeric_only=True) / len(self.profiles)).reset_index()
         return ops.assign(calls=_whole(ops["calls"].to_numpy(float)))
 
     def _renamed(self, frame: pd.DataFrame, number: int) -> pd.DataFrame:
         changed = {old: new for old, new in self._paths[number].items() if old != new}
-        return frame.replace({"path": changed}) if changed else frame
+        return frame.assign(path=[changed.get(p, p) for p in frame["path"]]) if changed else frame
 
     def _notes(self) -> list[str]:
         """The typical profile's notes, and others' that differ by more than their figures."""
         notes: list[str] = []
+        said: set[str] = set()
         for profile in (self.profiles[self.typical], *self.profiles):
-            said = set(map(_wording, notes))
             notes += [note for note in profile.notes if _wording(note) not in said]
+            said.update(map(_wording, profile.notes))
         return notes
 
 
@@ -157,7 +152,8 @@ def _wording(note: str) -> str:
 
 
 def _whole(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    return values.astype(np.int64) if (values == np.round(values)).all() else values
+    whole = (values == np.round(values)) & (np.abs(values) < 2**53)
+    return values.astype(np.int64) if whole.all() else values
 
 
 def _union(tables: Sequence[pd.DataFrame]) -> tuple[pd.DataFrame, list[dict[str, str]]]:

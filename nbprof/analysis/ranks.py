@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -25,10 +25,18 @@ MIN_EXCESS_MS = 25.0
 CHILD_SHARE = 0.5
 
 
-def mean_of_ranks(profiles: Mapping[int, ProfileData]) -> ProfileData:
-    """One profile with the mean across ranks, and each rank's own table in `ranks`."""
+def mean_of_ranks(
+    profiles: Mapping[int, ProfileData], check_rows: Callable[[int], None] = lambda rows: None
+) -> ProfileData:
+    """One profile with the mean across ranks, and each rank's own table in `ranks`.
+
+    `check_rows` is told how long a frame will be, and can refuse before it is made.
+    """
     ranks = sorted(profiles)
+    check_rows(len(ranks) * max(len(profile.df) for profile in profiles.values()))
     merged = Merged([profiles[rank] for rank in ranks])
+    counts = [profiles[rank].runs["run"].nunique() for rank in ranks]
+    check_rows(max(len(ranks), min(counts)) * len(merged.rows))
     mean = merged.mean(
         f"The timelines show rank {ranks[merged.typical]}.",
         ranks=merged.long("rank", ranks, schema.RANKS),
@@ -48,7 +56,6 @@ def mean_of_ranks(profiles: Mapping[int, ProfileData]) -> ProfileData:
             f"The profile of rank {listed} is missing, "
             f"so the mean covers {len(ranks)} of {size} ranks."
         )
-    counts = [profiles[rank].runs["run"].nunique() for rank in ranks]
     if min(counts) < max(counts):
         kept = f"only the first {min(counts)} of each" if min(counts) else "none"
         notes.append(f"The ranks have different numbers of repeats, so `runs` keeps {kept}.")
@@ -64,12 +71,11 @@ def _with_repeats(mean: ProfileData, merged: Merged, count: int) -> ProfileData:
         return mean
     summary.cpu_wait_ms = _by_run([other.cpu_wait_ms for other in summaries], count)
     summary.page_faults = tuple(map(round, _by_run([s.page_faults for s in summaries], count)))
-    paths = mean.df["path"].tolist()
+    paths, means = mean.df["path"].tolist(), merged.mean_by_run(count)
     runs: dict[str, Any] = {"run": np.repeat(np.arange(count), len(paths)), "path": paths * count}
-    runs |= {column: merged.mean_by_run(column, count).ravel() for column in schema.METRICS}
+    runs |= {column: values.ravel() for column, values in means.items()}
     for column in schema.SPREAD_COLUMNS:
-        samples = runs[column.removesuffix("_std")].reshape(count, -1)
-        mean.df[column] = pd.DataFrame(samples).std().to_numpy()
+        mean.df[column] = pd.DataFrame(means[column.removesuffix("_std")]).std().to_numpy()
     frames = {name: getattr(mean, name) for name in schema.FRAMES} | {"runs": runs}
     return ProfileData(notes=mean.notes, env=mean.env, summary=summary, **frames)
 
@@ -94,15 +100,24 @@ def stragglers(profile: ProfileData) -> list[Finding]:
     )
     compute = (total - waiting).clip(lower=0)
     parents = profile.df.set_index("path")["parent"]
-    found = (_straggler(int(rank), compute, waiting, parents) for rank in compute.columns)
+    frames = compute, _median_of_others(compute), waiting, _median_of_others(waiting)
+    found = (_straggler(int(rank), [f[rank] for f in frames], parents) for rank in compute.columns)
     return sorted(filter(None, found), key=lambda finding: -(finding.saving_ms or 0))
 
 
-def _straggler(
-    rank: int, compute: pd.DataFrame, waiting: pd.DataFrame, parents: pd.Series[str]
-) -> Finding | None:
-    own, own_wait = compute[rank], waiting[rank]
-    usual, usual_wait = (frame.drop(columns=rank).median(axis=1) for frame in (compute, waiting))
+def _median_of_others(times: pd.DataFrame) -> pd.DataFrame:
+    """For each cell, the median of the rest of its row."""
+    own, count = times.to_numpy(), times.shape[1]
+    ordered = np.sort(own, axis=1)
+    low, high = (
+        np.where(own > ordered[:, [middle]], ordered[:, [middle]], ordered[:, [middle + 1]])
+        for middle in ((count - 2) // 2, (count - 1) // 2)
+    )
+    return pd.DataFrame((low + high) / 2, times.index, times.columns)
+
+
+def _straggler(rank: int, times: list[pd.Series[float]], parents: pd.Series[str]) -> Finding | None:
+    own, usual, own_wait, usual_wait = times
     excess = own - usual
     top = parents.index[parents == schema.ROOT]
     if top.empty:

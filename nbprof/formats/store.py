@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import zipfile
 import zlib
 from pathlib import Path
@@ -16,14 +17,17 @@ from nbprof import schema
 from nbprof._version import __version__
 from nbprof.data import ProfileData, StrPath
 from nbprof.errors import ProfileError
+from nbprof.formats import limits
 from nbprof.formats.atomic import replacing
-from nbprof.formats.order import tree_order
+from nbprof.formats.consistency import checked
 from nbprof.summary import Summary
-from nbprof.units import format_bytes
 
 VERSION = 1
 MANIFEST = "profile.json"
-MAX_UNPACKED_BYTES = 2 * 1024**3
+#: A zip's directory is at its end, and each entry there begins with this.
+_ENTRY, _TAIL_BYTES = b"PK\x01\x02", 4 * 1024**2
+#: The most that Deflate can shrink anything.
+_DEFLATE_RATIO = 1032
 
 _VALUE_TYPES: dict[str, Any] = {
     "text": list[str | None],
@@ -59,18 +63,29 @@ def save(profile: ProfileData, path: StrPath) -> None:
         "env": profile.env,
         "summary": profile.summary,
     }
+    documents = {MANIFEST: _dumps(msgspec.to_builtins(manifest, enc_hook=_plain))}
     with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(MANIFEST, json.dumps(msgspec.to_builtins(manifest, enc_hook=_plain)))
         for name, frame in frames.items():
-            columns = [_encode(str(key), column) for key, column in frame.items()]
-            archive.writestr(f"{name}.json", json.dumps(columns, separators=(",", ":")))
+            columns = (_dumps(_encode(str(key), column)) for key, column in frame.items())
+            documents[f"{name}.json"] = b"[%b]" % b",".join(columns)
+        for name, document in documents.items():
+            archive.writestr(name, document)
+    with limits.only_warning():
+        _check_sizes([len(document) for document in documents.values()], path)
+        limits.STORE_VALUES.check(sum(map(_count_values, documents.values())), path)
+        for name, frame in frames.items():
+            _check_shape(name, len(frame), len(frame.columns), path)
 
 
 def read_store(path: Path) -> ProfileData:
     """Read what `save` wrote."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            return _read(archive, path)
+        with path.open("rb") as file:
+            # Opening a zip makes an object for every entry.
+            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+            limits.STORE_MEMBERS.check(file.read().count(_ENTRY), path)
+            with zipfile.ZipFile(file) as archive:
+                return _read(archive, path)
     except (
         zipfile.BadZipFile,
         zlib.error,
@@ -92,13 +107,14 @@ def _read(archive: zipfile.ZipFile, path: Path) -> ProfileData:
         raise ProfileError(f"{path} is an office document. Save the sheet as CSV and load that.")
     if MANIFEST not in names:
         raise ProfileError(f"{path} is damaged, or is not a profile: it holds no {MANIFEST}.")
-    if (size := sum(entry.file_size for entry in archive.infolist())) > MAX_UNPACKED_BYTES:
-        raise ProfileError(
-            f"{path} is damaged or too large: it unpacks to {format_bytes(size)}, "
-            f"and the limit is {format_bytes(MAX_UNPACKED_BYTES)}."
-        )
+    entries = archive.infolist()
+    if any(entry.file_size > _DEFLATE_RATIO * entry.compress_size for entry in entries):
+        raise ValueError("it gives a size that Deflate cannot unpack to")
+    _check_sizes([entry.file_size for entry in entries], path)
 
-    header = msgspec.convert(json.loads(archive.read(MANIFEST)), dict[str, Any])
+    document = _unpacked(archive, MANIFEST)
+    limits.STORE_MANIFEST_VALUES.check(_count_values(document), path)
+    header = msgspec.convert(json.loads(document), dict[str, Any])
     if header.get("format") != "nbprof":
         raise ProfileError(f"{path} is a zip file, but not an nbprof profile.")
     version = msgspec.convert(header.get("version"), int)
@@ -108,13 +124,49 @@ def _read(archive: zipfile.ZipFile, path: Path) -> ProfileData:
             f"This one reads up to version {VERSION}: upgrade nbprof to open it."
         )
     manifest = msgspec.convert(header, _Manifest)
-    frames = {
-        name: _decode(name, json.loads(archive.read(f"{name}.json")))
+    documents = {
+        name: _unpacked(archive, f"{name}.json")
         for name in schema.FRAMES
         if name in manifest.frames or name == "df"
     }
-    frames |= _in_tree_order(frames["df"], frames.get("details"))
-    return ProfileData(notes=manifest.notes, env=manifest.env, summary=manifest.summary, **frames)
+    limits.STORE_VALUES.check(sum(map(_count_values, documents.values())), path)
+    frames = {name: _decode(name, documents.pop(name), path) for name in list(documents)}
+    profile = ProfileData(
+        notes=manifest.notes, env=manifest.env, summary=manifest.summary, **frames
+    )
+    return checked(profile, path)
+
+
+def _unpacked(archive: zipfile.ZipFile, name: str) -> bytes:
+    """No more than the size that the archive declares, which it may understate."""
+    entry = archive.getinfo(name)
+    # zipfile unpacks the other methods without any bound.
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise ValueError(f"{name} is not compressed with Deflate")
+    with archive.open(entry) as file:
+        return file.read(entry.file_size + 1)
+
+
+def _count_values(document: bytes) -> int:
+    """A bound on what parsing would build. A text counts as 3 numbers, a list or object as 5."""
+    count = document.count
+    return count(b",") + count(b'"') + 4 * (count(b"[") + count(b"{"))
+
+
+def _check_sizes(sizes: list[int], path: StrPath) -> None:
+    limits.STORE_BYTES.check(sum(sizes), path)
+    limits.STORE_DOCUMENT_BYTES.check(max(sizes), path)
+
+
+def _check_shape(frame: str, rows: int, columns: int, path: StrPath) -> None:
+    limits.STORE_COLUMNS.check(columns, path)
+    (limits.ROWS if frame in ("df", "details") else limits.FRAME_ROWS).check(rows, path)
+
+
+def _dumps(value: object) -> bytes:
+    # Escaped, two lone surrogates in a row would come back as one character.
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return text.encode(errors="surrogatepass")
 
 
 def _plain(value: object) -> object:
@@ -133,37 +185,14 @@ def _encode(name: str, column: pd.Series[Any]) -> dict[str, Any]:
     return {"name": name, "type": kind, "values": values}
 
 
-def _decode(frame: str, document: object) -> pd.DataFrame:
-    columns = {column.name: column for column in msgspec.convert(document, list[_Column])}
-    for name, kind in schema.FRAMES[frame].items():
-        if name in columns and (kind is str) != (columns[name].type == "text"):
-            raise ValueError(f"the column {name} of {frame} has the wrong type")
+def _decode(frame: str, document: bytes, path: Path) -> dict[str, Any]:
+    columns = msgspec.convert(json.loads(document), list[_Column])
+    _check_shape(frame, max((len(c.values) for c in columns), default=0), len(columns), path)
     data: dict[str, Any] = {}
-    for name, column in columns.items():
+    for column in columns:
+        declared = schema.FRAMES[frame].get(column.name)
+        if declared and column.type not in (("text",) if declared is str else ("int", "float")):
+            raise ValueError(f"the column {column.name} of {frame} has the wrong type")
         values = msgspec.convert(column.values, _VALUE_TYPES[column.type])
-        data[name] = values if column.type == "text" else np.array(values, dtype=column.type)
-    return pd.DataFrame(data)
-
-
-def _in_tree_order(df: pd.DataFrame, details: pd.DataFrame | None) -> dict[str, pd.DataFrame]:
-    """The table and its details, checked. Some files have them as the user had sorted them."""
-    if not df["path"].is_unique or df["path"][df["parent"].isna()].tolist() != [schema.ROOT]:
-        raise ValueError("its table lacks a root or repeats a path")
-    frames = {"df": df} if details is None else {"df": df, "details": details}
-    if details is not None and (len(details), set(details["path"])) != (len(df), set(df["path"])):
-        raise ValueError("its details do not match its table")
-    # Whichever of the two was not sorted has the siblings in the model's order.
-    for frame in frames.values():
-        table = _rows_of(df, frame["path"])
-        parents = [None if pd.isna(parent) else parent for parent in table["parent"].tolist()]
-        depths = tree_order(table["path"].tolist(), parents)
-        if list(depths) == list(range(len(df))):
-            break
-    table = table.take(list(depths))
-    if len(table) < len(df) or table["depth"].tolist() != list(depths.values()):
-        raise ValueError("a row is not under its parent")
-    return {name: _rows_of(frame, table["path"]) for name, frame in frames.items()}
-
-
-def _rows_of(frame: pd.DataFrame, paths: pd.Series[str]) -> pd.DataFrame:
-    return frame.take(pd.Index(frame["path"]).get_indexer(pd.Index(paths))).reset_index(drop=True)
+        data[column.name] = values if column.type == "text" else np.array(values, column.type)
+    return data

@@ -47,4 +47,4 @@ def write_page(result: Result, path: str | os.PathLike[str]) -> None:
             ),
             script=assets.script("page.js"),
         )
-        file.write(page.encode())
+        file.write(page.encode(errors="backslashreplace"))

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import msgspec
 import numpy as np
 import pandas as pd
 
 from nbprof import schema
 from nbprof.formats.csv.write import cell_kind
+from nbprof.formats.to_json import to_json
 from nbprof.ui import assets, colours, header
 from nbprof.ui.charts import base, of_rows, over_time
 from nbprof.ui.view_model import ViewModel
@@ -77,14 +77,7 @@ def _pack_result_of(make: Callable[[], Any]) -> bytes:
 
 
 def _pack(value: Any) -> bytes:
-    # msgspec writes NaN as null, which is how the browser knows a missing value.
-    return gzip.compress(msgspec.json.encode(value, enc_hook=_native), compresslevel=1, mtime=0)
-
-
-def _native(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    raise NotImplementedError(f"Cannot send a {type(value).__name__} to the browser")
+    return gzip.compress(to_json(value), compresslevel=1, mtime=0)
 
 
 def _rank_table(model: ViewModel, rank: int) -> dict[str, Any]:

@@ -130,6 +130,13 @@ def test_work_outside_the_model_counts_when_the_others_wait_for_it():
     assert "rank 0" in finding.title
 
 
+@pytest.mark.parametrize(("others", "usual"), [([10], 10), ([10, 20], 15), ([30, 10, 10], 10)])
+def test_a_straggler_is_held_against_the_median_of_the_others(others, usual):
+    ranks = {rank: make_profile({"net": ms}) for rank, ms in enumerate([500, *others])}
+    (finding,) = stragglers(mean_of_ranks(ranks))
+    assert finding.saving_ms == pytest.approx(500 - usual)
+
+
 def test_even_ranks_a_slow_start_and_a_single_process_have_no_straggler():
     late = make_profile(NET, root_ms=900)
     assert stragglers(mean_of_ranks({0: make_profile(NET), 1: late})) == []

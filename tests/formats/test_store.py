@@ -112,6 +112,14 @@ def test_fields_added_within_a_version_are_ignored(tmp_path):
     ("member", "change"),
     [
         ("profile.json", lambda manifest: manifest.update(notes=3)),
+        ("profile.json", lambda manifest: manifest["env"].update(torch=1)),
+        ("profile.json", lambda manifest: manifest["env"].update(devices=[{}])),
+        (
+            "profile.json",
+            lambda manifest: manifest["summary"]["memory"].update(x={"peak_bytes": 1}),
+        ),
+        ("runs.json", lambda columns: columns[1]["values"].__setitem__(0, "elsewhere")),
+        ("timeline.json", lambda columns: columns.pop()),
         ("df.json", lambda columns: columns.pop(0)),
         ("df.json", lambda columns: columns[0]["values"].pop()),
         ("df.json", lambda columns: columns[1]["values"].reverse()),
@@ -139,12 +147,6 @@ def test_a_cut_or_flipped_file_is_never_misread(tmp_path):
             assert "damaged" in str(error)
         else:
             assert_same(loaded, original)
-
-
-def test_a_file_that_unpacks_too_large_is_refused(monkeypatch):
-    monkeypatch.setattr(store, "MAX_UNPACKED_BYTES", 1024)
-    with pytest.raises(ProfileError, match=r"the limit is 1\.00 KiB"):
-        nbprof.load(VERSION_1)
 
 
 def workbook():

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import nbprof
-from nbprof.formats.trace import document
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import calls, mlp, noted
 from tests.support.traces import ENGINE, Builder, assert_matches, recorded, training_step
@@ -132,13 +131,16 @@ GOOD = json.dumps({"traceEvents": training_step().events}).encode()
         (b'{"traceEvents": [{"ts": {}}]}', "not a torch.profiler trace"),
         (b"[1, 2]", "not a .*torch.profiler trace"),
         (GOOD.replace(b'"Bytes": 512', b'"Bytes": 1' + b"0" * 19), "out of range"),
+        (GOOD.replace(b'"dur": 100', b'"dur": 1e308'), "out of range"),
+        (GOOD.replace(b'"ts": 5000000000.0', b'"ts": "nan"'), "out of range"),
+        (GOOD.replace(b'"ts": 5000000000.0', b'"ts": 9e15'), "out of range"),
         (gzip.compress(b"{" + b" " * 100_000), "limit of 48.8 KiB"),
         (GOOD + b" " * 100_000, "limit of 48.8 KiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_file_gets_an_error_that_names_the_cause(data, cause, tmp_path, monkeypatch):
-    monkeypatch.setenv(document.LIMIT_VARIABLE, "50000")
+    monkeypatch.setenv("NBPROF_MAX_TRACE_BYTES", "50000")
     path = tmp_path / ("trace.json.gz" if data[:1] == b"\x1f" else "trace.json")
     path.write_bytes(data)
     with pytest.raises(nbprof.ProfileError, match=cause):

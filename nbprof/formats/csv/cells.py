@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import csv
-import io
 import math
 import re
-from collections.abc import Collection, Iterator
+import reprlib
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
+from nbprof.attribution.recording import Bools, Floats, Names
 from nbprof.errors import ProfileError
+from nbprof.formats import limits
 
 _DELIMITERS = ",;\t|"
-_HEADER_SEARCH_ROWS = 100
+_HEADER_SEARCH_ROWS, _HEADER_SEARCH_LENGTH = 100, 64 * 1024
+# StringIO would copy the text, at four bytes a character.
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "-", "–", "—"}
 # What spreadsheets write without a byte order mark. The last takes any bytes.
 _ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
@@ -30,13 +36,21 @@ _NUMBER = {
 _TO_PLAIN = {point: str.maketrans(point, ".", other + _GROUPERS) for point, other in (".,", ",.")}
 
 
+_REPR = reprlib.Repr()
+_REPR.maxstring = 200
+#: A cell as a message quotes it, cut short if it is long.
+quoted = _REPR.repr
+
+
 @dataclass
 class Grid:
     """The cells below a file's header, as text."""
 
     path: Path
     delimiter: str
-    #: By heading, in lower case and with underscores between words.
+    #: All of them, in lower case and with underscores between words.
+    headings: list[str]
+    #: Those that were asked for, by heading.
     columns: dict[str, list[str]]
     #: The line of the file on which each row ends.
     lines: list[int]
@@ -45,36 +59,38 @@ class Grid:
     def error(self, row: int, problem: str) -> ProfileError:
         return ProfileError(f"{self.path}, line {self.lines[row]}: {problem}")
 
-    def numbers(self, headings: Collection[str]) -> dict[str, list[float]]:
+    def numbers(self, headings: list[str]) -> dict[str, Floats]:
         """Read columns of non-negative numbers, with the decimal mark that fits them all."""
-        cells = {key: [cell.strip() for cell in self.columns[key]] for key in headings}
-        where = {
-            cell: (key, row)
-            for key, column in reversed(cells.items())
-            for row, cell in reversed(list(enumerate(column)))
-            if cell.lower() not in _MISSING
-        }
+        point, comma = np.empty((2, len(self.lines), len(headings)))
+        filled = np.empty(point.shape, dtype=bool)
+        for at, key in enumerate(headings):
+            codes = Names()
+            rows = [codes[cell.strip()] for cell in self.columns[key]]
+            filled[:, at] = np.array([cell.lower() not in _MISSING for cell in codes])[rows]
+            for values, mark in ((point, "."), (comma, ",")):
+                values[:, at] = np.array([_number(cell, mark) for cell in codes])[rows]
 
-        def fail(candidates: Collection[str], problem: str) -> ProfileError:
-            cell = min(candidates, key=lambda cell: where[cell][1])
-            key, row = where[cell]
-            return self.error(row, f"{key} is {cell!r}, which {problem}.")
+        def first(marked: Bools) -> tuple[int, str, str]:
+            row, at = divmod(int(marked.argmax()), len(headings))
+            return row, headings[at], quoted(self.columns[headings[at]][row].strip())
 
-        point, comma = ({cell: _number(cell, mark) for cell in where} for mark in ".,")
-        only_point = [cell for cell in where if math.isnan(comma[cell])]
-        only_comma = [cell for cell in where if math.isnan(point[cell])]
-        if neither := set(only_point) & set(only_comma):
+        def fail(marked: Bools, problem: str) -> ProfileError:
+            row, key, cell = first(marked)
+            return self.error(row, f"{key} is {cell}, which {problem}.")
+
+        only_point, only_comma = filled & np.isnan(comma), filled & np.isnan(point)
+        if (neither := only_point & only_comma).any():
             raise fail(neither, "is not a plain number of 0 or more. Format the column as General")
-        if only_point and only_comma:
-            odd, usual = sorted((only_point, only_comma), key=len)
-            raise fail(odd, f"has another decimal mark than {usual[0]!r}. Use one throughout")
-        if not (only_point or only_comma or self.delimiter == ",") and point != comma:
+        if only_point.any() and only_comma.any():
+            odd, usual = sorted((only_point, only_comma), key=np.count_nonzero)
+            raise fail(odd, f"has another decimal mark than {first(usual)[2]}. Use one throughout")
+        settled = only_point.any() or only_comma.any() or self.delimiter == ","
+        if not settled and (differ := filled & (point != comma)).any():
             raise fail(
-                [cell for cell in where if point[cell] != comma[cell]],
+                differ,
                 "could have a decimal mark or a thousands separator. Save with more decimals",
             )
-        values = comma if only_comma else point
-        return {key: [values.get(cell, math.nan) for cell in cells[key]] for key in cells}
+        return dict(zip(headings, (comma if only_comma.any() else point).T, strict=True))
 
 
 def _number(cell: str, mark: str) -> float:
@@ -84,49 +100,61 @@ def _number(cell: str, mark: str) -> float:
     return value if math.isfinite(value) else math.nan
 
 
-def decode(data: bytes) -> tuple[str, bool]:
-    """The text of a file, and whether its encoding had to be guessed."""
+def read_grid(
+    path: Path, known: Collection[str], check_headings: Callable[[list[str]], None]
+) -> Grid | None:
+    """Read the `known` columns, below the row that has most of their headings.
+
+    Returns `None` if no row has two. `check_headings` can refuse a file before its rows are read.
+    """
     from bs4 import UnicodeDammit
 
-    decoded = UnicodeDammit(data, user_encodings=_ENCODINGS)
-    return decoded.unicode_markup or "", decoded.original_encoding in _ENCODINGS[1:]
-
-
-def has_header(text: str, known: Collection[str]) -> bool:
-    """Whether one of the first rows of `text` has two or more of the `known` headings."""
-    return _find_header(text, known) is not None
-
-
-def read_grid(path: Path, known: Collection[str]) -> Grid:
-    """Read the rows below the one that has most of the `known` headings."""
-    text, guessed = decode(path.read_bytes())
-    found = _find_header(text, known)
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        wanted = size if size <= limits.CSV_BYTES.most else _HEADER_SEARCH_LENGTH
+        decoded = UnicodeDammit(file.read(wanted), user_encodings=_ENCODINGS)
+    text = decoded.unicode_markup or ""
+    found = _find_header(text[:_HEADER_SEARCH_LENGTH], known)
     if found is None:
-        raise ProfileError(f"{path} has no header row with columns such as path and cpu_ms.")
+        return None
     delimiter, start, header = found
     keys = [_heading(cell) for cell in header]
+    check_headings(keys)
     if twice := [key for key in known if keys.count(key) > 1]:
         raise ProfileError(f"{path} has two columns named {twice[0]}. Delete one.")
+    limits.CSV_BYTES.check(size, path)
+    limits.CSV_LINES.check(text.count("\n") + text.count("\r") - text.count("\r\n"), path)
+    limits.CSV_CELLS.check(text.count(delimiter), path)
 
     # Spaces around a name are part of it, unless the whole file is padded.
     padded = sum(cell != cell.strip() for cell in header) * 2 >= len(header)
     rows, lines = [], []
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=padded)
+    reader = csv.reader(_lines(text), delimiter=delimiter, skipinitialspace=padded)
+    usual_length = csv.field_size_limit(limits.CSV_CELL_LENGTH.most)
     try:
         for row in reader:
             if reader.line_num > start and row != header and any(map(str.strip, row)):
                 rows.append([cell.strip() for cell in row] if padded else row)
                 lines.append(reader.line_num)
     except csv.Error as error:
+        if "field limit" in str(error):
+            limits.CSV_CELL_LENGTH.check(len(text), path)
         raise ProfileError(f"{path}, line {reader.line_num}: {error}.") from error
+    finally:
+        csv.field_size_limit(usual_length)
 
-    notes = ["The file is not UTF-8, so letters outside ASCII may be wrong."] if guessed else []
-    grid = Grid(path, delimiter, {}, lines, notes)
+    grid = Grid(path, delimiter, keys, {}, lines, [])
+    if decoded.original_encoding in _ENCODINGS[1:]:
+        grid.notes.append("The file is not UTF-8, so letters outside ASCII may be wrong.")
     _check_widths(grid, rows, len(header), ends_cleanly=text.endswith(("\n", "\r")))
     for at, key in enumerate(keys):
-        if key:
+        if key in known:
             grid.columns[key] = [row[at] if at < len(row) else "" for row in rows]
     return grid
+
+
+def _lines(text: str) -> Iterator[str]:
+    return (line[0] for line in _LINE.finditer(text))
 
 
 def _check_widths(grid: Grid, rows: list[list[str]], width: int, ends_cleanly: bool) -> None:
@@ -144,7 +172,7 @@ def _check_widths(grid: Grid, rows: list[list[str]], width: int, ends_cleanly: b
 
 
 def _heading(cell: str) -> str:
-    return re.sub(r"[\s_-]+", "_", cell.strip().strip('"').lower())
+    return re.sub(r"[\s_-]+", "_", cell.lstrip("\ufeff").strip().strip('"').lower())
 
 
 def _find_header(text: str, known: Collection[str]) -> tuple[str, int, list[str]] | None:
@@ -157,9 +185,9 @@ def _find_header(text: str, known: Collection[str]) -> tuple[str, int, list[str]
 
 
 def _first_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter)
+    reader = csv.reader(_lines(text), delimiter=delimiter)
     try:
         for row in islice(reader, _HEADER_SEARCH_ROWS):
             yield reader.line_num, row
     except csv.Error:
-        return  # With the wrong delimiter, quotes pair up wrongly and a cell grows too long.
+        return  # Python 3.10 refuses a NUL, which no header has.

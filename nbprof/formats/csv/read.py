@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,11 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.attribution.recording import Floats
 from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
-from nbprof.formats.csv.cells import Grid, read_grid
+from nbprof.formats import limits
+from nbprof.formats.csv.cells import Grid, quoted, read_grid
 from nbprof.formats.csv.write import unguard
 from nbprof.formats.order import tree_order
 from nbprof.summary import MemoryBudget, Summary
@@ -32,60 +36,72 @@ _RETYPED = re.compile(r"|[\d.,/:%eE+ -]+|true|false|nan|inf|\d+-[a-z]{3}|[a-z]{3
 _INDEX = re.compile(r"0|[1-9][0-9]{0,17}")
 
 
-def read_csv(path: Path) -> ProfileData:
-    """Read what `Profile.to_csv` wrote. Columns that are gone are worked out or left missing."""
-    grid = read_grid(path, HEADINGS)
-    _check_columns(grid)
+def read_csv(path: Path) -> ProfileData | None:
+    """Read what `Profile.to_csv` wrote. Columns that are gone are worked out or left missing.
+
+    Returns `None` for a file with no header row of nbprof's.
+    """
+    grid = read_grid(path, HEADINGS, partial(_check_headings, path))
+    if grid is None:
+        return None
+    if not grid.lines:
+        raise ProfileError(f"{path} has a header and no rows.")
     _drop_remarks(grid)
     texts = {
         key: [unguard(cell) for cell in cells]
         for key, cells in grid.columns.items()
         if schema.TABLE.get(key) is str
     }
-    numbers = grid.numbers([key for key in HEADINGS if key in grid.columns and key not in texts])
-    paths = texts["path"] = [_as_root(cell) for cell in texts["path"]]
+    if schema.ROOT not in texts["path"]:
+        for key in texts.keys() & {"path", "parent"}:
+            texts[key] = [_as_root(cell) for cell in texts[key]]
+    paths = texts["path"]
+    if schema.ROOT not in paths:
+        raise ProfileError(f"{path} has no {schema.ROOT} row, the root of the tree.")
     if "kind" in texts:
         texts["kind"] = _kinds(grid, texts["kind"])
+    numbers = grid.numbers([key for key in HEADINGS if key in grid.columns and key not in texts])
     parents = _parents(grid, texts, numbers.get("depth"))
     order, depths = _tree_order(grid, paths, parents)
+    limits.DEPTH.check(max(depths), path)
 
     data: dict[str, Any] = dict(numbers)
     data |= {key: [cell or None for cell in cells] for key, cells in texts.items()}
     data |= {"parent": parents, "depth": depths}
     data["name"] = list(map(_name, paths, parents, texts.get("name", [""] * len(paths))))
-    df = pd.DataFrame(data).iloc[order].reset_index(drop=True)
+    df = ProfileData(df=data).df[list(data)].iloc[order].reset_index(drop=True)
     notes = grid.notes + _complete(df)
-    if extra := [key for key in grid.columns if key not in HEADINGS]:
-        notes.append(f"These columns are not nbprof's and were left out: {', '.join(extra)}.")
+    if extra := [key for key in dict.fromkeys(grid.headings) if key and key not in HEADINGS]:
+        notes.append(f"These columns are not nbprof's and were left out: {_listed(extra)}.")
     df = df[[key for key in HEADINGS if key in df]]
     summary = _summary(df)
     return ProfileData(df=df, notes=notes + list(summary.missing.values()), summary=summary)
 
 
-def _check_columns(grid: Grid) -> None:
-    columns = grid.columns
-    if any(key.endswith("_delta") for key in columns) and "status" in columns:
-        raise ProfileError(f"{grid.path} is a comparison. Load the two profiles instead.")
-    if "path" not in columns:
-        raise ProfileError(f"{grid.path} has no path column, which identifies the rows.")
-    if columns.keys().isdisjoint(schema.METRICS):
-        raise ProfileError(f"{grid.path} has no column of figures, such as cpu_ms.")
-    if not grid.lines:
-        raise ProfileError(f"{grid.path} has a header and no rows.")
+def _check_headings(path: Path, headings: list[str]) -> None:
+    if any(key.endswith("_delta") for key in headings) and "status" in headings:
+        raise ProfileError(f"{path} is a comparison. Load the two profiles instead.")
+    if "path" not in headings:
+        raise ProfileError(f"{path} has no path column, which identifies the rows.")
+    if set(headings).isdisjoint(schema.METRICS):
+        raise ProfileError(f"{path} has no column of figures, such as cpu_ms.")
+
+
+def _listed(items: list[str], most: int = 20) -> str:
+    return ", ".join(items[:most]) + (" and more" if len(items) > most else "")
 
 
 def _drop_remarks(grid: Grid) -> None:
     """Leave out lines that hold one cell of text, such as a footer."""
-    filled = [
-        [cell for cell in row if cell.strip()] for row in zip(*grid.columns.values(), strict=True)
-    ]
+    rows = zip(*grid.columns.values(), strict=True)
+    filled = [sum(1 for cell in row if cell.strip()) for row in rows]
     # In a narrow file, a path with no figures beside it is an ordinary row.
     always_filled = not grid.columns.keys().isdisjoint(("parent", "name", "depth", "kind"))
-    if not always_filled or min(map(len, filled)) > 1:
+    if not always_filled or min(filled) > 1:
         return
-    keep = [at for at, cells in enumerate(filled) if len(cells) > 1]
-    skipped = [str(line) for line, cells in zip(grid.lines, filled, strict=True) if len(cells) < 2]
-    grid.notes.append(f"Lines that are not rows of the table were left out: {', '.join(skipped)}.")
+    keep = [at for at, cells in enumerate(filled) if cells > 1]
+    skipped = [str(line) for line, cells in zip(grid.lines, filled, strict=True) if cells < 2]
+    grid.notes.append(f"Lines that are not rows of the table were left out: {_listed(skipped)}.")
     grid.lines = [grid.lines[at] for at in keep]
     grid.columns = {key: [cells[at] for at in keep] for key, cells in grid.columns.items()}
 
@@ -98,46 +114,57 @@ def _kinds(grid: Grid, cells: list[str]) -> list[str]:
     kinds = [cell.strip().lower() for cell in cells]
     for at, kind in enumerate(kinds):
         if kind not in schema.KINDS:
-            raise grid.error(at, f"kind is {cells[at]!r}, not one of {', '.join(schema.KINDS)}.")
+            raise grid.error(
+                at, f"kind is {quoted(cells[at])}, not one of {', '.join(schema.KINDS)}."
+            )
     return kinds
 
 
-def _parents(
-    grid: Grid, texts: dict[str, list[str]], depths: list[float] | None
-) -> list[str | None]:
+def _parents(grid: Grid, texts: dict[str, list[str]], depths: Floats | None) -> list[str | None]:
     paths = texts["path"]
     rows: dict[str, int] = {}
     for at, path in enumerate(paths):
         if not path:
             raise grid.error(at, "the path is empty.")
         if rows.setdefault(path, at) != at:
-            raise grid.error(at, f"{path!r} is also on line {grid.lines[rows[path]]}.")
-    if schema.ROOT not in rows:
-        raise ProfileError(f"{grid.path} has no {schema.ROOT} row, the root of the tree.")
+            raise grid.error(at, f"{quoted(path)} is also on line {grid.lines[rows[path]]}.")
 
-    parents: list[str | None] = []
-    for at, path in enumerate(paths):
-        if path == schema.ROOT:
-            parents.append(None)
-            continue
-        if "parent" in texts:
-            parent = _as_root(texts["parent"][at])
+    parents: list[str | None] = [None] * len(paths)
+    if "parent" in texts:
+        for at, (path, parent) in enumerate(zip(paths, texts["parent"], strict=True)):
+            if path == schema.ROOT:
+                continue
             if not parent:
-                raise grid.error(at, f"{path!r} has no parent. Delete the row if it was added.")
+                raise grid.error(
+                    at, f"{quoted(path)} has no parent. Delete the row if it was added."
+                )
             if parent not in rows:
-                raise grid.error(at, f"the parent of {path!r}, {parent!r}, has no row.")
-        else:
-            prefixes = [path[: dot.start()] for dot in re.finditer(r"[./]", path)]
-            candidates = [schema.ROOT, *(prefix for prefix in prefixes if prefix in rows)]
-            if depths is not None:
-                candidates = [c for c in candidates if depths[rows[c]] == depths[at] - 1]
-            elif "name" in texts and texts["name"][at] == path:
-                candidates = [schema.ROOT]
-            if not candidates:
-                raise grid.error(at, f"without a parent column, {path!r} has no place in the tree.")
-            parent = candidates[-1]
-        parents.append(parent)
+                raise grid.error(at, f"the parent of {quoted(path)}, {quoted(parent)}, has no row.")
+            parents[at] = parent
+        return parents
+
+    for path, prefixes in _with_prefixes(rows.keys() - {schema.ROOT}):
+        at, candidates = rows[path], [schema.ROOT, *prefixes]
+        if depths is not None:
+            candidates = [c for c in candidates if depths[rows[c]] == depths[at] - 1]
+        elif "name" in texts and texts["name"][at] == path:
+            candidates = [schema.ROOT]
+        if not candidates:
+            raise grid.error(
+                at, f"without a parent column, {quoted(path)} has no place in the tree."
+            )
+        parents[at] = candidates[-1]
     return parents
+
+
+def _with_prefixes(paths: set[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each path, and the others that it continues after a dot or a slash, shortest first."""
+    stack: list[str] = []
+    for path in sorted(paths):
+        while stack and not path.startswith(stack[-1]):
+            stack.pop()
+        yield path, [prefix for prefix in stack if path[len(prefix)] in "./"]
+        stack.append(path)
 
 
 def _tree_order(
@@ -147,7 +174,7 @@ def _tree_order(
     depths = tree_order(paths, parents)
     order = list(depths)
     if lost := set(range(len(paths))) - depths.keys():
-        raise grid.error(min(lost), f"the parents of {paths[min(lost)]!r} form a loop.")
+        raise grid.error(min(lost), f"the parents of {quoted(paths[min(lost)])} form a loop.")
     if order != sorted(order):
         grid.notes.append("The rows were re-sorted, so siblings may not be in the model's order.")
     if order != sorted(order) or (len(paths) > 3 and paths == sorted(paths, key=str.casefold)):
@@ -166,10 +193,14 @@ def _by_number(paths: list[str], parents: list[str | None]) -> list[int]:
 
 def _name(path: str, parent: str | None, name: str) -> str:
     """The row's name, taken from its path if the cell no longer holds it."""
-    step = path.removeprefix(f"{parent}.")
-    if parent is None or (_RETYPED.fullmatch(name) and not path.endswith(f".{name}")):
-        return step
-    return name
+    step = (
+        path[len(parent) + 1 :]
+        if parent and path.startswith((f"{parent}.", f"{parent}/"))
+        else path
+    )
+    # A path that was taken already has a number after the name.
+    intact = name in (step, re.sub(r"#\d+$", "", step)) or path.endswith(f".{name}")
+    return step if parent is None or (_RETYPED.fullmatch(name) and not intact) else name
 
 
 def _complete(df: pd.DataFrame) -> list[str]:

@@ -12,20 +12,28 @@ from typing import Any
 import pandas as pd
 
 from nbprof import schema
+from nbprof.formats import limits
 from nbprof.formats.atomic import replacing
 
 # Apostrophes that are already there count as part of the pattern, which makes the guard reversible.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@＝＋－＠])")
+# UTF-8 has no lone surrogates and few programs read past a NUL, so those are spelled as in Python.
+# So is a backslash that would read as the start of such an escape.
+_CODE = "u(0000|005c|d[89a-f][0-9a-f]{2})"
+_UNWRITABLE = re.compile(rf"[\0\ud800-\udfff]|\\(?={_CODE})")
+_ESCAPE = re.compile(rf"\\{_CODE}")
 
 
 def guard(text: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would take for a formula."""
+    """Escape what a file cannot hold, and put an apostrophe before what looks like a formula."""
+    text = _UNWRITABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
     return f"'{text}" if _FORMULA.match(text) else text
 
 
 def unguard(text: str) -> str:
     """Undo `guard`."""
-    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+    text = text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+    return _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
 
 
 def write_csv(df: pd.DataFrame, path: str | os.PathLike[str] | None = None) -> str | None:
@@ -43,7 +51,10 @@ def write_csv(df: pd.DataFrame, path: str | os.PathLike[str] | None = None) -> s
     if path is None:
         return text
     with replacing(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
+        size = file.write(text.encode())
+    with limits.only_warning():
+        limits.CSV_BYTES.check(size, path)
+        limits.CSV_LINES.check(text.count("\n"), path)
     return None
 
 

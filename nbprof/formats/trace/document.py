@@ -5,21 +5,23 @@ A trace's other metadata can hold the recorder's environment, secrets included. 
 
 from __future__ import annotations
 
+import codecs
 import gzip
-import os
 import zlib
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from nbprof.errors import ProfileError
-from nbprof.units import format_bytes
+from nbprof.formats import limits
 
-#: The most that a trace may hold once unpacked, unless the variable below says otherwise.
-MAX_BYTES = 1024**3
-LIMIT_VARIABLE = "NBPROF_MAX_TRACE_BYTES"
-_CHUNK = 16 * 1024**2
+_CHUNK = 1024**2
+#: An event is one JSON object, and its arguments are one or two more.
+_OBJECTS_PER_EVENT = 3
 
 _ARGUMENTS = {
     "seq": "Sequence number",
@@ -76,60 +78,63 @@ class Trace(
     cuda_runtime_version: int | str | None = None
 
 
+class _Skipped(msgspec.Struct, gc=False):
+    """An object of which nothing is kept."""
+
+
+class _Outline(msgspec.Struct, rename={"events": "traceEvents", "devices": "deviceProperties"}):
+    events: list[_Skipped]
+    devices: list[_Skipped] | None = None
+
+
 def read(path: Path) -> Trace:
     """Decode a .json or .json.gz trace."""
+    limits.TRACE_BYTES.check(path.stat().st_size, path)
     try:
-        data = _unpacked(path)
+        try:
+            return _decode(_chunks(path), path)
+        except (UnicodeDecodeError, msgspec.DecodeError) as error:
+            if "utf-8" not in str(error).lower():
+                raise
+        # Kineto writes names as it gets them.
+        return _decode(map(str.encode, codecs.iterdecode(_chunks(path), "utf-8", "replace")), path)
     except EOFError:
         raise ProfileError(f"{path} is truncated: its gzip stream ends early.") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise ProfileError(f"{path} is damaged: its gzip stream is invalid ({error}).") from None
-    except OSError as error:
-        raise ProfileError(f"Cannot read {path}: {error.strerror or error}.") from error
-    try:
-        try:
-            trace = _decode(data)
-        except (UnicodeDecodeError, msgspec.DecodeError) as error:
-            if "utf-8" not in str(error).lower():
-                raise
-            # Kineto writes names as it gets them.
-            trace = _decode(data.decode(errors="replace"))
     except msgspec.ValidationError as error:
         raise ProfileError(f"{path} is JSON, but not a torch.profiler trace: {error}.") from None
     except (msgspec.DecodeError, RecursionError) as error:
         cause = "is truncated" if "truncated" in str(error) else "is not valid JSON"
         raise ProfileError(f"{path} {cause}: {error}.") from None
+
+
+def _chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        packed = file.read(2) == b"\x1f\x8b"
+        file.seek(0)
+        source = gzip.GzipFile(fileobj=file) if packed else file
+        yield from iter(partial(source.read, _CHUNK), b"")
+
+
+def _decode(chunks: Iterator[bytes], path: Path) -> Trace:
+    data, objects, last_object = bytearray(), 0, 0
+    for chunk in chunks:
+        data += chunk
+        if begun := int(np.count_nonzero(np.frombuffer(chunk, np.uint8) == ord("{"))):
+            objects, last_object = objects + begun, len(data)
+        limits.TRACE_EVENT_BYTES.check(len(data) - last_object, path)
+        limits.TRACE_BYTES.check(len(data), path)
+        limits.TRACE_EVENTS.check(objects // _OBJECTS_PER_EVENT, path)
+    if data.startswith(codecs.BOM_UTF8):
+        del data[:3]
+    if objects > limits.TRACE_EVENTS.most:
+        limits.TRACE_EVENTS.check(_count_events(data), path)
+    trace: Any = msgspec.json.decode(data, type=Trace | list[Event], strict=False)
     return trace if isinstance(trace, Trace) else Trace(trace)
 
 
-def _decode(data: bytearray | str) -> Any:
-    return msgspec.json.decode(data, type=Trace | list[Event], strict=False)
-
-
-def _unpacked(path: Path) -> bytearray:
-    limit = _limit()
-    too_large = ProfileError(
-        f"{path} is too large: it unpacks to more than the limit of {format_bytes(limit)}. Record "
-        f"fewer steps, or set {LIMIT_VARIABLE} to a higher number of bytes."
-    )
-    with path.open("rb") as file:
-        packed = file.read(2) == b"\x1f\x8b"
-        if file.seek(0, os.SEEK_END) > limit:
-            raise too_large
-        file.seek(0)
-        source = gzip.GzipFile(fileobj=file) if packed else file
-        data = bytearray()
-        while chunk := source.read(_CHUNK):
-            data += chunk
-            if len(data) > limit:
-                raise too_large
-    if data.startswith(b"\xef\xbb\xbf"):
-        del data[:3]
-    return data
-
-
-def _limit() -> int:
-    text = os.environ.get(LIMIT_VARIABLE, str(MAX_BYTES))
-    if not text.isdecimal():
-        raise ProfileError(f"{LIMIT_VARIABLE} must be a whole number of bytes, not {text!r}.")
-    return int(text)
+def _count_events(data: bytearray) -> int:
+    """The exact number, for a tenth of the memory that the events would take."""
+    found: Any = msgspec.json.decode(data, type=_Outline | list[_Skipped])
+    return len(found) if isinstance(found, list) else len(found.events) + len(found.devices or ())

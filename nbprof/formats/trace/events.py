@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,9 +49,12 @@ _CPU = 0
 
 
 class TraceEvents:
-    """A recording that lacks only its calls, and the ranges that those are made from."""
+    """A recording that lacks only its calls, and the ranges that those are made from.
 
-    def __init__(self, events: list[Event]) -> None:
+    `check_sweeps` is told how often the events are about to be gone over, and can refuse.
+    """
+
+    def __init__(self, events: list[Event], check_sweeps: Callable[[int], None]) -> None:
         groups = self._groups = _grouped(events)
         self.is_empty = not any(groups[g] for g in ("ops", "kernels", "ranges", "memory"))
         if self.is_empty:
@@ -65,6 +68,7 @@ class TraceEvents:
         names = Names()
         ops = groups["ops"]
         recording.ops = self._spans(OP, ops, name=[names[e.name] for e in ops], flops=0)
+        check_sweeps(len(self._threads) + len({e.args.forward_thread for e in groups["nodes"]}))
         #: For each thread, the sequence numbers of forward operators, and when each was used.
         self.births = self._births()
         recording.nodes = self._nodes()
@@ -129,12 +133,17 @@ class TraceEvents:
         ids = np.array([e.args.forward_thread or 0 for e in events], dtype=np.int64)
         nodes = self._spans(NODE, events, seq=[_seq(e) for e in events], forward_thread=UNKNOWN)
         flowed = self._flow_threads()
+        threads = np.array([*self.births, UNKNOWN])
+        seqs = [seqs for seqs, _ in self.births.values()]
+        places = np.repeat(np.arange(len(seqs)), list(map(len, seqs)))
+        used = np.concatenate([*seqs, ids[:0]])
         for forward_id in np.unique(ids).tolist():
-            # The id is not a tid. Without flows, take the thread that used most of these numbers.
-            wanted = nodes["seq"][ids == forward_id]
-            used = {t: np.isin(wanted, seqs).sum() for t, (seqs, _) in self.births.items()}
-            likeliest = max(used, key=lambda thread: used[thread], default=UNKNOWN)
-            nodes["forward_thread"][ids == forward_id] = flowed.get(forward_id, likeliest)
+            own = ids == forward_id
+            if (thread := flowed.get(forward_id)) is None:
+                # The id is not a tid. Take the thread that used most of these numbers.
+                counts = np.bincount(places[np.isin(used, nodes["seq"][own])], minlength=1)
+                thread = threads[counts.argmax()]
+            nodes["forward_thread"][own] = thread
         return nodes
 
     def _flow_threads(self) -> dict[int, int]:

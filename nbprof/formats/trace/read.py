@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -17,25 +16,21 @@ from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
 from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
-from nbprof.formats.trace import document
+from nbprof.formats import limits
+from nbprof.formats.trace import cost, document
 from nbprof.formats.trace.events import MODULE_PREFIX, TraceEvents
+from nbprof.formats.trace.write import is_export
 from nbprof.summary import Summary
 
 
-def read_trace(path: str | os.PathLike[str]) -> ProfileData:
+def read_trace(path: Path) -> ProfileData:
     """Load a Chrome trace that torch.profiler wrote, as .json or .json.gz."""
-    trace = document.read(Path(path))
-    try:
-        parts = TraceEvents(trace.events)
-    except OverflowError:
-        raise ProfileError(f"{path} is damaged: it holds a number that is out of range.") from None
-    if parts.is_empty:
-        raise ProfileError(
-            f"{path} is not a torch.profiler trace: it has no operator, kernel or module events."
-        )
+    trace = document.read(path)
+    parts = _parts(trace.events, path)
     tree = RowTree()
     recording = parts.recording
-    recording.calls = _calls(parts, tree)
+    recording.calls = _calls(parts, tree, path)
+    cost.check_passes(recording, len(tree.rows), path)
     totals = Totals(tree)
     totals.add(recording)
 
@@ -57,22 +52,46 @@ def read_trace(path: str | os.PathLike[str]) -> ProfileData:
     return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
 
 
-def _calls(parts: TraceEvents, tree: RowTree) -> Events:
+def _parts(found: list[document.Event], path: Path) -> TraceEvents:
+    try:
+        with np.errstate(invalid="raise", over="raise"):
+            parts = TraceEvents(found, lambda n: limits.TRACE_SPREAD.check(n * len(found), path))
+        if not parts.is_empty:
+            cost.check_nesting(parts.recording, parts.ranges, len(found), path)
+            return parts
+    except (OverflowError, FloatingPointError):
+        raise ProfileError(f"{path} is damaged: it holds a number that is out of range.") from None
+    if is_export(found):
+        raise ProfileError(
+            f"{path} is nbprof's own export for Perfetto, which holds spans but no table. "
+            "To load a profile again, store it with p.save(path)."
+        )
+    raise ProfileError(
+        f"{path} is not a torch.profiler trace: it has no operator, kernel or module events."
+    )
+
+
+def _calls(parts: TraceEvents, tree: RowTree, path: Path) -> Events:
     """Give each range its row, and the sequence numbers that were used in it."""
     ranges, nodes = parts.ranges, parts.recording.nodes
     width = parts.recording.end + 1
     backward = IntervalSet(*(nodes["thread"] * width + nodes[edge] for edge in ("start", "end")))
     recomputed = backward.holds(ranges["thread"] * width + ranges["start"])
+    limits.ROWS.check(len({x for x in parts.labels if x.startswith(MODULE_PREFIX)}), path)
     names = _module_names(parts.labels)
     first_rows: dict[str, Row] = {}
     values: list[int] = []
     # Forward first, so that recomputation finds the rows of the calls that it repeats.
     order = np.lexsort((-ranges["end"], ranges["start"], ranges["thread"], recomputed))
     stack: list[tuple[Any, int, Row]] = []
+    nesting, most_nesting, most_rows = 0, limits.TRACE_NESTING.most, limits.ROWS.most
     for index, (thread, start, end) in zip(order.tolist(), ranges[order].tolist(), strict=True):
         label, again = parts.labels[index], bool(recomputed[index])
         while stack and (stack[-1][0] != (thread, again) or stack[-1][1] <= start):
             stack.pop()
+        nesting += len(stack)
+        if nesting > most_nesting or len(tree.rows) > most_rows:
+            break
         around = [entry[2] for entry in reversed(stack)]
         if label not in names:
             row = None if again else tree.range_row(label, around)
@@ -86,6 +105,8 @@ def _calls(parts: TraceEvents, tree: RowTree) -> Events:
         if row is not None:
             stack.append(((thread, again), end, row))
             values += (thread, row.index, start, end, 0, 0, 0)
+    limits.TRACE_NESTING.check(nesting, path)
+    _check_tree(tree, path)
     for thread in parts.births:
         # A call of no length, which gives the root the nodes that were made outside any other.
         values += (thread, RowTree.ROOT_INDEX, -1, -1, 0, 0, 0)
@@ -98,6 +119,16 @@ def _calls(parts: TraceEvents, tree: RowTree) -> Events:
             calls[field][own] = upcoming[np.searchsorted(times, calls[edge][own])]
         calls["end_seq"][own & (calls["start"] < 0)] = upcoming[-1]
     return calls
+
+
+def _check_tree(tree: RowTree, path: Path) -> None:
+    limits.ROWS.check(len(tree.rows), path)
+    depths, lengths = [0], [0]
+    for row in tree.rows[1:]:
+        depths.append(depths[row.parent.index] + 1)
+        lengths.append(lengths[row.parent.index] + 1 + len(row.name))
+    limits.DEPTH.check(max(depths), path)
+    limits.TRACE_TEXT.check(sum(lengths), path)
 
 
 def _module_names(labels: list[str]) -> dict[str, tuple[str, str]]:
@@ -130,7 +161,7 @@ def _missing(recording: Recording) -> dict[str, str]:
 def _environment(trace: document.Trace, recording: Recording) -> dict[str, Any]:
     used = {*recording.kernels["device"].tolist(), *recording.memory["device"].tolist()}
     version = trace.cuda_runtime_version
-    number = int(version) if str(version).isdecimal() and version else 0
+    number = int(version) if version and re.fullmatch(r"\d{1,9}", str(version)) else 0
     return {
         "python": None,
         "torch": None,

@@ -6,12 +6,13 @@ import gzip
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import pandas as pd
 
 from nbprof.data import ProfileData, StrPath
 from nbprof.errors import ProfileError
 from nbprof.formats.atomic import replacing
+from nbprof.formats.to_json import to_json
+from nbprof.formats.trace.document import Event
 from nbprof.units import NS_PER_MS
 
 _PROCESSES = {"cpu": (1, "Host"), "cuda": (2, "GPU")}
@@ -27,11 +28,18 @@ def write_trace(profile: ProfileData, path: StrPath) -> None:
         counter = {"ph": "C", "name": f"{device} memory", "pid": _PROCESSES[device][0]}
         events.append(counter | {"ts": time * 1e3, "args": {"bytes": size}})
     trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"notes": profile.notes}}
-    data = msgspec.json.encode(trace)
+    data = to_json(trace)
     if str(path).endswith(".gz"):
         data = gzip.compress(data)
     with replacing(path) as file:
         file.write(data)
+
+
+def is_export(events: list[Event]) -> bool:
+    """Whether `write_trace` wrote these events."""
+    kinds = {("M", ""), ("C", ""), ("X", "forward"), ("X", "backward")}
+    pids = [pid for pid, _ in _PROCESSES.values()]
+    return bool(events) and all((e.ph, e.cat) in kinds and e.pid in pids for e in events)
 
 
 def _spans(profile: ProfileData) -> Iterator[dict[str, Any]]:

@@ -2,6 +2,13 @@
 
 // Python's \s also takes the separators and U+0085, and leaves out U+FEFF.
 const FORMULA = /^'*(?:[\t\r\n]|(?:[^\S\ufeff]|[\x1c-\x1f\x85])*[=+\-@＝＋－＠])/;
+const UNWRITABLE = /[\0\ud800-\udfff]|\\(?=u(?:0000|005c|d[89a-f][0-9a-f]{2}))/gu;
+
+function guard(raw) {
+  const code = (found) => found.charCodeAt(0).toString(16).padStart(4, "0");
+  const text = raw.replace(UNWRITABLE, (found) => `\\u${code(found)}`);
+  return FORMULA.test(text) ? `'${text}` : text;
+}
 
 function pythonFloat(value) {
   if (Object.is(value, -0)) return "-0.0";
@@ -22,7 +29,7 @@ export function toCsv({ columns, exported }, rows) {
     quoteAllText || /[",\n]/.test(text) ? `"${text.replaceAll('"', '""')}"` : text;
   const field = (value, kind) => {
     if (value == null) return quoted("");
-    if (kind === "text") return quoted(FORMULA.test(value) ? `'${value}` : value);
+    if (kind === "text") return quoted(guard(value));
     const isWhole = kind === "count" && Number.isInteger(value) && Math.abs(value) < 1e16;
     return isWhole ? String(value) : pythonFloat(value);
   };

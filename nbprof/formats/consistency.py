@@ -1,0 +1,89 @@
+"""Checks that a stored profile's parts agree, as every view assumes. Faults are `ValueError`s."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.data import ProfileData
+from nbprof.formats import limits
+from nbprof.formats.order import tree_order
+
+
+class _Device(msgspec.Struct):
+    device: str
+    name: str | None = None
+    memory_bytes: float | None = None
+
+
+class _Environment(msgspec.Struct):
+    torch: str | None = None
+    threads: int | None = None
+    devices: list[_Device] | None = None
+
+
+def checked(profile: ProfileData, path: Path) -> ProfileData:
+    """The profile with its rows in order. Some files have them as the user had sorted them."""
+    msgspec.convert(profile.env, _Environment)
+    frames = {name: getattr(profile, name) for name in schema.FRAMES}
+    frames["df"] = df = _in_tree_order(profile.df, profile.details)
+    limits.DEPTH.check(df["depth"].max(), path)
+    if len(profile.details):
+        frames["details"] = _rows_of(profile.details, df["path"])
+    for name, key in (("runs", "run"), ("ranks", "rank")):
+        if len(frames[name]):
+            limits.FRAME_ROWS.check(frames[name][key].nunique() * len(df), path)
+            frames[name] = _tables_in_order(frames[name], key, df)
+
+    devices = {*profile.summary.memory}
+    for name in ("timeline", "memory_timeline"):
+        frame = frames[name]
+        devices |= set(frame["device"].unique())
+        declared = frame[list(schema.FRAMES[name])]
+        figures = declared.select_dtypes("number")
+        if declared.isna().any().any() or not figures.abs().lt(2**62).all().all():
+            raise ValueError(f"its {name} has a value that is missing or out of range")
+    if not devices <= set(schema.DEVICES):
+        raise ValueError("it names an unknown kind of device")
+    return ProfileData(notes=profile.notes, env=profile.env, summary=profile.summary, **frames)
+
+
+def _in_tree_order(df: pd.DataFrame, details: pd.DataFrame) -> pd.DataFrame:
+    paths = df["path"]
+    if not paths.is_unique or paths.hasnans or paths[df["parent"].isna()].tolist() != [schema.ROOT]:
+        raise ValueError("its table lacks a root or repeats a path")
+    if len(details) and (len(details), set(details["path"])) != (len(df), set(paths)):
+        raise ValueError("its details do not match its table")
+    # Whichever of the two was not sorted has the siblings in the model's order.
+    for frame in filter(len, (df, details)):
+        table = _rows_of(df, frame["path"])
+        parents = [None if pd.isna(parent) else parent for parent in table["parent"].tolist()]
+        depths = tree_order(table["path"].tolist(), parents)
+        if list(depths) == list(range(len(df))):
+            break
+    table = table.take(list(depths)).reset_index(drop=True)
+    if len(table) < len(df) or table["depth"].tolist() != list(depths.values()):
+        raise ValueError("a row is not under its parent")
+    return table
+
+
+def _rows_of(frame: pd.DataFrame, paths: pd.Series[str]) -> pd.DataFrame:
+    return frame.take(pd.Index(frame["path"]).get_indexer(pd.Index(paths))).reset_index(drop=True)
+
+
+def _tables_in_order(frame: pd.DataFrame, key: str, df: pd.DataFrame) -> pd.DataFrame:
+    """One table for each run or rank, with its rows in the order of `df`."""
+    rows = pd.Index(df["path"]).get_indexer(pd.Index(frame["path"]))
+    if frame[key].dtype.kind != "i" or rows.min() < 0 or frame.duplicated([key, "path"]).any():
+        raise ValueError(f"its {key}s do not match its table")
+    frame = frame.take(np.lexsort((rows, frame[key]))).reset_index(drop=True)
+    if key == "rank":
+        place = ["path", "parent", "depth"]
+        wanted = pd.concat([df[place]] * frame[key].nunique(), ignore_index=True)
+        if not frame[place].equals(wanted):
+            raise ValueError("its ranks do not match its table")
+    return frame
