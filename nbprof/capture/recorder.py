@@ -95,7 +95,7 @@ class Recorder:
         with self._undo, self.log.lock:
             self.log.ended = True
             if threading.current_thread() is not self.thread:
-                self._kineto.running = False  # It went with its thread.
+                self._kineto.take_over()
                 self.cut_short = "The thread that was being recorded ended"
             end = self._wait_for_gpus(JOB_PATIENCE_S if devices.place_in_job() else None)
             with self.faults.contain("audit"):

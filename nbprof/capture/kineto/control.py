@@ -88,6 +88,16 @@ class Kineto:
         with silenced():
             return Result(_autograd._disable_profiler(), self._throwaways, self._ready_ns)
 
+    def take_over(self) -> None:
+        """End a session whose thread has ended. Its events went with the thread.
+
+        Kineto still counts it as running, and some versions cannot cancel it for a new one.
+        """
+        if self.running:
+            with silenced():
+                _autograd._enable_profiler(self._config, self._activities, self._scopes)
+            self.stop()
+
     def abandon(self) -> None:
         """Stop recording in a forked child, without calling into the parent's GPU tracer."""
         if self.running and _autograd._profiler_enabled():
