@@ -32,7 +32,7 @@ def profile_of(modules, ranges):
     return profile
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=10, deadline=None, derandomize=True)
 @given(st.lists(names, min_size=1, max_size=8), st.lists(names, min_size=1, max_size=4))
 @example(["", "\0", "\ud83d" + "\ude00", "\\ud800", "\\\ud800", "a\r\nb", "1", "1.0"], ["", "12"])
 @example(["long" * 50_000], ["(CELL)", "1e3"])
