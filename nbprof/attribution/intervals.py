@@ -1,4 +1,4 @@
-"""Vectorised questions about intervals that nest."""
+"""Vectorised questions about intervals, which mostly nest."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ class Intervals:
         # Index -1 stands for "none", and so holds every point.
         self._end = appended(end, NEVER)
         self._outer = np.arange(-1, len(start) - 1)
-        self._climb(self._outer, start)
+        # For each, the latest earlier one that outlasts it.
+        self._climb(self._outer, end)
 
     def _climb(self, index: Ints, points: Ints) -> None:
         # While `_outer` is itself being built this is pointer jumping: runs of siblings halve.

@@ -14,6 +14,7 @@ from torch import nn
 from nbprof.attribution.recording import WAIT, Events, events, from_columns, join
 from nbprof.attribution.rows import classify_range
 from nbprof.capture import clock, torch_state
+from nbprof.capture.guard import came_from_signal
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.state_sizes import OptimizerSizes
@@ -46,6 +47,8 @@ def _guarded(
             with log.lock:
                 return None if log.ended else method(log, *args, **kwargs)
         except Exception as error:
+            if came_from_signal(error):
+                raise
             log.faults.record("rows", error)
             return None
 
@@ -170,8 +173,7 @@ class CallLog:
         thread.pop(opened)
         row.uncounted += not is_call and row.kind == "data"
         if row.kind == "optimizer":
-            with self.faults.contain("sizes"):
-                self.optimizers.stepped()
+            self.optimizers.stepped()
 
     @_guarded
     def open_module(self, module: nn.Module, args: Any) -> Token | None:
@@ -196,8 +198,7 @@ class CallLog:
             return Token(thread, row, thread.open_section(row))
         if (row := self.tree.range_row(label, around)) is None:
             return None
-        with self.faults.contain("sizes"):
-            self.optimizers.watch(optimizer)
+        self.optimizers.watch(optimizer)
         return self._open(thread, row.stand_in(0, opaque=True) if thread.top[0].opaque else row)
 
     @_guarded

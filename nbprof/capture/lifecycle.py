@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,7 +37,13 @@ class Run:
         self.structure = Structure()
         self.recorder: Recorder | None = None
         self._abandoned = False
+        self._finalizers: list[weakref.finalize[[], Any]] = []
         self._compiled_before = 0.0
+
+    def end_with(self, handle: object) -> None:
+        """Abandon the run if `handle` is dropped while it records."""
+        self._finalizers.append(weakref.finalize(handle, self.abandon))
+        self._finalizers[-1].atexit = False
 
     def start(
         self, given: GivenModels, namespace: Mapping[str, Any] | None, options: dict[str, bool]
@@ -51,18 +58,23 @@ class Run:
                 )
             try:
                 with undisturbed():
-                    models = Models(given, Variables(namespace))
-                    self.structure = models.structure
-                    self._compiled_before = torch_state.compile_seconds()
-                    recorder = Recorder(models, **options)
-                    recorder.start()
-                    self.recorder = recorder
-                    _running.append(self)
-            except KeyboardInterrupt as interrupt:
-                self.stop(interrupt)
+                    self._record(given, namespace, options)
+            except BaseException as error:  # Also a signal that was held back.
+                self.stop(error)
                 raise
-            except Exception as error:
-                raise ProfileError(f"nbprof could not start recording: {error}") from error
+
+    def _record(
+        self, given: GivenModels, namespace: Mapping[str, Any] | None, options: dict[str, bool]
+    ) -> None:
+        try:
+            models = Models(given, Variables(namespace))
+            self._compiled_before = torch_state.compile_seconds()
+            recorder = Recorder(models, **options)
+            recorder.start()
+        except Exception as error:
+            raise ProfileError(f"nbprof could not start recording: {error}") from error
+        self.structure, self.recorder = models.structure, recorder
+        _running.append(self)
 
     def _make_way(self) -> None:
         """End this run for a new one if nobody else can, or else refuse the new one."""
@@ -75,7 +87,10 @@ class Run:
                 "that thread can stop it, which it does at its next module call, or by ending."
             )
         if self in _running:
-            raise ProfileError("nbprof is already recording, and profiles cannot be nested.")
+            raise ProfileError(
+                "nbprof is already recording, and profiles cannot be nested. If an earlier capture "
+                "was started and never stopped, call its stop() or delete it."
+            )
 
     @torch_state.hidden_from_dynamo
     def abandon(self) -> None:
@@ -96,6 +111,9 @@ class Run:
             raise ProfileError("A capture must be stopped on the thread that started it.")
         with undisturbed():
             self.recorder = None
+            # Python drops a Ctrl-C that arrives in a finalizer, so none is left to run.
+            while self._finalizers:
+                self._finalizers.pop().detach()
             try:
                 recorder.stop()
                 compile_s = max(torch_state.compile_seconds() - self._compiled_before, 0.0)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -48,7 +47,7 @@ class _CertainExit:
             return self._method
         bound = partial(self._method, capture)
         if capture._given is not None:
-            weakref.finalize(bound, capture._run.abandon).atexit = False
+            capture._run.end_with(bound)
         return bound
 
 
@@ -78,7 +77,7 @@ class Capture:
         self.profile = self._run.profile
         self._given: tuple[GivenModels, Mapping[str, Any] | None] | None = models, namespace
         self._options = {"memory": memory, "ops": ops, "whole": keep_op_calls}
-        weakref.finalize(self, self._run.abandon).atexit = False
+        self._run.end_with(self)
 
     @property
     def op_calls(self) -> dict[str, list[list[OpEvent]]]:

@@ -149,7 +149,9 @@ def named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.M
         if module is not None and id(module) not in seen:
             seen.add(id(module))
             yield path, module
-            children = list(module._modules.items())  # A traced module has them by proxy.
+            children: list[Any] = list(
+                module._modules.items()
+            )  # A traced module has them by proxy.
             pending += [(f"{path}.{name}", child) for name, child in reversed(children)]
 
 

@@ -3,6 +3,7 @@
 import _thread
 import ctypes
 import operator
+import pkgutil
 import signal
 import threading
 from contextlib import ExitStack
@@ -114,3 +115,29 @@ def test_looking_at_the_exit_method_stops_nothing(model):
         assert callable(operator.attrgetter("__exit__")(capture))
         model(X)
     assert calls(p)["model"] == 1 and not noted(p, "interrupted")
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "kineto.control.Kineto.start",
+        "modules.models.Models.row_for",
+        "modules.shapes._collect",
+        "kineto.adapter.Adapter.fill",
+    ],
+)
+def test_a_time_limit_that_runs_out_in_nbprofs_code_reaches_the_user(model, place, monkeypatch):
+    def out_of_time(*_):
+        raise TimeoutError
+
+    def alarmed(*args, **options):
+        patch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        return pkgutil.resolve_name(f"nbprof.capture.{place}")(*args, **options)
+
+    previous = signal.signal(signal.SIGUSR1, out_of_time)
+    with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+        patch.setattr(f"nbprof.capture.{place}", alarmed)
+        with nbprof.profile():
+            model(input=X)
+    assert signal.signal(signal.SIGUSR1, previous) is out_of_time and not is_recording()

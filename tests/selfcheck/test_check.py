@@ -14,7 +14,7 @@ from nbprof.cli import main
 # As on a server with a checkout, torch, numpy and pandas.
 BARE = """
 import runpy, sys
-for name in "msgspec IPython ipywidgets anywidget plotly traitlets webencodings".split():
+for name in "msgspec IPython ipywidgets anywidget plotly traitlets bs4".split():
     sys.modules[name] = None
 sys.modules["nbprof.capture.hooks._native"] = None
 import nbprof, torch

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from nbprof.capture.classes import container_lister, per_class
+from nbprof.capture.guard import came_from_signal
 from nbprof.capture.torch_state import (
     jit_tracing,
     without_torch_function,
@@ -45,7 +46,9 @@ def _search(value: Any, kwargs: dict[str, Any] | None) -> Shapes:
         try:
             with without_torch_function():
                 _collect(found, None, [(None, value), (None, kwargs)], _MAX_DEPTH)
-        except Exception:  # Whatever the user's objects do, it must not reach their call.
+        except Exception as error:  # Whatever the user's objects do, it must not reach their call.
+            if came_from_signal(error):
+                raise
             return ()
     return tuple(found)
 

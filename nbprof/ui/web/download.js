@@ -54,7 +54,8 @@ export function downloadButton(store) {
       show(false);
     } else if (!menu.hidden && ["ArrowDown", "ArrowUp"].includes(event.key)) {
       event.preventDefault();
-      (document.activeElement === menu.firstChild ? menu.lastChild : menu.firstChild).focus();
+      const focused = menu.getRootNode().activeElement;
+      (focused === menu.firstChild ? menu.lastChild : menu.firstChild).focus();
     }
   };
   const onfocusout = ({ currentTarget, relatedTarget }) => {
