@@ -164,3 +164,12 @@ def test_the_export_has_module_named_spans_that_nest_on_every_track(tmp_path):
         for b in spans:
             crosses = a["ts"] < b["ts"] < a["ts"] + a["dur"] < b["ts"] + b["dur"]
             assert not (crosses and a["tid"] == b["tid"])
+
+
+def test_the_overlapping_ranges_of_tasks_share_a_row(tmp_path):
+    trace = Builder()
+    for start in range(0, 10_000, 10):
+        trace.span("user_annotation", "request", start, 25)
+    p = trace.load(tmp_path)
+    assert_adds_up(p)
+    assert dict(zip(p.df.path, p.df.calls, strict=True)) == {"(cell)": 1, "request": 1000}

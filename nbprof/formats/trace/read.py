@@ -87,12 +87,13 @@ def _calls(parts: TraceEvents, tree: RowTree, path: Path) -> Events:
     nesting, most_nesting, most_rows = 0, limits.TRACE_NESTING.most, limits.ROWS.most
     for index, (thread, start, end) in zip(order.tolist(), ranges[order].tolist(), strict=True):
         label, again = parts.labels[index], bool(recomputed[index])
-        while stack and (stack[-1][0] != (thread, again) or stack[-1][1] <= start):
-            stack.pop()
+        # The ranges of asyncio tasks overlap, so any may have ended, and one is not inside
+        # another of its name that it outlasts.
+        stack = [entry for entry in stack if entry[0] == (thread, again) and entry[1] > start]
         nesting += len(stack)
         if nesting > most_nesting or len(tree.rows) > most_rows:
             break
-        around = [entry[2] for entry in reversed(stack)]
+        around = [row for _, until, row in reversed(stack) if until >= end or row.name != label]
         if label not in names:
             row = None if again else tree.range_row(label, around)
         elif again and not around and label in first_rows:
