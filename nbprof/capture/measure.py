@@ -46,9 +46,8 @@ def measure(
             f"measure needs a function to call, such as `lambda: model(x)`, "
             f"not a {type(fn).__name__}."
         )
-    return measure_in_turn([fn], models, warmup, repeat, memory=memory, ops=ops, progress=progress)[
-        0
-    ]
+    options = {"memory": memory, "ops": ops, "progress": progress}
+    return measure_in_turn([fn], models, warmup, repeat, **options)[0]
 
 
 def measure_in_turn(

@@ -30,7 +30,7 @@ class Comparison(ComparisonData, Views):
         self._table = data.df
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_table": state["df"].copy()} | state)
+        vars(self).update({"_table": state["df"].sort_index()} | state)
 
     def _data(self) -> ComparisonData:
         table = in_order_of(self._table, self.df)

@@ -22,4 +22,8 @@ def show_static(model: ViewModel, view: str | None, depth: int | None, *, pair: 
         "text/plain": render_model(model, view, depth, capped=True),
         "text/html": render_html(model, view, depth, pair=pair),
     }
-    display(bundle, raw=True)
+    # A kernel cannot send a lone surrogate, which a name can hold.
+    sendable = {
+        kind: text.encode(errors="backslashreplace").decode() for kind, text in bundle.items()
+    }
+    display(sendable, raw=True)

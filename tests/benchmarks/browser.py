@@ -15,13 +15,7 @@ from pathlib import Path
 
 from tests.ui import lab
 
-TARGETS_MS = {
-    "first paint": 1000,
-    "expand all": 100,
-    "sort": 100,
-    "filter": 100,
-    "switch view": 100,
-}
+ACTIONS = ("first paint", "expand all", "sort", "filter", "switch view")
 
 # The clock starts when the last message of a displayed widget reaches the page: the data is ready.
 FIRST_PAINT = """async ([index, selector]) => {
@@ -97,7 +91,7 @@ def measure(server, page, rows, repeat):
     server.create(f"{rows}.ipynb", [set_up, "p", "stock_tree(p)"])
     notebook = server.open(page, f"{rows}.ipynb")
     notebook.run(0)
-    ours = {name: [] for name in TARGETS_MS}
+    ours = {name: [] for name in ACTIONS}
     peer = {"first paint": [], "expand all": []}
     for _ in range(repeat):
         ours["first paint"].append(page.evaluate(FIRST_PAINT, [1, "[role=row][data-path]"]))
@@ -115,11 +109,11 @@ def measure(server, page, rows, repeat):
 
 
 def report(rows, ours, peer):
-    print(f"\n{rows:,} rows    median ms (least to most)   target   stock HTML ms   ratio")
+    print(f"\n{rows:,} rows    median ms (least to most)   stock HTML ms   ratio")
     for name, times in ours.items():
         median = statistics.median(times)
         spread = f"({min(times):.0f} to {max(times):.0f})"
-        line = f"{name:<14}{median:>8.0f} {spread:<18}{TARGETS_MS[name]:>7}"
+        line = f"{name:<14}{median:>8.0f} {spread:<18}"
         if name in peer:
             other = statistics.median(peer[name])
             line += f"{other:>16.0f}{median / other:>8.3f}"

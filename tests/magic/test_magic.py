@@ -323,3 +323,10 @@ def test_terminal_ipython_prints_the_text_tree(tmp_path):
     )
     assert re.search(r"└─+ ?0 +Linear", done.stdout), done.stdout
     assert "torch.Size([2])" in done.stdout and done.stderr == ""
+
+
+def test_a_name_that_is_not_unicode_is_spelled_out(kernel):
+    kernel.run("%%modprof --quiet\nmodel(x)")
+    cell = kernel.run("_modprof.notes.append('odd \\ud800 name'); _modprof")
+    assert cell.status == "ok" and not cell.stream("stderr")
+    assert any("odd \\ud800 name" in bundle.get("text/html", "") for bundle in cell.bundles)

@@ -170,7 +170,7 @@ export class Grid {
       help = `The change in ${metric.title}, against the largest change.`;
     }
     const bar = { key: store.keyOf(metric.measure), label: legend, unit: "bar", help };
-    const focused = [...this.#head.children].indexOf(document.activeElement);
+    const focused = [...this.#head.children].indexOf(this.#head.getRootNode().activeElement);
     fill(
       this.#head,
       [name, ...this.#columns, bar].map((column) => this.#heading(column)),
