@@ -173,6 +173,8 @@ def _settle(pauses: random.Random) -> None:
     if gc.isenabled():
         # Or a run would pay, in one row or another, for clearing up after the last table.
         gc.collect(1)
+        # That can make a full collection due. Enough new objects have Python make it now, if so.
+        _ = [[] for _ in range(2 * gc.get_threshold()[0])]
     # On a busy machine, equal runs fall into step with the scheduler, which then stalls the same
     # rows every time. Sleeping would not help, as it ends on one of the scheduler's turns.
     end = time.thread_time() + pauses.uniform(0, _TIME_SLICE_S)

@@ -44,9 +44,9 @@ def own_deltas(df: pd.DataFrame, figure: str) -> Floats:
 
 
 def from_to(df: pd.DataFrame, figure: str, row: int) -> str:
-    """Such as "5 → 8"."""
-    unit = schema.COLUMNS[figure].unit
-    return " → ".join(format_value(df[f"{figure}_{side}"][row], unit) for side in schema.SIDES[:2])
+    """Such as "5 → 8". A row that a side lacks has none of the figure there."""
+    sides = np.nan_to_num([df[f"{figure}_{side}"][row] for side in ("before", "after")])
+    return " → ".join(format_value(value, schema.COLUMNS[figure].unit) for value in sides)
 
 
 def _largest(df: pd.DataFrame, figure: str) -> str | None:

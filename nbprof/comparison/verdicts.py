@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from nbprof import schema
 from nbprof.attribution.recording import Bools, Floats
@@ -25,7 +26,7 @@ def judge(rows: pd.DataFrame, old: Side, new: Side) -> tuple[dict[str, Any], lis
     status = np.full(len(rows), "unknown", dtype=object)
     weight = np.full(len(rows), -1)
     both, leaves = old.present & new.present, ~rows["path"].isin(rows["parent"]).to_numpy()
-    margins = []
+    margins, rises = [], np.zeros(len(rows))
     for device in () if before.failure or after.failure else schema.DEVICES:
         was, now = (np.nan_to_num(side.samples(f"{device}_ms")) for side in (old, new))
         if min(len(was), len(now)) < 2 or not (was.any() and now.any()):
@@ -40,6 +41,7 @@ def judge(rows: pd.DataFrame, old: Side, new: Side) -> tuple[dict[str, Any], lis
         weights = np.array([_WEIGHT[word] for word in found])
         decides = (weights >= weight) & (ran | (weight < 0))
         status[decides], weight[decides] = found[decides], weights[decides]
+        rises[decides] = (now.mean(axis=0) - was.mean(axis=0))[decides]
         for name, values in zip(("ratio_low", "ratio_high"), ends, strict=True):
             columns[f"{device}_{name}"] = values
             columns[name] = np.where(decides, values, columns[name])
@@ -50,11 +52,24 @@ def judge(rows: pd.DataFrame, old: Side, new: Side) -> tuple[dict[str, Any], lis
     columns["status"] = status.tolist()
     if before.failure or after.failure:
         return columns, []
-    return columns, [*filter(None, [_advice(columns["status"], margins, in_turn, after.runs)])]
+    notes = _stalls(rows, status, rises), _advice(columns["status"], margins, in_turn, after.runs)
+    return columns, [*filter(None, notes)]
 
 
 def _widened(ends: Floats, margin: float, ran: Bools) -> Floats:
     return np.where(ran, ends * [[1 / margin], [margin]], ends)
+
+
+def _stalls(rows: pd.DataFrame, status: NDArray[np.object_], rises: Floats) -> str | None:
+    """Explain the rows whose mean went against their status."""
+    paths = rows["path"][np.where(rises > 0, status == "faster", status == "slower")].tolist()
+    if not paths:
+        return None
+    more = f" and {len(paths) - 1:,} more" if paths[1:] else ""
+    return (
+        f"The mean of {paths[0]}{more} went against the status, which is that of the quick runs. "
+        "A few stalls did that, and they are a small part of the total."
+    )
 
 
 def _advice(status: list[str], margins: list[float], in_turn: bool, runs: int) -> str | None:

@@ -127,6 +127,7 @@ def _compared_facts(model: ViewModel) -> list[Fact]:
     if model.resolve(None) == "cuda":
         kernels = model.values("cuda_ms_before")[0], model.values("cuda_ms_after")[0]
         pairs.append(("kernels ", "ms", *kernels))
+    times = len(pairs)
     for device, budget in after.summary.memory.items():
         if earlier := before.summary.memory.get(device):
             name = f"{DEVICE_NAMES[device]} peak "
@@ -140,8 +141,9 @@ def _compared_facts(model: ViewModel) -> list[Fact]:
     status = model.texts("status")
     low, high = model.values("ratio_low")[0], model.values("ratio_high")[0]
     if not math.isnan(low):
-        verdict = f"total {status[0]}: {format_interval(low, high)}"
-        found.append(Fact(verdict, "The verdict on the whole time, and its 95% interval.", True))
+        verdict = f"{status[0]} ({format_interval(low, high)})"
+        explanation = "The verdict on the whole time, and its 95% interval."
+        found.insert(times, Fact(verdict, explanation, True))
     counts = Counter(status + ["replaced"] * len(model.replaced))
     found += [
         Fact(f"{counts[word]:,} {word}", f"Rows that {help}.")

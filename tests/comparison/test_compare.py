@@ -152,6 +152,14 @@ def test_a_rare_stall_is_not_the_same_and_a_frequent_one_is_slower():
     assert change(range(0, 20, 3)).status[["(cell)", "net.stem"]].tolist() == ["slower"] * 2
 
 
+def test_a_small_stall_does_not_undo_a_plain_change_and_is_explained():
+    quick = NET | {"net/blocks/0/act": 0.15}
+    runs = [*[quick] * 19, NET | {"net/blocks/0/act": 8.0}]
+    change = nbprof.compare(with_stalls(NET, []), mean_of([make_profile(run) for run in runs]))
+    assert flagged(change, "faster") == ["net.blocks.0.act"]
+    assert change.notes[0].startswith("The mean of net.blocks.0.act went against the status")
+
+
 def test_quicker_runs_with_a_stall_that_outweighs_them_are_no_win():
     change = nbprof.compare(with_stalls(NET, []), with_stalls(scaled(NET, 0.8), [7]))
     assert change.df.status[0] == "unknown"

@@ -89,7 +89,7 @@ def test_an_inserted_layer_is_blamed_for_its_flops_and_its_call():
     change = compared(old, nn.Sequential(old[0], nn.Linear(8, 8, bias=False), old[1]), ops=True)
     with pytest.raises(AssertionError, match=r"100% more FLOPs.* To blame: new\.1 \(\+256\)"):
         change.check(flops=0)
-    with pytest.raises(AssertionError, match=r"more calls .* new\.1 \(– → 1\)\."):
+    with pytest.raises(AssertionError, match=r"more calls .* new\.1 \(0 → 1\)\."):
         change.check(calls=0)
     change.check(flops=1.0, calls=0.5)
 

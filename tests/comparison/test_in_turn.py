@@ -1,5 +1,6 @@
 """`nbprof.compare` on two functions."""
 
+import gc
 import random
 import subprocess
 import sys
@@ -48,6 +49,49 @@ def test_a_slower_module_is_found_and_saved_sides_are_still_paired(tmp_path):
     pd.testing.assert_frame_equal(nbprof.compare(tmp_path / "a", tmp_path / "b").df, change.df)
     other = nbprof.compare(lambda: old(0), lambda: new(0), repeat=2, progress=False)
     assert "measured apart" in nbprof.compare(change.before, other.after).notes[-1]
+
+
+def test_no_run_pays_for_a_full_collection_of_the_tables_before_it():
+    running, during = [], []
+
+    def allocate():
+        running.extend([] for _ in range(2 * gc.get_threshold()[0]))
+        running.clear()
+
+    def watch(phase, info):
+        if info["generation"] == 2:
+            during.append(bool(running))
+
+    # With few old objects, full collections are soon due.
+    gc.freeze()
+    gc.collect()
+    gc.callbacks.append(watch)
+    try:
+        nbprof.compare(allocate, allocate, progress=False)
+    finally:
+        gc.callbacks.remove(watch)
+        gc.unfreeze()
+    assert during and not any(during)
+
+
+@pytest.mark.simulated_gpu
+def test_two_functions_are_compared_by_their_kernels(gpu):
+    old, new = (
+        nn.Sequential(nn.Linear(64, 64), nn.Linear(64, width)).cuda() for width in (64, 128)
+    )
+    x = torch.ones(64, 64, device="cuda")
+    change = nbprof.compare(lambda: old(x), lambda: new(x), repeat=3, progress=False)
+    wider = rows(change).loc["new.1"]
+    assert wider.status == "slower" and 1.9 < wider.ratio_low <= wider.ratio_high < 2
+    assert rows(change).cuda_ratio_high["new.0"] == pytest.approx(1)
+    assert change.ops.path[0] == "new.1" and change.ops.cuda_ms_delta[0] == pytest.approx(
+        wider.cuda_ms_delta
+    )
+    assert "kernels" in str(change).splitlines()[0] and "CUDA time" in change.to_markdown()
+    with pytest.raises(AssertionError, match=r"more CUDA time.* To blame: new\.1 "):
+        change.check(time=0.10)
+    with pytest.raises(AssertionError, match="more CUDA peak memory"):
+        change.check(peak=0.05)
 
 
 def test_either_functions_error_comes_through():

@@ -15,7 +15,7 @@ const WIDTHS = {
   type: 96,
   status: 68,
   spread: 122,
-  interval: 116,
+  interval: 136,
   calls: 54,
   percent: 62,
   signed: 80,

@@ -139,6 +139,7 @@ function changeBar({ metric, data }, node, whole) {
   // A change in time that the repeats do not bear out is drawn pale.
   const range = whisker(metric, node, whole);
   const doubted = range ? ["same", "unknown"] : ["same"];
+  doubted.push(change < 0 ? "slower" : "faster");
   const isPale = metric.unit === "ms" && !node.members && doubted.includes(node.text("status"));
   const pale = isPale ? " pale" : "";
   const bar =
