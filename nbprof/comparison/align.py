@@ -6,7 +6,6 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import pandas as pd
@@ -45,15 +44,11 @@ class _Node:
     #: The module's `extra_repr`, and the shapes of its input and output.
     settings: str
     shapes: tuple[str, str]
+    #: Equal for modules of one class and configuration, down to their leaves.
+    design: int = 0
     children: list[_Node] = field(default_factory=list)
     #: The rows of wrapped models that this row stands for as well.
     absorbed: list[int] = field(default_factory=list)
-
-    @cached_property
-    def design(self) -> int:
-        """Equal for modules of one class and configuration, down to their leaves."""
-        below = tuple(child.design for child in self.children)
-        return hash((self.type, self.settings, self.params, below))
 
     def traits(self) -> Traits:
         core = self.core()
@@ -145,8 +140,9 @@ def align(before: ProfileData, after: ProfileData) -> tuple[pd.DataFrame, Side, 
             taken.add(path)
         rows.append((path, parent, node.name, depth, node.type, node.kind))
         pairs.append((old, new))
-        children = _pair_up(old.children if old else [], new.children if new else [], depth == 0)
-        stack += [(pair, path, depth + 1) for pair in reversed(children)]
+        olds, news = old.children if old else [], new.children if new else []
+        if olds or news:
+            stack += [(pair, path, depth + 1) for pair in _pair_up(olds, news, depth == 0)[::-1]]
     frame = pd.DataFrame(rows, columns=["path", "parent", "name", "depth", "type", "kind"])
     return frame, Side(before, [old for old, _ in pairs]), Side(after, [new for _, new in pairs])
 
@@ -167,6 +163,9 @@ def _tree(profile: ProfileData) -> _Node:
         )
         if index:
             nodes[parent].children.append(nodes[path])
+    for node in reversed(nodes.values()):
+        below = (child.design for child in node.children)
+        node.design = hash((node.type, node.settings, node.params, *below))
     return nodes[schema.ROOT]
 
 

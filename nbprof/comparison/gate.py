@@ -19,6 +19,7 @@ from nbprof.ui.view_model import format_value
 #: A rise in time, or in a model's peak, that is a smaller share of the total cannot fail a run.
 MIN_SHARE = 0.01
 _ROWS_NAMED = 5
+_DOUBT = " That may be noise or a rare stall: more repeats, in turn, would tell."
 
 #: For each limit, its figures by what a message calls them.
 LIMITS = {
@@ -79,23 +80,22 @@ def _totals(df: pd.DataFrame, figure: str, label: str, limit: float) -> Iterator
     was, now = df[f"{figure}_before"], df[f"{figure}_after"]
     is_model = (df["depth"] == 1) & df["kind"].isin(schema.MODULE_KINDS)
     rose, large = _rose(was, now, limit), now - was >= MIN_SHARE * now[0]
-    device, _, unit = figure.partition("_")
-    # Comparisons that were stored before they had intervals lack these columns.
-    low = df.get(f"{device}_ratio_low", was * np.nan) if unit == "ms" else was * np.nan
-    if unit == "ms":
+    low = was * np.nan
+    if figure.endswith("_ms"):
+        # Comparisons that were stored before they had intervals lack the column.
+        low = df.get(figure.replace("_ms", "_ratio_low"), low)
         # A rise that may be noise fails too, unless it is too small to be worth having.
         rose &= large & (was > 0) & (low.isna() | _rose(was, now, WORTH_HAVING))
         rose |= (low > 1 + limit) & (was * (low - 1) >= MIN_SHARE * now[0])
-    elif unit == "peak_bytes":
+    elif figure.endswith("_bytes"):
         rose &= large | ~is_model
 
     for row in np.flatnonzero(rose & (is_model | (df["depth"] == 0))).tolist():
         rise = np.fmax(now[row] / was[row], low[row]) - 1 if was[row] else None
         amount = f"{format_value(100 * rise, 'percent')} more" if rise else "more"
-        doubt = " That may be noise or a rare stall: more repeats, in turn, would tell."
         yield (
             f"{df['path'][row]} takes {amount} {label}: {from_to(df, figure, row)}, and the limit "
-            f"is {limit * 100:g}%.{_blame(df, figure, row)}{doubt if low[row] <= 1 else ''}"
+            f"is {limit * 100:g}%.{_blame(df, figure, row)}{_DOUBT if low[row] <= 1 else ''}"
         )
 
 

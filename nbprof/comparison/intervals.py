@@ -73,7 +73,10 @@ def _first_decile(times: Floats, counts: _Counts) -> Floats:
     passed, place = np.zeros((2, times.shape[1], _DRAWS), dtype=np.int32)
     for run in np.argsort(times, axis=0):
         passed += counts[run]
-        place += passed <= max(len(times) // 10, 1)
+        further = passed <= max(len(times) // 10, 1)
+        if not further.any():
+            break
+        place += further
     return np.take_along_axis(np.sort(times.T), place, axis=1)
 
 

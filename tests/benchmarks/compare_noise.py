@@ -14,6 +14,7 @@ import random
 import subprocess
 import sys
 import time
+import timeit
 from contextlib import contextmanager
 from itertools import cycle, islice
 
@@ -45,15 +46,17 @@ def spinning(count):
 
 
 def slow_down(module, share):
-    """Add this share of each call's processor time, whatever the machine's speed."""
+    """Add this share of each call's processor time, whatever the machine's speed.
+
+    The extra work is counted out. Polling the clock would make the next layer slower too.
+    """
     forward = module.forward
+    step_s = min(timeit.repeat(lambda: sum(range(10**4)), number=1, repeat=50)) / 10**4
 
     def slower(x):
         start = time.thread_time()
         result = forward(x)
-        end = start + (1 + share) * (time.thread_time() - start)
-        while time.thread_time() < end:
-            pass
+        sum(range(round(share * (time.thread_time() - start) / step_s)))
         return result
 
     module.forward = slower
