@@ -45,8 +45,11 @@ def own_deltas(df: pd.DataFrame, figure: str) -> Floats:
 
 def from_to(df: pd.DataFrame, figure: str, row: int) -> str:
     """Such as "5 → 8". A row that a side lacks has none of the figure there."""
-    sides = np.nan_to_num([df[f"{figure}_{side}"][row] for side in ("before", "after")])
-    return " → ".join(format_value(value, schema.COLUMNS[figure].unit) for value in sides)
+    values = np.nan_to_num([df[f"{figure}_{side}"][row] for side in schema.SIDES])
+    unit = schema.COLUMNS[figure].unit
+    was, now = (format_value(value, unit) for value in values[:2])
+    # Rounding can hide a small change.
+    return f"{was} → {now}" + f" ({format_value(values[2], unit, signed=True)})" * (was == now)
 
 
 def _largest(df: pd.DataFrame, figure: str) -> str | None:

@@ -100,16 +100,17 @@ def _totals(df: pd.DataFrame, figure: str, label: str, limit: float) -> Iterator
 
 
 def _blame(df: pd.DataFrame, figure: str, top: int) -> str:
-    """The rows under `top` whose own figures rose most, those with a plain verdict first."""
+    """The rows under `top` whose own figures rose most. Those with a verdict take priority."""
     unit = schema.COLUMNS[figure].unit
     own = own_deltas(df, figure.replace("_peak", "_at_peak"))
     within = list(Outline(df).subtree(top))
     plain = df["status"].isin(["slower", "added"]).to_numpy() & (unit == "ms")
     least = own[within].max() / 10
     rows = [row for row in within if own[row] > least > 0]
+    rows = sorted(rows, key=lambda row: (not plain[row], -own[row]))[:_ROWS_NAMED]
     named = [
         f"{df['path'][row]} ({format_value(own[row], unit, signed=True)})"
-        for row in sorted(rows, key=lambda row: (not plain[row], -own[row]))[:_ROWS_NAMED]
+        for row in sorted(rows, key=lambda row: -own[row])
     ]
     return f" To blame: {', '.join(named)}." if named else ""
 

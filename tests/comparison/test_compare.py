@@ -1,12 +1,10 @@
 import io
 import pickle
 import re
-import time
 
 import numpy as np
 import pandas as pd
 import pytest
-from torch import nn
 
 import nbprof
 from nbprof import ProfileError, schema
@@ -181,6 +179,12 @@ def test_quicker_runs_with_a_stall_that_outweighs_them_are_no_win():
             192 * 2**20,
             "Memory changed: CPU peak of net.stem 1.00 MiB → 192 MiB.",
         ),
+        (
+            "param_bytes",
+            2**30,
+            2**30 + 4,
+            "Memory changed: parameters of net.stem 1.00 GiB → 1.00 GiB (+4 B).",
+        ),
         ("cuda_alloc_bytes", 512, 0, "Memory changed: CUDA allocations of net.stem 512 B → 0."),
     ],
 )
@@ -251,22 +255,3 @@ def test_files_compare_and_the_result_has_text_and_csv(tmp_path):
 def test_anything_else_is_refused():
     with pytest.raises(ProfileError, match="`after` must be a Profile or a path, not a DataFrame"):
         nbprof.compare(make_profile(NET), make_profile(NET).df)
-
-
-class Nap(nn.Module):
-    def __init__(self, seconds):
-        super().__init__()
-        self.seconds = seconds
-
-    def forward(self, x):
-        time.sleep(self.seconds)
-        return x
-
-
-def test_a_planted_sleep_is_found_in_real_runs():
-    net = nn.Sequential(Nap(0.01), nn.Sequential(Nap(0.01), Nap(0.06)), Nap(0.01))
-    before = nbprof.measure(lambda: net(0), progress=False)
-    net[1][1].seconds *= 2
-    comparison = nbprof.compare(before, nbprof.measure(lambda: net(0), progress=False))
-    assert {"(cell)", "net", "net.1", "net.1.1"} <= set(flagged(comparison, "slower"))
-    assert rows(comparison).cpu_self_ms_delta.idxmax() == "net.1.1"

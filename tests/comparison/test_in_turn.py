@@ -14,6 +14,7 @@ from torch import nn
 import nbprof
 from nbprof import ProfileError
 from tests.support.checks import assert_adds_up, rows
+from tests.support.synthetic import flagged
 
 
 class Nap(nn.Module):
@@ -49,6 +50,15 @@ def test_a_slower_module_is_found_and_saved_sides_are_still_paired(tmp_path):
     pd.testing.assert_frame_equal(nbprof.compare(tmp_path / "a", tmp_path / "b").df, change.df)
     other = nbprof.compare(lambda: old(0), lambda: new(0), repeat=2, progress=False)
     assert "measured apart" in nbprof.compare(change.before, other.after).notes[-1]
+
+
+def test_a_planted_sleep_is_found_in_runs_measured_apart():
+    net = nn.Sequential(Nap(0.01), nn.Sequential(Nap(0.01), Nap(0.06)), Nap(0.01))
+    before = nbprof.measure(lambda: net(0), progress=False)
+    net[1][1].seconds *= 2
+    comparison = nbprof.compare(before, nbprof.measure(lambda: net(0), progress=False))
+    assert {"(cell)", "net", "net.1", "net.1.1"} <= set(flagged(comparison, "slower"))
+    assert rows(comparison).cpu_self_ms_delta.idxmax() == "net.1.1"
 
 
 def test_no_run_pays_for_a_full_collection_of_the_tables_before_it():
