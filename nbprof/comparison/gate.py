@@ -69,14 +69,16 @@ def regressions(change: ComparisonData, limits: Mapping[str, float | None]) -> l
             hint = _TO_MEASURE.get(name, "")
             unmeasured.append(f"The two profiles have no {name} in common to compare.{hint}")
         for figure, label in figures.items():
-            found += _calls(df, limit) if name == "calls" else _totals(df, figure, label, limit)
+            is_calls = name == "calls"
+            found += _calls(df, limit) if is_calls else _totals(change, figure, label, limit)
     if unmeasured and not found:
         raise CannotCheck(" ".join(unmeasured))
     return found + unmeasured
 
 
-def _totals(df: pd.DataFrame, figure: str, label: str, limit: float) -> Iterator[str]:
+def _totals(change: ComparisonData, figure: str, label: str, limit: float) -> Iterator[str]:
     """Models count beside the total, because a script's total is often mostly start-up."""
+    df = change.df
     was, now = df[f"{figure}_before"], df[f"{figure}_after"]
     is_model = (df["depth"] == 1) & df["kind"].isin(schema.MODULE_KINDS)
     rose, large = _rose(was, now, limit), now - was >= MIN_SHARE * now[0]
@@ -91,12 +93,30 @@ def _totals(df: pd.DataFrame, figure: str, label: str, limit: float) -> Iterator
         rose &= large | ~is_model
 
     for row in np.flatnonzero(rose & (is_model | (df["depth"] == 0))).tolist():
+        if low[row] <= 1 and _is_noise(change, figure, row, limit):
+            continue
         rise = np.fmax(now[row] / was[row], low[row]) - 1 if was[row] else None
         amount = f"{format_value(100 * rise, 'percent')} more" if rise else "more"
         yield (
             f"{df['path'][row]} takes {amount} {label}: {from_to(df, figure, row)}, and the limit "
             f"is {limit * 100:g}%.{_blame(df, figure, row)}{_DOUBT if low[row] <= 1 else ''}"
         )
+
+
+def _is_noise(change: ComparisonData, figure: str, row: int, limit: float) -> bool:
+    """Whether the machine is the likely cause of a rise in a row's mean time.
+
+    The sides took turns, the quick runs kept to the limit, and the earlier side's own runs vary
+    enough to account for the rise: it is under three of their standard errors.
+    """
+    if not change.before.summary.measured_with(change.after.summary):
+        return False
+    was, now = (
+        profile.runs[figure][profile.runs["path"] == change.df[key][row]]
+        for profile, key in ((change.before, "path_before"), (change.after, "path"))
+    )
+    is_quick = now.quantile(0.1) <= was.quantile(0.1) * (1 + limit)
+    return bool(is_quick and now.mean() - was.mean() < 3 * np.sqrt(2) * was.sem())
 
 
 def _blame(df: pd.DataFrame, figure: str, top: int) -> str:

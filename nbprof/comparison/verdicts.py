@@ -35,7 +35,9 @@ def judge(rows: pd.DataFrame, old: Side, new: Side) -> tuple[dict[str, Any], lis
         ends = intervals.interval(was, now)
         margins.append(1.0 if in_turn else intervals.drift(ends, leaves & ran))
         ends = _widened(ends, margins[-1], ran)
-        found = intervals.statuses(ends, 1.0 if in_turn else intervals.DRIFT[0])
+        found = intervals.statuses(
+            ends, intervals.bounds(was, now), 1.0 if in_turn else intervals.DRIFT[0]
+        )
         ends[:, ~both] = np.nan
 
         weights = np.array([_WEIGHT[word] for word in found])

@@ -52,8 +52,8 @@ _STATUS = Heading(
     "status",
     "Status",
     "text",
-    "Slower or faster by over 5%, the same, or unknown if the runs cannot tell. With a GPU, this "
-    "is for both host and kernel time.",
+    "Slower or faster by over 5% (15% for a small row), the same, or unknown if the runs cannot "
+    "tell. With a GPU, this is for both host and kernel time.",
 )
 
 #: How readily a memory column gives up its space, by its label.

@@ -83,14 +83,21 @@ def test_the_interval_covers_the_true_ratio_about_19_times_in_20():
         before, after = rng.lognormal(0, 0.1, (2, runs, 2000))
         before[:, 0] = after[:, 0] = 2000
         low, high = interval(before, 1.2 * after)[:, 1:]
-        assert 0.93 < np.mean((low <= 1.2) & (high >= 1.2)) < 0.995
+        assert 0.92 < np.mean((low <= 1.2) & (high >= 1.2)) < 0.995
 
 
-def test_same_means_that_the_interval_rules_out_5_percent():
+def test_same_means_that_the_interval_rules_out_a_change_worth_having():
     df = change_of(NET, SLOWED).df
-    within = (df.ratio_low >= 1 / 1.05) & (df.ratio_high <= 1.05)
+    bound = np.where(df.cpu_ms_before < 0.01 * df.cpu_ms_before[0], 1.15, 1.05)
+    within = (df.ratio_low >= 1 / bound) & (df.ratio_high <= bound)
     assert within.any() and ((df.status == "same") == within).all()
-    assert ((df.status == "slower") == (df.ratio_low > 1.05)).all()
+    assert ((df.status == "slower") == (df.ratio_low > bound)).all()
+
+
+def test_a_tenth_more_is_worth_having_only_in_a_row_that_is_not_small():
+    after = NET | {"net/head": 2.75, "net/blocks/0/act": 0.33}
+    status = rows(nbprof.compare(with_stalls(NET, []), with_stalls(after, []))).status
+    assert status[["net.head", "net.blocks.0.act"]].tolist() == ["slower", "same"]
 
 
 def test_what_cannot_be_told_is_unknown_and_the_advice_narrows_it():

@@ -53,6 +53,17 @@ def test_a_stall_in_the_baseline_does_not_hide_a_model_that_is_slower():
         nbprof.compare(before, after).check(time=0.10)
 
 
+def test_stalls_on_both_sides_pass_only_if_they_took_turns_and_the_quick_runs_agree():
+    def change(pairing, tree=NET):
+        sides = with_stalls(NET, [2, 9, 15], pairing), with_stalls(tree, [0, 7, 8, 19], pairing)
+        return nbprof.compare(*sides)
+
+    change("one sitting").check(time=0.10)
+    for doubtful in (change(None), change("one sitting", scaled(NET, 1.2))):
+        with pytest.raises(AssertionError, match="net takes"):
+            doubtful.check(time=0.10)
+
+
 def test_a_rise_under_5_percent_fails_a_tighter_limit_only_if_it_is_sure():
     def change(pairing):
         return nbprof.compare(*(with_stalls(scaled(NET, n), [], pairing) for n in (1, 1.04)))
