@@ -198,6 +198,8 @@ def _mean_summary(summaries: Sequence[Summary], typical: Summary) -> Summary:
     mean.compile_ms = fmean(summary.compile_ms for summary in summaries)
     mean.steps = round(fmean(summary.steps for summary in summaries))
     mean.failure = next((copy.copy(s.failure) for s in summaries if s.failure), None)
+    # Each rank names its pair of sides, and the typical rank need not be the same on both.
+    mean.pairing = summaries[0].pairing
     mean.missing = {
         group: reason
         for group, reason in typical.missing.items()

@@ -60,4 +60,4 @@ def _largest(df: pd.DataFrame, figure: str) -> str | None:
     row = changed.index[int(changed.argmax())]
     others = len(changed) - 1
     more = f" (and {others:,} more row{'s' * (others > 1)})" if others else ""
-    return f"{df['path'][row]} {from_to(df, figure, row)}{more}"
+    return f"{df['path'][row]}, {from_to(df, figure, row)}{more}"

@@ -15,6 +15,8 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.analysis.op_changes import op_changes
+from nbprof.data import ComparisonData
 from nbprof.formats.csv.write import cell_kind
 from nbprof.formats.to_json import to_json
 from nbprof.ui import assets, colours, header
@@ -131,10 +133,16 @@ def _frame(df: pd.DataFrame, derived: dict[str, Any] | None = None) -> dict[str,
 
 
 def _ops(model: ViewModel) -> dict[str, Any]:
-    """`Profile.ops`, with each name sent once: a kernel's can run to thousands of characters."""
-    ops = model.profile.ops.iloc[: 0 if model.is_comparison else None]
+    """`Profile.ops`, with each name sent once: a kernel's can run to thousands of characters.
+
+    A comparison sends the change in each figure.
+    """
+    ops = model.profile.ops
+    if isinstance(model.result, ComparisonData):
+        deltas = {f"{name}_delta": name for name in schema.OPS}
+        ops = op_changes(model.result).rename(columns=deltas)[list(schema.OPS)]
     if len(ops) > MAX_OPS:
-        cost = ops["cpu_self_ms"].fillna(0) + ops["cuda_ms"].fillna(0)
+        cost = ops[["cpu_self_ms", "cuda_ms"]].abs().sum(axis=1)
         ops = ops.iloc[np.argsort(-cost.to_numpy())[:MAX_OPS]]
     codes, names = pd.factorize(ops["op"])
     return {**_frame(ops.assign(op=codes)), "names": names.tolist()}

@@ -39,7 +39,7 @@ def render_html(model: ViewModel, view: str, depth: int | None, *, pair: str = "
     ]
     parts = [f'<div style="margin-bottom:6px">{" &nbsp;·&nbsp; ".join(facts)}</div>']
     if banner := header.banner(model):
-        parts.append(_remark(escape(str(banner)), colours.NAMED["worse"]))
+        parts.insert(0, _remark(escape(str(banner)), colours.NAMED["worse"]))
     for finding in model.findings:
         rest = f"{finding.path}, {header.saving(finding)}. {finding.evidence} {finding.action}"
         text = f"<b>{escape(finding.title)}</b>: {escape(rest)}"
@@ -76,8 +76,9 @@ def _tree(model: ViewModel, metric: Metric, depth: int | None) -> str:
     rows = outline.largest(weights, MAX_ROWS)
 
     columns = [column for column in metric.columns if column.spare < 4]
-    widths = " ".join("130px" if column.key == "type" else "70px" for column in columns)
-    grid = f"display:grid;grid-template-columns:1fr {widths} 90px 44px;text-align:right"
+    widths = [130 if c.key == "type" or c.unit == "interval" else 70 for c in columns]
+    template = " ".join(f"{width}px" for width in widths)
+    grid = f"display:grid;grid-template-columns:1fr {template} 90px 44px;text-align:right"
     cells = [[_cell(column, text) for text in model.cells(column, rows)] for column in columns]
     names, shares = model.texts("name"), model.shares(metric)
 
@@ -112,7 +113,7 @@ def _tree(model: ViewModel, metric: Metric, depth: int | None) -> str:
         html.append(f'<div style="text-align:right">{forward} &nbsp;{backward}</div>')
     if len(rows) < len(names):
         html.append(f"<div>These are the largest {len(rows):,} of {len(names):,} rows.</div>")
-    style = f"white-space:nowrap;padding-left:4px;min-width:{320 + 75 * len(columns)}px"
+    style = f"white-space:nowrap;padding-left:4px;min-width:{290 + sum(widths)}px"
     return f'<div style="{style}">{"".join(html)}</div>'
 
 

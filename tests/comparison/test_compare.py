@@ -173,26 +173,26 @@ def test_quicker_runs_with_a_stall_that_outweighs_them_are_no_win():
 @pytest.mark.parametrize(
     ("figure", "was", "now", "note"),
     [
-        ("calls", 5, 8, "Calls changed: net.stem 5 → 8."),
+        ("calls", 5, 8, "Calls changed: net.stem, 5 → 8."),
         (
             "flops",
             10**12,
             10**12 + 2,
-            "FLOPs changed: net.stem 1,000,000,000,000 → 1,000,000,000,002.",
+            "FLOPs changed: net.stem, 1,000,000,000,000 → 1,000,000,000,002.",
         ),
         (
             "cpu_peak_bytes",
             2**20,
             192 * 2**20,
-            "Memory changed: CPU peak of net.stem 1.00 MiB → 192 MiB.",
+            "Memory changed: CPU peak of net.stem, 1.00 MiB → 192 MiB.",
         ),
         (
             "param_bytes",
             2**30,
             2**30 + 4,
-            "Memory changed: parameters of net.stem 1.00 GiB → 1.00 GiB (+4 B).",
+            "Memory changed: parameters of net.stem, 1.00 GiB → 1.00 GiB (+4 B).",
         ),
-        ("cuda_alloc_bytes", 512, 0, "Memory changed: CUDA allocations of net.stem 512 B → 0."),
+        ("cuda_alloc_bytes", 512, 0, "Memory changed: CUDA allocations of net.stem, 512 B → 0."),
     ],
 )
 def test_a_change_in_an_exact_figure_is_reported_though_the_time_is_the_same(

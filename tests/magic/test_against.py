@@ -23,7 +23,7 @@ def test_the_cell_and_the_other_code_take_turns_and_the_cell_runs_last(kernel):
 def test_both_sides_can_await(kernel):
     line = '%%modprof --against "await asyncio.sleep(0); other(x)" --warmup 0 --repeat 2'
     assert kernel.run(f"{line}\nawait asyncio.sleep(0)\nother(x); other(x);").status == "ok"
-    assert kernel.value("_modprof.notes[0]") == "Calls changed: other 1 → 2."
+    assert kernel.value("_modprof.notes[0]") == "Calls changed: other, 1 → 2."
 
 
 @pytest.mark.parametrize(

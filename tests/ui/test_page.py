@@ -311,12 +311,23 @@ def test_a_comparison_draws_each_interval_as_the_text_gives_it(open_page):
     assert whisker["width"] == pytest.approx(pixels * (stem.ratio_high - stem.ratio_low), abs=1)
 
 
+def test_a_comparison_lists_the_operators_that_changed(open_page):
+    after = samples.decoder()
+    after.ops.loc[0, ["op", "cpu_self_ms"]] = "aten::linear", 1.0
+    page = open_page(nbprof.compare(samples.decoder(), after))
+    row(page, "model.head").click()
+    listed = page.get_by_role("region").get_by_role("listitem")
+    expect(listed).to_have_text(["aten::addmm-1×-4.00 ms", "aten::linear+1×+1.00 ms"])
+
+
 def test_a_partial_comparison_leads_with_its_banner_and_has_no_bars(open_page):
     crashed = samples.decoder(layers=1, failure=Failure("ValueError", "Bad.", "model.head"))
     page = open_page(nbprof.compare(samples.decoder(), crashed))
     expect(page.locator(".nbprof-live > *").first).to_contain_text("Partial profile (after)")
     assert "%" not in page.locator(".nbprof-header").text_content()
     assert page.locator(".nbprof-track").count() == 0
+    static = open_page(nbprof.compare(samples.decoder(), crashed), java_script_enabled=False)
+    expect(static.locator(".nbprof-static > div").first).to_contain_text("Partial profile")
 
 
 def test_a_folded_row_shows_the_change_of_its_highest_peak(open_page):

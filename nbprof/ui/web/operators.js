@@ -1,4 +1,5 @@
-// The operators or kernels that cost a row the most, its children's included.
+// The operators or kernels that cost a row the most, its children's included. In a comparison,
+// those that changed the most.
 
 import { h, meter } from "./dom.js";
 import { formatCount, formatValue } from "./format.js";
@@ -17,11 +18,11 @@ function totalsWithin(ops, paths, key, phase) {
     total.calls += columns.calls[at];
     totals.set(id, total);
   });
-  return [...totals.values()].sort((a, b) => b.ms - a.ms);
+  return [...totals.values()].sort((a, b) => Math.abs(b.ms) - Math.abs(a.ms));
 }
 
 export function operatorList(store, node) {
-  const { ops } = store.data;
+  const { ops, isComparison } = store.data;
   if (!ops.size) return null;
   const paths = store.table.pathsWithin(node);
   const phase = { Forward: "forward", Backward: "backward" }[store.metric.label];
@@ -33,18 +34,24 @@ export function operatorList(store, node) {
   for (const [key, title] of kinds) {
     const totals = totalsWithin(ops, paths, key, phase);
     if (!totals.length) continue;
+    const tone = (pass, ms) => {
+      if (isComparison) return ms > 0 ? "worse" : "better";
+      return pass === "backward" ? pass : "forward";
+    };
+    const count = (calls) =>
+      isComparison ? calls && `${formatValue(calls, "calls", true)}×` : `×${formatCount(calls)}`;
     const entry = ({ name, phase: pass, ms, calls }) =>
       h(
         "li",
         { title: `${name} (${pass})` },
         h("span", { class: "code" }, name.replace(/^void /, "")),
-        h("span", { class: "muted" }, `×${formatCount(calls)}`),
-        h("span", {}, formatValue(ms, "ms")),
-        meter(ms / totals[0].ms, `var(--nbprof-${pass === "backward" ? pass : "forward"})`),
+        h("span", { class: "muted" }, count(calls)),
+        h("span", {}, formatValue(ms, "ms", isComparison)),
+        meter(Math.abs(ms / totals[0].ms), `var(--nbprof-${tone(pass, ms)})`),
       );
     const shown = totals.slice(0, OPERATORS_SHOWN);
     const scope = shown.length < totals.length ? `, ${shown.length} of ${totals.length}` : "";
-    const heading = h("div", { class: "muted" }, title + scope);
+    const heading = h("div", { class: "muted" }, title + (isComparison ? " by change" : "") + scope);
     return h("div", { class: "ranking" }, heading, h("ol", {}, shown.map(entry)));
   }
   return null;
