@@ -32,7 +32,7 @@ def profile(*models: nn.Module, memory: bool = True, ops: bool = False) -> Captu
     return Capture(models, memory=memory, ops=ops)
 
 
-class _CertainExit:
+class CertainExit:
     """An `__exit__` that ends the capture even if it never gets to run.
 
     A Ctrl-C during a block's last operator is raised as `__exit__` is entered, before any `try` in
@@ -42,12 +42,11 @@ class _CertainExit:
     def __init__(self, method: Callable[..., None]) -> None:
         self._method = method
 
-    def __get__(self, capture: Capture | None, _owner: type | None = None) -> Callable[..., None]:
-        if capture is None:
+    def __get__(self, manager: Any, _owner: type | None = None) -> Callable[..., None]:
+        if manager is None:
             return self._method
-        bound = partial(self._method, capture)
-        if capture._given is not None:
-            capture._run.end_with(bound)
+        bound = partial(self._method, manager)
+        manager._end_with(bound)
         return bound
 
 
@@ -84,11 +83,15 @@ class Capture:
         """For each path, the operators of each forward call, children's included."""
         return self._run.op_calls
 
+    def _end_with(self, handle: object) -> None:
+        if self._given is not None:
+            self._run.end_with(handle)
+
     def __enter__(self) -> Profile:
         self.start()
         return self.profile
 
-    @_CertainExit
+    @CertainExit
     def __exit__(
         self,
         kind: type[BaseException] | None,

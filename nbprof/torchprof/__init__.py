@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from nbprof import result
-from nbprof.capture.session import Capture
+from nbprof.capture.session import Capture, CertainExit
 from nbprof.errors import ProfileError
 from nbprof.torchprof.events import Events, as_events
 from nbprof.torchprof.table import Line, format_memory, format_time, tree_table
@@ -111,6 +112,15 @@ class Profile:
         self._rows: dict[Path, list[str]] = {}
         self._events: dict[Path, list[Events]] = {}
 
+    @cached_property
+    def _capture(self) -> Capture:
+        models = {type(self._model).__name__: self._model}
+        return Capture(models, memory=self.profile_memory, ops=True, keep_op_calls=True)
+
+    def _end_with(self, handle: object) -> None:
+        if self.enabled:
+            self._capture._end_with(handle)
+
     def __enter__(self) -> Profile:
         if not self.enabled:
             return self
@@ -123,13 +133,11 @@ class Profile:
                 f"No module has the path {min(unknown, key=str)}. A path starts with {name!r}.",
                 stacklevel=2,
             )
-        self._capture = Capture(
-            {name: self._model}, memory=self.profile_memory, ops=True, keep_op_calls=True
-        )
         self._capture.start()
         self.entered = True
         return self
 
+    @CertainExit
     def __exit__(
         self,
         kind: type[BaseException] | None,

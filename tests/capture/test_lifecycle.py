@@ -141,3 +141,11 @@ def test_a_time_limit_that_runs_out_in_nbprofs_code_reaches_the_user(model, plac
         with nbprof.profile():
             model(input=X)
     assert signal.signal(signal.SIGUSR1, previous) is out_of_time and not is_recording()
+
+
+def test_an_exception_at_the_end_of_torchprofs_block_stops_its_capture(model):
+    operand = type("Operand", (), {"__neg__": staticmethod(raise_from_outside())})()
+    with pytest.raises(TimeoutError), nbprof.torchprof.Profile(model) as kept:
+        model(X)
+        -operand  # noqa: B018
+    assert kept.entered and not is_recording()
