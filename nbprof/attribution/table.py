@@ -110,7 +110,7 @@ class Table:
         shape, columns = self._shape, {}
         for name in names:
             column, values = schema.COLUMNS[name], measured.get(name)
-            if values is None or not self.summary.missing.keys().isdisjoint(column.needs):
+            if values is None or not self._is_measured(name):
                 values = np.full(shape.size, np.nan)
             elif column.rollup is schema.Rollup.SUM:
                 values = shape.total(values)
@@ -172,8 +172,8 @@ class Table:
         figures = {"": both, "_self": both, "_fwd": forward, "_bwd": backward}
         return {f"{device}{part}_ms": values for part, values in figures.items()}
 
-    def _has_memory(self, device: str) -> bool:
-        return not {"memory", f"{device}_memory"} & self.summary.missing.keys()
+    def _is_measured(self, name: str) -> bool:
+        return self.summary.missing.keys().isdisjoint(schema.COLUMNS[name].needs)
 
     def _memory(self, device: str) -> Columns:
         shape, memory = self._shape, self._totals.memory[device]
@@ -211,7 +211,7 @@ class Table:
             busy = sorted(totals.gpu_busy_ns.items())
             summary.gpu_busy_ms = {f"cuda:{gpu}": time / NS_PER_MS for gpu, time in busy}
         for device, memory in totals.memory.items():
-            if self._has_memory(device):
+            if self._is_measured(f"{device}_peak_bytes"):
                 summary.memory[device] = MemoryBudget(
                     peak_bytes=float(memory.peak_bytes),
                     peak_ms=memory.peak_time / NS_PER_MS,

@@ -50,7 +50,7 @@ def locate(error: BaseException, recorder: Recorder, table: Table) -> Failure:
     return Failure(
         type=type(error).__name__,
         message=message,
-        path=table.paths[index] if index and index < len(table.paths) else None,
+        path=table.paths[index] if index else None,
         out_of_memory=isinstance(error, MemoryError | torch.OutOfMemoryError)
         or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(message))),
     )

@@ -104,7 +104,7 @@ def _model_notes(recorder: Recorder, table: Table, summary: Summary) -> Iterator
         yield f"No module ran{where}, so there are no module times."
     elif idle:
         yield f"No module ran in {_listed(idle)}."
-    sealed = [row for row in tree.rows[: len(table.paths)] if row.sealed and table.ran[row.index]]
+    sealed = [row for row in tree.rows if row.sealed and table.ran[row.index]]
     if opaque := [table.paths[row.index] for row in sealed if row.kind == "compiled"]:
         yield (
             f"Compiled code is one row, with no breakdown: {_listed(opaque)}. For the eager "
