@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from nbprof.attribution.blocks import Blocks, releases
 from nbprof.attribution.hierarchy import Hierarchy, grown
 from nbprof.attribution.intervals import NEVER, appended
 from nbprof.attribution.ownership import Ownership
@@ -27,8 +28,8 @@ class MemoryTotals:
         self._trust_older = trust_older
         #: The net of all blocks so far.
         self.level = 0
-        # Live blocks as columns of address, size, row and phase.
-        self._live = np.zeros((4, 0), dtype=np.int64)
+        # Live blocks as columns of address, size, row, phase, time and thread.
+        self._live = np.zeros((6, 0), dtype=np.int64)
         # For each call that is still running: its starting level, and the highest since.
         self._running: dict[tuple[int, ...], tuple[int, int]] = {}
         self.events = 0
@@ -50,81 +51,81 @@ class MemoryTotals:
         #: Columns of time, level and row.
         self.curve = np.zeros((3, 0), dtype=np.int64)
 
-    def add(self, memory: Events, owners: Ownership, tree: Hierarchy) -> None:
-        """Take in the next recording's events."""
+    def add(self, memory: Events, owners: Ownership, tree: Hierarchy) -> Blocks | None:
+        """Take in the next recording's events. There are no blocks until there has been one."""
         if not len(memory) and not self.events:
-            return
+            return None
         self.grow(tree.size)
         self.events += len(memory)
         self.has_owners &= bool(memory["address"].all())
-        time, blocks, release = self._match(memory, owners)
-        _, size, rows, phases = blocks
+        columns, release = self._match(memory, owners)
+        _, size, rows, phases, time, thread = columns
         older = self._live.shape[1]
         level = self.level + np.concatenate([[0], np.cumsum(size[older:])])
+        forward = (size > 0) & (phases == 0) & ~tree.is_kind("optimizer")[rows]
+        survives = (size > 0) & (release == NEVER) & self.has_owners
+        moments = older + np.searchsorted(time[older:], owners.backward_starts)
+        blocks = Blocks(
+            older, time, thread, size, rows, phases, release, forward, survives, level, moments
+        )
         self.alloc += np.bincount(rows[older:], np.maximum(size[older:], 0), tree.size)
         self.freed += np.bincount(rows[older:], np.maximum(-size[older:], 0), tree.size)
 
-        index = np.arange(len(size))
         top = int(level.argmax())
         if level[top] > self.peak_bytes:
-            moment = older + top - 1
+            moment = blocks.peak_moment = older + top - 1
             self.peak_bytes = int(level[top])
-            self.peak_time, self.peak_row = int(time[top - 1]), int(rows[moment])
-            live = (size > 0) & (index <= moment) & (release > moment)
+            self.peak_time, self.peak_row = int(time[moment]), int(rows[moment])
+            live = blocks.live_after(moment)
             self.at_peak = np.bincount(rows[live], size[live], tree.size).astype(np.float64)
 
-        self._add_call_peaks(time, level, owners)
-        if len(owners.backward_starts):
-            moments = older + np.searchsorted(time, owners.backward_starts)
-            # An optimizer has no forward: what it keeps is state, not activations.
-            forward = (size > 0) & (phases == 0) & ~tree.is_kind("optimizer")[rows]
+        self._add_call_peaks(time[older:], level, owners)
+        if len(moments):
+            index = np.arange(len(size))
             first = np.searchsorted(moments, index[forward], side="right")
             last = np.searchsorted(moments, release[forward], side="right")
             self._add_held(rows[forward], size[forward], first, last, tree)
             kept = forward & (index < moments[-1]) & (release == NEVER)
             self.lasting = np.bincount(rows[kept], size[kept], tree.size).astype(np.float64)
 
-        self._live = blocks[:, (size > 0) & (release == NEVER) & self.has_owners]
+        self._live = columns[:, survives]
         self.level = int(level[-1])
-        points = np.array([time, level[1:], rows[older:]])
+        points = np.array([time[older:], level[1:], rows[older:]])
         self.curve = _thinned(np.concatenate([self.curve, points], axis=1))
+        return blocks
 
     def grow(self, size: int) -> None:
         """Make room for new rows."""
         for name in ("alloc", "freed", "at_peak", "peak", "held", "lasting"):
             setattr(self, name, grown(getattr(self, name), size))
 
-    def _match(self, memory: Events, owners: Ownership) -> tuple[Ints, Ints, Ints]:
+    def _match(self, memory: Events, owners: Ownership) -> tuple[Ints, Ints]:
         """Put the live blocks before the new events, and find the event that releases each block.
 
-        Returns the new events' times, the columns of both, and each release's index.
+        Returns the columns of both, and each release's index.
         """
-        order = np.argsort(memory["time"], kind="stable")
-        time = memory["time"][order]
-        rows, phases = owners.owner(memory["thread"][order], time)
-        address = (memory["address"] ^ (memory["device"] << 56))[order]
-        new = np.array([address, memory["size"][order], rows, phases])
-        blocks = np.concatenate([self._live, new], axis=1)
+        memory = memory.take(np.argsort(memory["time"], kind="stable"))
+        time, thread = memory["time"], memory["thread"]
+        address = memory["address"] ^ (memory["device"] << 56)
+        new = np.array([address, memory["size"], *owners.owner(thread, time), time, thread])
+        columns = np.concatenate([self._live, new], axis=1)
         if not self.has_owners:
-            return time, blocks, np.full(blocks.shape[1], NEVER)
+            return columns, np.full(columns.shape[1], NEVER)
 
-        older = self._live.shape[1]
-        release = _next_at_address(blocks)
+        release = releases(*columns[:2])
         ended = np.flatnonzero(release != NEVER)
         if not self._trust_older:
-            matched = blocks[1] > 0
+            matched = columns[1] > 0
             matched[release[ended]] = True
-            blocks[1, ~matched] = 0
+            columns[1, ~matched] = 0
         # An address that is handed out again was released unseen, as on a worker thread.
-        unseen = ended[blocks[1, release[ended]] > 0]
+        unseen = ended[columns[1, release[ended]] > 0]
         if len(unseen):
-            places = release[unseen]
-            missed = blocks[:, places]
-            missed[1] = -blocks[1, unseen]
-            blocks = np.insert(blocks, places, missed, axis=1)
-            time = np.insert(time, places - older, time[places - older])
-            release = _next_at_address(blocks)
-        return time, blocks, release
+            missed = columns[:, release[unseen]]
+            missed[1] = -columns[1, unseen]
+            columns = np.insert(columns, release[unseen], missed, axis=1)
+            release = releases(*columns[:2])
+        return columns, release
 
     def _add_call_peaks(self, time: Ints, level: Ints, owners: Ownership) -> None:
         spans = owners.spans
@@ -163,15 +164,6 @@ class MemoryTotals:
             held = tree.total(np.cumsum(change.reshape(tree.size, width), axis=1))
             self.held = np.maximum(self.held, held.max(axis=1))
             self.activation_bytes = max(self.activation_bytes, held[models].sum(axis=0).max())
-
-
-def _next_at_address(blocks: Ints) -> Ints:
-    order = np.argsort(blocks[0], kind="stable")
-    this, following = order[:-1], order[1:]
-    pair = (blocks[0, this] == blocks[0, following]) & (blocks[1, this] > 0)
-    release = np.full(blocks.shape[1], NEVER)
-    release[this[pair]] = following[pair]
-    return release
 
 
 def _thinned(curve: Ints) -> Ints:

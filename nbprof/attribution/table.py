@@ -103,6 +103,9 @@ class Table:
         with totals.faults.contain("timelines"):
             frames["timeline"] = span_columns(self._samples(), self.paths)
             frames["memory_timeline"] = memory_columns(curves, self.paths)
+        for part, follower in totals.followers.items():
+            with totals.faults.contain(part):
+                frames |= follower.frames(self.paths)
         return frames
 
     def _finished(self, names: Iterable[str], measured: Columns) -> Columns:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from nbprof import schema
 from nbprof.attribution.backward_owners import BackwardOwners
+from nbprof.attribution.blocks import Blocks
 from nbprof.attribution.hierarchy import Hierarchy, Sums
 from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.memory import MemoryTotals
@@ -35,6 +36,18 @@ from nbprof.faults import Faults
 _DISPATCHERS = ("DataParallel",)
 
 
+class Follower(Protocol):
+    """Totals of another kind, kept beside those by row."""
+
+    def add(
+        self, recording: Recording, owners: Ownership, shape: Hierarchy, blocks: dict[str, Blocks]
+    ) -> None:
+        """Take in the next recording. `blocks` are by device, for those that have had any."""
+
+    def frames(self, paths: Any) -> dict[str, dict[str, Any]]:
+        """The columns of its frames by their names, given each row's path."""
+
+
 class Totals:
     """The one attribution behind live profiles and imported traces."""
 
@@ -49,6 +62,8 @@ class Totals:
         self.memory = {"cpu": MemoryTotals(False), "cuda": MemoryTotals(True)}
         self.operators = OperatorTotals()
         self.timeline = {device: SpanSample(device) for device in ("cpu", "cuda")}
+        #: By the name of the part that a fault in them costs.
+        self.followers: dict[str, Follower] = {}
         #: The row of the backward node that started last.
         self.last_node_row: int | None = None
 
@@ -72,9 +87,16 @@ class Totals:
             if len(recording.kernels):
                 self._add_kernels(recording, owners)
         on_host = recording.memory["device"] == HOST
+        blocks: dict[str, Blocks] = {}
         for device, wanted in (("cpu", on_host), ("cuda", ~on_host)):
             with self.faults.contain(f"{device}_memory"):
-                self.memory[device].add(recording.memory.compress(wanted), owners, shape)
+                if found := self.memory[device].add(
+                    recording.memory.compress(wanted), owners, shape
+                ):
+                    blocks[device] = found
+        for part, follower in self.followers.items():
+            with self.faults.contain(part):
+                follower.add(recording, owners, shape, blocks)
         return owners
 
     def add_early(self, recording: Recording, threads: list[int]) -> int:

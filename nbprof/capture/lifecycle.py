@@ -16,6 +16,7 @@ from nbprof.capture.kineto import control
 from nbprof.capture.modules.models import GivenModels, Models
 from nbprof.capture.modules.structure import Structure
 from nbprof.capture.modules.variables import Variables
+from nbprof.capture.options import Options
 from nbprof.capture.recorder import Recorder
 from nbprof.capture.report import report
 from nbprof.data import ProfileData
@@ -46,7 +47,7 @@ class Run:
         self._finalizers[-1].atexit = False
 
     def start(
-        self, given: GivenModels, namespace: Mapping[str, Any] | None, options: dict[str, bool]
+        self, given: GivenModels, namespace: Mapping[str, Any] | None, options: Options
     ) -> None:
         with _starting:
             for other in _running[:]:
@@ -64,12 +65,12 @@ class Run:
                 raise
 
     def _record(
-        self, given: GivenModels, namespace: Mapping[str, Any] | None, options: dict[str, bool]
+        self, given: GivenModels, namespace: Mapping[str, Any] | None, options: Options
     ) -> None:
         try:
             models = Models(given, Variables(namespace))
             self._compiled_before = torch_state.compile_seconds()
-            recorder = Recorder(models, **options)
+            recorder = Recorder(models, options)
             recorder.start()
         except Exception as error:
             raise ProfileError(f"nbprof could not start recording: {error}") from error

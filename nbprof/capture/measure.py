@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
+from typing import Any
 
 from torch import nn
 
@@ -34,6 +35,8 @@ def measure(
     repeat: int = 10,
     memory: bool = True,
     ops: bool = False,
+    lines: bool = False,
+    steps: slice | int | None = None,
     progress: bool = True,
 ) -> Profile:
     """Call `fn()` `warmup` times, then profile `repeat` more calls, and return their mean.
@@ -46,8 +49,8 @@ def measure(
             f"measure needs a function to call, such as `lambda: model(x)`, "
             f"not a {type(fn).__name__}."
         )
-    options = {"memory": memory, "ops": ops, "progress": progress}
-    return measure_in_turn([fn], models, warmup, repeat, **options)[0]
+    options = {"memory": memory, "ops": ops, "lines": lines, "steps": steps}
+    return measure_in_turn([fn], models, warmup, repeat, progress=progress, **options)[0]
 
 
 def measure_in_turn(
@@ -56,15 +59,14 @@ def measure_in_turn(
     warmup: int,
     repeat: int,
     *,
-    memory: bool,
-    ops: bool,
     progress: bool,
+    **options: Any,
 ) -> list[Profile]:
-    """`measure` for each function, with their runs taking turns."""
+    """`measure` for each function, with their runs taking turns. `options` are `Capture`'s."""
     for name, count, least in (("warmup", warmup, 0), ("repeat", repeat, 1)):
         if not isinstance(count, Integral) or count < least:
             raise ProfileError(f"{name} must be a whole number of {least} or more, not {count!r}.")
-    new_capture = partial(Capture, tuple(models), memory=memory, ops=ops)
+    new_capture = partial(Capture, tuple(models), **options)
     series = Series(
         [new_capture] * len(functions), warmup, repeat, StatusLine() if progress else None
     )

@@ -23,6 +23,7 @@ from nbprof.capture.hooks import install
 from nbprof.capture.kineto import control, quiet
 from nbprof.capture.kineto.adapter import Adapter
 from nbprof.capture.modules.models import Models
+from nbprof.capture.options import Options
 from nbprof.capture.thread_log import ThreadLog
 from nbprof.errors import ProfileError
 from nbprof.summary import Progress
@@ -35,19 +36,22 @@ JOB_PATIENCE_S = 10.0
 
 
 class Recorder:
-    """The running part of a capture. With `whole`, it never flushes and keeps its one recording."""
+    """The running part of a capture."""
 
-    def __init__(self, models: Models, *, memory: bool, ops: bool, whole: bool) -> None:
-        self.memory, self.ops, self._whole = memory, ops, whole
+    def __init__(self, models: Models, options: Options) -> None:
+        self.options = options
+        self.memory, self.ops, self._whole = options.memory, options.ops, options.whole
         self.totals = Totals(models.tree)
         self.faults = self.totals.faults
         self.log = CallLog(models, self.faults, self._on_due)
         #: Makes the wrapper round module calls. Without one, global hooks are used.
         self.wrap = install.choose_wrapper()
         self._costs = calibration.costs(self.wrap)
-        self.adapter = Adapter(self.log.threads, calibration.kineto_thread(), self.faults, ops=ops)
+        self.adapter = Adapter(
+            self.log.threads, calibration.kineto_thread(), self.faults, ops=self.ops
+        )
         self.audit = Audit()
-        self._kineto = control.Kineto(memory=memory, ops=ops)
+        self._kineto = control.Kineto(memory=self.memory, ops=self.ops)
         self._synchroniser = gpus.Synchroniser()
         self._patience_s = PAUSE_PATIENCE_S
         # The start and end of each of nbprof's own waits for the GPUs.

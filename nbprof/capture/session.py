@@ -15,6 +15,7 @@ from nbprof.capture import torch_state
 from nbprof.capture.call_log import Token
 from nbprof.capture.lifecycle import Run
 from nbprof.capture.modules.models import GivenModels
+from nbprof.capture.options import Options, wanted_steps
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
 from nbprof.summary import Progress
@@ -22,14 +23,21 @@ from nbprof.summary import Progress
 __all__ = ["Capture", "OpEvent", "profile"]
 
 
-def profile(*models: nn.Module, memory: bool = True, ops: bool = False) -> Capture:
+def profile(
+    *models: nn.Module,
+    memory: bool = True,
+    ops: bool = False,
+    lines: bool = False,
+    steps: slice | int | None = None,
+) -> Capture:
     """Profile the body of a `with` block, which receives the `Profile`.
 
     With no `models`, every model that runs is found. `memory=False` makes the table come sooner;
-    `ops=True` adds operators and FLOPs. The profile is ready when the block ends, by an exception
-    too. Raises `ProfileError` if another profiler is running.
+    `ops=True` adds operators and FLOPs, and `lines=True` source lines. With `steps`, only those
+    are recorded in full, and the others only timed. The profile is ready when the block ends, by
+    an exception too. Raises `ProfileError` if another profiler is running.
     """
-    return Capture(models, memory=memory, ops=ops)
+    return Capture(models, memory=memory, ops=ops, lines=lines, steps=steps)
 
 
 class CertainExit:
@@ -64,6 +72,8 @@ class Capture:
         *,
         memory: bool = True,
         ops: bool = False,
+        lines: bool = False,
+        steps: slice | int | None = None,
         namespace: Mapping[str, Any] | None = None,
         keep_op_calls: bool = False,
     ) -> None:
@@ -75,7 +85,7 @@ class Capture:
         self._run = Run()
         self.profile = self._run.profile
         self._given: tuple[GivenModels, Mapping[str, Any] | None] | None = models, namespace
-        self._options = {"memory": memory, "ops": ops, "whole": keep_op_calls}
+        self._options = Options(memory, ops, lines, wanted_steps(steps), whole=keep_op_calls)
         self._run.end_with(self)
 
     @property

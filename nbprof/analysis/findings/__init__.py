@@ -1,0 +1,22 @@
+"""Turns a profile's figures into a short list of things worth fixing."""
+
+from __future__ import annotations
+
+from nbprof.analysis.findings import checkpoint, rules
+from nbprof.analysis.findings.figures import Figures
+from nbprof.analysis.ranks import stragglers
+from nbprof.data import ProfileData
+from nbprof.summary import Finding
+
+MAX_FINDINGS = 5
+_FAMILIES = (
+    rules.find,
+    checkpoint.find,
+    stragglers,
+)
+
+
+def find(profile: ProfileData) -> list[Finding]:
+    """The findings, ranked by the share of the cell's time or peak memory that each could save."""
+    found = [finding for family in _FAMILIES for finding in family(profile)]
+    return sorted(found, key=Figures(profile).share, reverse=True)[:MAX_FINDINGS]

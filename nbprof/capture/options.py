@@ -1,0 +1,39 @@
+"""What a capture is asked to record."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from numbers import Integral
+
+from nbprof.errors import ProfileError
+
+
+@dataclass(frozen=True)
+class Options:
+    memory: bool = True
+    ops: bool = False
+    lines: bool = False
+    #: The steps to record in full. `None` is all of them.
+    steps: range | None = None
+    #: Never flush, and keep the one recording.
+    whole: bool = False
+
+
+def wanted_steps(steps: object) -> range | None:
+    """The steps that the user's number, slice or range names."""
+    if steps is None:
+        return None
+    if isinstance(steps, Integral) and not isinstance(steps, bool):
+        steps = slice(int(steps), int(steps) + 1)
+    if not isinstance(steps, slice | range):
+        raise ProfileError(f"steps must be a number or a slice such as slice(100, 110): {steps!r}.")
+    parts = [part for part in (steps.start, steps.stop, steps.step) if part is not None]
+    if not all(isinstance(part, Integral) and int(part) >= 0 for part in parts):
+        raise ProfileError(
+            f"steps must be whole numbers that count from 0, the start of the run: {steps!r}."
+        )
+    wanted = steps.step != 0 and range(sys.maxsize)[steps.start : steps.stop : steps.step]
+    if not wanted:
+        raise ProfileError(f"steps={steps!r} names no step.")
+    return wanted
