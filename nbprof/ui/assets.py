@@ -37,9 +37,14 @@ def script(entry: str) -> str:
 
 
 @cache
-def style(name: str) -> str:
+def style(host: str) -> str:
+    """The explorer's style sheet, those of the features, then that of `host`: widget or page."""
+    names = sorted(file.name for file in (files("nbprof.ui") / "web").iterdir())
+    others = {"explorer.css", "widget.css", "page.css"}
+    added = [name for name in names if name.endswith(".css") and name not in others]
+    sheets = "".join(map(_read, ["explorer.css", *added, f"{host}.css"]))
     variables = "".join(f"--nbprof-{key}: {value}; " for key, value in colours.NAMED.items())
-    return f".nbprof {{ {variables}}}\n{_read(name)}"
+    return f".nbprof {{ {variables}}}\n{sheets}"
 
 
 @cache

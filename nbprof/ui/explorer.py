@@ -27,7 +27,7 @@ class Explorer(anywidget.AnyWidget):
     """
 
     _esm = assets.script("widget.js")
-    _css = assets.style("explorer.css") + assets.style("widget.css")
+    _css = assets.style("widget")
 
     #: "cpu", "cuda" or "memory".
     view = traitlets.Unicode("cpu").tag(sync=True)

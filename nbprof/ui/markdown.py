@@ -10,7 +10,8 @@ from numbers import Integral
 import numpy as np
 
 from nbprof.errors import ProfileError
-from nbprof.ui import header
+from nbprof.ui import features, header
+from nbprof.ui.feature import Listing
 from nbprof.ui.metrics import Metric
 from nbprof.ui.outline import check_depth
 from nbprof.ui.text import prose
@@ -32,7 +33,7 @@ def render(result: Result, view: str | None = None, depth: int | None = None, to
     blocks = []
     if banner := header.banner(model):
         blocks.append(f"> **{_text(str(banner))}**")
-    facts = (f"**{_text(f.text)}**" if f.lead else _text(f.text) for f in header.facts(model))
+    facts = (f"**{_text(f.text)}**" if f.lead else _text(f.text) for f in features.facts(model))
     blocks.append(" · ".join(facts))
     # What is left to gain after a change matters to its reviewer too.
     findings = [] if model.is_partial and model.is_comparison else ViewModel(model.profile).findings
@@ -49,6 +50,7 @@ def render(result: Result, view: str | None = None, depth: int | None = None, to
     blocks.append(
         _table(model, metrics[0], depth, top) if metrics else _text(model.why_empty(view))
     )
+    blocks += map(_listing, features.listings(model, view))
     blocks += [f"Note: {_text(note)}" for note in header.notes(model, view)]
     return "\n\n".join(filter(None, blocks))
 
@@ -58,15 +60,24 @@ def _table(model: ViewModel, metric: Metric, depth: int | None, top: int) -> str
     if not rows:
         return ""
     columns = [replace(metric.columns[0], key="path", label="Module"), *metric.columns]
-    cells = [[_text(cell) for cell in model.cells(column, rows)] for column in columns]
-    lines = [
-        [column.label for column in columns],
-        ["---" if column.unit == "text" else "--:" for column in columns],
-        *zip(*cells, strict=True),
-    ]
     order = "change" if model.is_comparison else "own share"
-    caption = f"{metric.title}: {len(rows):,} of {len(model.df):,} rows, by their {order}."
-    return "\n".join([caption, "", *(f"| {' | '.join(line)} |" for line in lines)])
+    return _listing(
+        Listing(
+            f"{metric.title}: {len(rows):,} of {len(model.df):,} rows, by their {order}.",
+            [column.label for column in columns],
+            list(zip(*(model.cells(column, rows) for column in columns), strict=True)),
+            [column.label for column in columns if column.unit != "text"],
+        )
+    )
+
+
+def _listing(listing: Listing) -> str:
+    lines = [
+        map(_text, listing.headings),
+        ("--:" if heading in listing.numbers else "---" for heading in listing.headings),
+        *(map(_text, cells) for cells in listing.rows),
+    ]
+    return "\n".join([_text(listing.title), "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
 def _ranked(model: ViewModel, metric: Metric, depth: int | None) -> list[int]:

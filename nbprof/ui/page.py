@@ -37,7 +37,7 @@ def write_page(result: Result, path: str | os.PathLike[str]) -> None:
         packed["main"] = payload.main(model, None)
         page = _PAGE.format(
             subject="comparison" if model.is_comparison else "profile",
-            style=assets.style("explorer.css") + assets.style("page.css"),
+            style=assets.style("page"),
             view=view,
             static=render_html(model, view, None),
             # In base64, no name in the profile can close the script element.

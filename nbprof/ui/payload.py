@@ -17,9 +17,8 @@ import pandas as pd
 from nbprof import schema
 from nbprof.analysis.op_changes import op_changes
 from nbprof.data import ComparisonData
-from nbprof.formats.csv.write import cell_kind
 from nbprof.formats.to_json import to_json
-from nbprof.ui import assets, colours, header
+from nbprof.ui import assets, colours, features, header, packing
 from nbprof.ui.charts import base, of_rows, over_time
 from nbprof.ui.view_model import ViewModel
 
@@ -34,7 +33,9 @@ def main(model: ViewModel, depth: int | None) -> bytes:
         {
             "isComparison": model.is_comparison,
             "depth": None if depth is None else int(depth),
-            "facts": header.facts(model),
+            "facts": features.facts(model),
+            "marks": list(features.marks(model).items()),
+            "features": {feature.name: feature.data(model) for feature in features.FEATURES},
             "banner": header.banner(model),
             "findings": [
                 {**vars(finding), "saving": header.saving(finding)} for finding in model.findings
@@ -42,8 +43,8 @@ def main(model: ViewModel, depth: int | None) -> bytes:
             "budgets": {device: header.budget(model, device) for device in schema.DEVICES},
             "ranks": model.ranks,
             "rankSpread": _rank_spread(model),
-            "table": _table(model),
-            "details": _frame(profile.details),
+            "table": packing.table(model),
+            "details": packing.frame(profile.details),
             "ops": _ops(model),
             "whyNoOps": profile.summary.missing.get("flops"),
             "chartStyle": {
@@ -70,6 +71,8 @@ def resources(model: ViewModel) -> dict[str, Callable[[], bytes]]:
         makers[f"memory:{device}"] = partial(over_time.memory, model, device)
     for rank in model.ranks:
         makers[f"rank:{rank}"] = partial(_rank_table, model, rank)
+    for feature in features.FEATURES:
+        makers |= feature.resources(model)
     packed = {name: partial(_pack_result_of, make) for name, make in makers.items()}
     return {"plotly": assets.plotly_gzipped, **packed}
 
@@ -83,53 +86,7 @@ def _pack(value: Any) -> bytes:
 
 
 def _rank_table(model: ViewModel, rank: int) -> dict[str, Any]:
-    return _table(ViewModel(model.result, rank))
-
-
-def _table(model: ViewModel) -> dict[str, Any]:
-    views = {}
-    needed: dict[str, Any] = {}
-    for view in schema.VIEWS:
-        metrics = model.metrics(view)
-        views[view] = {
-            "metrics": [
-                {
-                    **vars(metric),
-                    "colour": colours.of_bar(metric.measure),
-                    "classColours": list(model.class_colours(metric).items()),
-                }
-                for metric in metrics
-            ],
-            "whyEmpty": None if metrics else model.why_empty(view),
-            "notes": header.notes(model, view),
-            "hotPath": np.flatnonzero(model.opened(view, None)).tolist(),
-        }
-        needed |= {key: model.values(key) for metric in metrics for key in model.keys(metric.own)}
-
-    derived = {key: values for key, values in needed.items() if key not in model.df}
-    classes = model.classes(derived)
-    return {
-        "views": views,
-        "parents": model.outline.parents,
-        "rows": _frame(model.df, derived),
-        "classes": _frame(
-            classes.drop(columns=list(derived)), {key: classes[key] for key in derived}
-        ),
-    }
-
-
-def _frame(df: pd.DataFrame, derived: dict[str, Any] | None = None) -> dict[str, Any]:
-    """`exported` lists the frame's own columns for CSV. `columns` leaves out empty ones."""
-    columns = {key: values.tolist() for key, values in (derived or {}).items()}
-    exported = []
-    for key, series in df.items():
-        kind, known = cell_kind(str(key), series), series.notna()
-        exported.append({"key": str(key), "kind": kind})
-        if known.any():
-            values = series.astype(object)
-            values = values.map(str) if kind == "text" else values
-            columns[str(key)] = values.astype(object).where(known, None).tolist()
-    return {"size": len(df), "columns": columns, "exported": exported}
+    return packing.table(ViewModel(model.result, rank))
 
 
 def _ops(model: ViewModel) -> dict[str, Any]:
@@ -145,7 +102,7 @@ def _ops(model: ViewModel) -> dict[str, Any]:
         cost = ops[["cpu_self_ms", "cuda_ms"]].abs().sum(axis=1)
         ops = ops.iloc[np.argsort(-cost.to_numpy())[:MAX_OPS]]
     codes, names = pd.factorize(ops["op"])
-    return {**_frame(ops.assign(op=codes)), "names": names.tolist()}
+    return {**packing.frame(ops.assign(op=codes)), "names": names.tolist()}
 
 
 def _rank_spread(model: ViewModel) -> dict[str, Any]:
@@ -160,5 +117,5 @@ def _rank_spread(model: ViewModel) -> dict[str, Any]:
             slowest=("rank", "last"),
             most=(key, "last"),
         )
-        spread[device] = _frame(ends)
+        spread[device] = packing.frame(ends)
     return spread

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from html import escape
 
-from nbprof.ui import colours, header
+from nbprof.ui import colours, features, header
 from nbprof.ui.metrics import Heading, Metric
 from nbprof.ui.view_model import ViewModel, format_value
 
@@ -35,7 +35,7 @@ def render_html(model: ViewModel, view: str, depth: int | None, *, pair: str = "
     """
     facts = [
         f"<b>{escape(fact.text)}</b>" if fact.lead else escape(fact.text)
-        for fact in header.facts(model)
+        for fact in features.facts(model)
     ]
     parts = [f'<div style="margin-bottom:6px">{" &nbsp;·&nbsp; ".join(facts)}</div>']
     if banner := header.banner(model):
@@ -80,7 +80,7 @@ def _tree(model: ViewModel, metric: Metric, depth: int | None) -> str:
     template = " ".join(f"{width}px" for width in widths)
     grid = f"display:grid;grid-template-columns:1fr {template} 90px 44px;text-align:right"
     cells = [[_cell(column, text) for text in model.cells(column, rows)] for column in columns]
-    names, shares = model.texts("name"), model.shares(metric)
+    names, shares = features.marked_names(model), model.shares(metric)
 
     headings = "".join(_cell(column, column.label, column.help) for column in columns)
     html = [

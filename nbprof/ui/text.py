@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import unicodedata
 
-from nbprof.ui import header
+from nbprof.ui import features, header
+from nbprof.ui.feature import Listing
 from nbprof.ui.metrics import Metric
 from nbprof.ui.outline import check_depth
 from nbprof.ui.view_model import Result, ViewModel, format_value
@@ -29,7 +30,7 @@ def render_model(
     check_depth(depth)
     lines = [
         prose(str(header.banner(model) or "")),
-        _printable("  ·  ".join(fact.text for fact in header.facts(model))),
+        _printable("  ·  ".join(fact.text for fact in features.facts(model))),
     ]
     if metrics := model.metrics(view):
         if view == "memory":
@@ -40,7 +41,8 @@ def render_model(
     remarks = [
         f"Finding: {finding} This {header.saving(finding)}." for finding in model.findings
     ] + [f"Note: {note}" for note in header.notes(model, view)]
-    blocks = ["\n".join(filter(None, lines)), "\n".join(map(prose, remarks))]
+    listings = map(_listing, features.listings(model, view))
+    blocks = ["\n".join(filter(None, lines)), *listings, "\n".join(map(prose, remarks))]
     return "\n\n".join(filter(None, blocks))
 
 
@@ -63,9 +65,18 @@ def _table(model: ViewModel, metric: Metric, depth: int | None, capped: bool) ->
     return lines
 
 
+def _listing(listing: Listing) -> str:
+    columns = [
+        _aligned([_clipped(cell) for cell in cells], left=cells[0] not in listing.numbers)
+        for cells in zip(listing.headings, *listing.rows, strict=True)
+    ]
+    lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+    return "\n".join([prose(listing.title), *lines])
+
+
 def _branches(model: ViewModel, rows: list[int]) -> list[str]:
     """Each row's name behind the lines that tie it to its parent."""
-    parents, names = model.outline.parents, model.texts("name")
+    parents, names = model.outline.parents, features.marked_names(model)
     last_child = {parents[row]: row for row in rows}
     indents: dict[int, str] = {}
     labels = []

@@ -323,7 +323,7 @@ def test_a_comparison_lists_the_operators_that_changed(open_page):
 def test_a_partial_comparison_leads_with_its_banner_and_has_no_bars(open_page):
     crashed = samples.decoder(layers=1, failure=Failure("ValueError", "Bad.", "model.head"))
     page = open_page(nbprof.compare(samples.decoder(), crashed))
-    expect(page.locator(".nbprof-live > *").first).to_contain_text("Partial profile (after)")
+    expect(page.locator(".nbprof-screen > *").first).to_contain_text("Partial profile (after)")
     assert "%" not in page.locator(".nbprof-header").text_content()
     assert page.locator(".nbprof-track").count() == 0
     static = open_page(nbprof.compare(samples.decoder(), crashed), java_script_enabled=False)

@@ -6,6 +6,8 @@ import textwrap
 from html import escape
 from typing import Any
 
+from nbprof.ui.view_model import ViewModel
+
 Spec = dict[str, Any]
 
 
@@ -32,6 +34,20 @@ def blank(reason: str) -> Spec:
     note = {"text": text, "showarrow": False, "xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
     hidden = {"visible": False}
     return figure("", [], annotations=[note], xaxis=hidden, yaxis=hidden, height=120)
+
+
+def highlight(spec: Spec, model: ViewModel, focus: int) -> Spec:
+    """Bring out the points whose `customdata` is the path of a row in or below `focus`."""
+    if not focus:
+        return spec
+    paths = model.texts("path")
+    within = {paths[row] for row in model.outline.subtree(focus)}
+    for trace in spec["data"]:
+        if "customdata" in trace:
+            trace["selectedpoints"] = [
+                at for at, path in enumerate(trace["customdata"]) if path in within
+            ]
+    return spec
 
 
 def axis(unit: str, largest: float) -> tuple[float, Spec]:

@@ -71,6 +71,7 @@ def timeline(model: ViewModel, view: str, limit: int = TIMELINE_SPANS) -> Spec:
         barmode="overlay",
         showlegend=True,
         uniformtext={"minsize": 9, "mode": "hide"},
+        meta={"leastHeight": min(700, 80 + round(12 * max(levels)))},
         height=min(700, 110 + round(20 * max(levels))),
     )
 
@@ -193,13 +194,3 @@ def _thinned(curve: pd.DataFrame, limit: int) -> pd.DataFrame:
     stretches = np.array_split(np.arange(len(curve)), max(1, limit // 2))
     keep = {int(rows[pick(sizes[rows])]) for rows in stretches for pick in (np.argmin, np.argmax)}
     return curve.iloc[sorted(keep)]
-
-
-def highlight(spec: Spec, paths: set[str]) -> Spec:
-    """Bring out the points of the rows in `paths`."""
-    for trace in spec["data"]:
-        if "customdata" in trace:
-            trace["selectedpoints"] = [
-                at for at, path in enumerate(trace["customdata"]) if path in paths
-            ]
-    return spec

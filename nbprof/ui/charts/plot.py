@@ -2,16 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from plotly.graph_objects import Figure
 
 from nbprof.errors import ProfileError
 from nbprof.ui.charts import of_rows, over_time
-from nbprof.ui.charts.base import Spec, blank
+from nbprof.ui.charts.base import Spec, blank, highlight
 from nbprof.ui.view_model import Result, ViewModel
 
-KINDS = ("icicle", "top", "timeline", "memory")
+
+def _of_rows(draw: Callable[..., Spec], model: ViewModel, view: str, *options: int) -> Spec:
+    metrics = model.metrics(view)
+    return draw(model, metrics[0], *options) if metrics else blank(model.why_empty(view))
+
+
+def _timeline(model: ViewModel, view: str, focus: int, *limit: int) -> Spec:
+    return highlight(over_time.timeline(model, view, *limit), model, focus)
+
+
+def _memory(model: ViewModel, view: str, focus: int, *limit: int) -> Spec:
+    metrics = model.metrics(view)
+    device = metrics[0].device if metrics else "cuda" if view == "cuda" else "cpu"
+    return highlight(over_time.memory(model, device, *limit), model, focus)
+
+
+#: Each is called with the model, the view, the row of `path` or 0, and `limit` if one was given.
+KINDS: dict[str, Callable[..., Spec]] = {
+    "icicle": partial(_of_rows, of_rows.icicle),
+    "top": partial(_of_rows, of_rows.top),
+    "timeline": _timeline,
+    "memory": _memory,
+}
 
 
 def plot(
@@ -26,7 +50,7 @@ def plot(
     """A chart of one of `KINDS`. If its figures were not measured, it says why instead.
 
     `path` narrows the icicle and the top rows to one row's subtree, and highlights that subtree in
-    the other two. `limit` is the most rows, spans or points to draw; the title says when it bites.
+    the others. `limit` is the most rows, spans or points to draw; the title says when it bites.
     """
     if kind not in KINDS:
         raise ProfileError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
@@ -38,21 +62,5 @@ def plot(
     if view is None and kind == "memory":
         view = "memory"
     focus = 0 if path is None else model.outline.find(path)
-    spec = _spec(model, kind, model.resolve(view), focus, [] if limit is None else [limit])
+    spec = KINDS[kind](model, model.resolve(view), focus, *([] if limit is None else [limit]))
     return Figure(spec).update_layout(template="plotly_white")
-
-
-def _spec(model: ViewModel, kind: str, view: str, focus: int, limit: list[int]) -> Spec:
-    metrics = model.metrics(view)
-    if kind in ("icicle", "top"):
-        draw = of_rows.icicle if kind == "icicle" else of_rows.top
-        return draw(model, metrics[0], focus, *limit) if metrics else blank(model.why_empty(view))
-    if kind == "timeline":
-        spec = over_time.timeline(model, view, *limit)
-    else:
-        device = metrics[0].device if metrics else "cuda" if view == "cuda" else "cpu"
-        spec = over_time.memory(model, device, *limit)
-    if not focus:
-        return spec
-    paths = model.texts("path")
-    return over_time.highlight(spec, {paths[row] for row in model.outline.subtree(focus)})

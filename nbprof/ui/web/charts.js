@@ -1,28 +1,22 @@
 // The chart below the tree. It follows the view and the selection, and a click in it selects.
 
 import { fill, h, watch } from "./dom.js";
-import { icicleFigure, topFigure } from "./row-charts.js";
+import { TABS } from "./tabs.js";
 
-const CHART_NAMES = {
-  icicle: "Icicle",
-  top: "Top rows",
-  timeline: "Timeline",
-  memory: "Peak over time",
-};
 // Where JupyterLab, VS Code, marimo and Colab name their theme.
 const THEME_ATTRIBUTES = ["data-jp-theme-name", "data-vscode-theme-name", "data-theme", "theme"];
-const PLOTLY_CONFIG = {
-  displaylogo: false,
-  typesetMath: false,
-  modeBarButtons: [["toImage", "resetScale2d"]],
-};
+const PLOTLY_CONFIG = { displayModeBar: false, typesetMath: false, showTips: false };
 
 export class Charts {
   #store;
-  #kind = null;
+  /** The open tab, if any. */
+  #tab = null;
   #tabs = h("div", { class: "tabs", role: "tablist", "aria-label": "Charts" });
+  #buttons;
   #message = h("div", { class: "status", role: "status" });
   #plot = h("div", { class: "plot" });
+  #panel = h("div", { class: "panel" });
+  #resets = 0;
   #plotly = null;
   #width = 0;
   #isDrawing = false;
@@ -34,12 +28,20 @@ export class Charts {
 
   constructor(store, kind) {
     this.#store = store;
-    const tab = ([name, label]) => {
-      const onclick = () => this.#show(this.#kind === name ? null : name);
-      return h("button", { role: "tab", type: "button", "data-kind": name, onclick }, label);
+    const tabs = [...TABS, ...store.features.flatMap((feature) => feature.tabs ?? [])];
+    const tabButton = (tab) => {
+      const onclick = () => this.#show(this.#tab === tab ? null : tab);
+      return h("button", { role: "tab", type: "button", "data-kind": tab.kind, onclick }, tab.label);
     };
-    fill(this.#tabs, Object.entries(CHART_NAMES).map(tab));
-    this.element = h("div", { class: "charts" }, this.#tabs, this.#message, this.#plot);
+    const button = (label, title, onclick) => h("button", { type: "button", title, onclick }, label);
+    this.#buttons = [
+      button("Reset", "Show the whole chart again", () => this.#reset()),
+      button("PNG", "Download the chart", () =>
+        this.#plotly.downloadImage(this.#plot, { filename: this.#tab.kind, scale: 2 }),
+      ),
+    ];
+    this.bar = h("div", { class: "chart-bar" }, fill(this.#tabs, tabs.map(tabButton)), this.#buttons);
+    this.element = h("div", { class: "charts" }, this.#message, this.#plot, this.#panel);
     this.#sizeObserver.observe(this.element);
     for (const host of [document.documentElement, document.body]) {
       this.#themeObserver.observe(host, { attributeFilter: THEME_ATTRIBUTES });
@@ -47,37 +49,45 @@ export class Charts {
     this.#scheme.addEventListener("change", this.#onScheme);
     watch(
       store,
-      () => [store.metric, store.selection],
+      () => [store.metric, store.selection, store.table, store.choices],
       () => {
-        this.element.hidden = !store.metric;
+        this.bar.hidden = !store.metric;
+        this.element.hidden = !store.metric || !this.#tab;
         this.#refresh();
       },
     );
-    this.#show(kind);
+    this.#show(tabs.find((tab) => tab.kind === kind) ?? null);
   }
 
   destroy() {
-    this.#kind = null;
+    this.#tab = null;
     this.#sizeObserver.disconnect();
     this.#themeObserver.disconnect();
     this.#scheme.removeEventListener("change", this.#onScheme);
     this.#plotly?.purge(this.#plot);
   }
 
-  #show(kind) {
-    this.#kind = kind;
-    for (const tab of this.#tabs.children) {
-      tab.setAttribute("aria-selected", tab.dataset.kind === kind);
+  #show(tab) {
+    this.#tab = tab;
+    this.element.hidden = !this.#store.metric || !tab;
+    for (const button of this.#tabs.children) {
+      button.setAttribute("aria-selected", button.dataset.kind === tab?.kind);
     }
-    this.#say(
-      kind && !this.#plotly ? "Loading the chart. In a notebook, this waits for the kernel." : null,
-    );
+    this.#say(tab?.figure && !this.#plotly ? "Loading the chart…" : null);
     this.#refresh();
   }
 
   #say(message) {
     fill(this.#message, message);
-    this.#plot.hidden = Boolean(message) || !this.#kind;
+    this.#panel.hidden = !this.#tab?.element;
+    const hasPlot = !message && Boolean(this.#tab?.figure);
+    for (const element of [this.#plot, ...this.#buttons]) element.hidden = !hasPlot;
+  }
+
+  #reset() {
+    this.#resets += 1;
+    this.#tab.onReset?.(this.#store);
+    this.#refresh();
   }
 
   #resized() {
@@ -88,10 +98,11 @@ export class Charts {
 
   // One drawing at a time, after the tree has painted. Changes that come meanwhile make one more.
   async #refresh() {
+    if (this.#tab?.element && this.#store.metric) fill(this.#panel, this.#tab.element(this.#store));
     this.#isStale = true;
     if (this.#isDrawing) return;
     this.#isDrawing = true;
-    while (this.#isStale && this.#kind) {
+    while (this.#isStale && this.#tab) {
       await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
       this.#isStale = false;
       try {
@@ -104,40 +115,38 @@ export class Charts {
   }
 
   async #draw() {
-    const store = this.#store;
+    const [store, tab] = [this.#store, this.#tab];
+    if (!tab?.figure || !store.metric || !this.#width) return;
     this.#plotly ??= await store.resources.plotly();
-    const kind = this.#kind;
-    if (!kind || !store.metric || !this.#width) return;
     const style = getComputedStyle(this.element);
-    const figure = await this.#figure(kind, style);
-    if (kind !== this.#kind) return;
+    let figure = store.metric && (await tab.figure(store, style));
+    if (tab !== this.#tab || !store.metric) return;
     if (typeof figure === "string") return this.#say(figure);
+    for (const { overlay } of store.features) figure = overlay?.(store, tab.kind, figure) ?? figure;
     this.#say(null);
 
     const isNew = !this.#plot.on;
     const layout = {
       ...themed(figure.layout, style),
+      ...(tab.onRange && { dragmode: "select", selectdirection: "h" }),
       width: this.#width,
-      // A zoom into a timeline outlasts a change of selection.
-      uirevision: kind === "icicle" || kind === "top" ? undefined : `${kind} ${store.metric?.device}`,
+      height: Math.max(this.element.clientHeight, figure.layout.meta?.leastHeight ?? 0),
+      // A zoom outlasts a change of selection.
+      uirevision: `${tab.kind} ${store.metric.device} ${this.#resets}`,
     };
     await this.#plotly.react(this.#plot, this.#highlighted(figure.data), layout, PLOTLY_CONFIG);
     if (!isNew) return;
-    const select = ({ points: [point] }) => {
-      if (point?.customdata) store.selectPath(point.customdata);
+    const click = ({ points: [point] }) => {
+      if (this.#tab.onClick) this.#tab.onClick(store, point);
+      else if (point?.customdata) store.selectPath(point.customdata);
       // The selection zooms the icicle, so plotly must not do so as well.
       return false;
     };
-    this.#plot.on("plotly_icicleclick", select);
-    this.#plot.on("plotly_click", (event) => this.#kind !== "icicle" && select(event));
-  }
-
-  async #figure(kind, style) {
-    const store = this.#store;
-    if (kind === "icicle") return icicleFigure(store, style);
-    if (kind === "top") return topFigure(store);
-    const device = kind === "timeline" && store.view === "memory" ? "cpu" : store.metric.device;
-    return store.resources.json(`${kind}:${device}`);
+    this.#plot.on("plotly_icicleclick", click);
+    this.#plot.on("plotly_click", (event) => this.#tab.kind !== "icicle" && click(event));
+    this.#plot.on("plotly_selected", (event) => {
+      if (event?.range?.x) this.#tab.onRange?.(store, event.range.x);
+    });
   }
 
   #highlighted(traces) {
@@ -148,7 +157,7 @@ export class Charts {
       const points =
         paths && trace.customdata?.flatMap((path, at) => (paths.has(path) ? [at] : []));
       const visible = !hiddenPhase || trace.name !== hiddenPhase;
-      return { ...trace, visible, selectedpoints: points?.length ? points : null };
+      return { selectedpoints: points?.length ? points : null, ...trace, visible };
     });
   }
 }
@@ -160,7 +169,6 @@ function themed(layout, { color, fontFamily, backgroundColor }) {
     paper_bgcolor: backgroundColor,
     plot_bgcolor: backgroundColor,
     font: { ...layout.font, color, family: fontFamily },
-    modebar: { bgcolor: backgroundColor, color: "rgba(128,128,128,0.6)", activecolor: color },
     xaxis: { ...layout.xaxis, gridcolor: grid, ticklabelstandoff: 4 },
     yaxis: { ...layout.yaxis, gridcolor: grid, ticklabelstandoff: 6 },
   };

@@ -3,7 +3,7 @@
 import { fill, h, meter, pathLink, watch } from "./dom.js";
 import { formatCount, formatInterval, formatValue, MISSING } from "./format.js";
 import { operatorList } from "./operators.js";
-import { sparkline } from "./row.js";
+import { marksOf, sparkline } from "./row.js";
 
 const INSTANCES_SHOWN = 6;
 const SPREAD_BARS = 120;
@@ -24,7 +24,7 @@ export function detailsPanel(store) {
   const element = h("section", { class: "details", "aria-label": "Details" });
   watch(
     store,
-    () => [store.selection, store.metric],
+    () => [store.selection, store.metric, store.choices],
     () => {
       fill(element, store.selection && store.metric && describe(store, store.selection));
     },
@@ -38,11 +38,17 @@ function describe(store, node) {
   const figures = store.data.isComparison ? changeFacts(node) : figureFacts(node);
   const facts = [
     ...identityFacts(node, extra),
+    ...marksOf(store, node).map(({ text, help }) => [text[0].toUpperCase() + text.slice(1), help]),
     ...figures,
+    ...store.features.flatMap((feature) => feature.facts?.(store, node) ?? []),
     ...(isRow ? [...callFacts(node, extra), ...rankFacts(store, node)] : []),
     ...(node.members ? spreadFacts(store, node) : []),
   ].filter(([, value]) => value);
-  const lists = [!isRow && instanceList(store, node), operatorList(store, node)].filter(Boolean);
+  const lists = [
+    ...store.features.map((feature) => feature.section?.(store, node)),
+    !isRow && instanceList(store, node),
+    operatorList(store, node),
+  ].filter(Boolean);
   const hint = !lists.length && store.data.whyNoOps;
 
   const title = node.members ? `${node.path} and ${node.members.length - 1} repeats` : node.path;

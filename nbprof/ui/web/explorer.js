@@ -25,20 +25,23 @@ function keepPlainKeys(event) {
 export function mount(parent, store, kind = null) {
   const grid = new Grid(store);
   const charts = new Charts(store, kind);
-  const element = h(
+  const screen = h(
     "div",
-    { class: "live", onkeydown: keepPlainKeys },
+    { class: "screen" },
     failureBanner(store),
     headerLine(store),
     findingList(store),
     toolbar(store),
     memoryBudget(store),
+    store.features.map((feature) => feature.strip?.(store)),
     statusLine(store),
     grid.element,
-    charts.element,
-    detailsPanel(store),
-    noteList(store),
+    h("div", { class: "dock" }, charts.bar, charts.element, detailsPanel(store)),
   );
+  // A frame around one output, as in Colab, is only as tall as what it holds.
+  const height = window === window.top ? "100vh" : `${outerHeight - 130}px`;
+  const attributes = { class: "live", style: `--window:${height}`, onkeydown: keepPlainKeys };
+  const element = h("div", attributes, screen, noteList(store));
   element.classList.add("nbprof", "tex2jax_ignore", "mathjax_ignore");
   parent.replaceChildren(element);
   return () => {

@@ -50,7 +50,7 @@ export class Grid {
         class: "grid",
         tabindex: 0,
         "aria-label": "Profile",
-        style: `--nbprof-row:${ROW_HEIGHT}px;max-height:${(VISIBLE_LINES + 1.5) * ROW_HEIGHT}px`,
+        style: `--nbprof-row:${ROW_HEIGHT}px;--nbprof-tallest:${(VISIBLE_LINES + 1.5) * ROW_HEIGHT}px`,
         onscroll: () => this.#scrolled(),
         onkeydown: (event) => this.#key(event),
       },
@@ -66,7 +66,7 @@ export class Grid {
     );
     watch(
       store,
-      () => [store.lines],
+      () => [store.lines, store.choices],
       () => this.#layOut(),
     );
     watch(
@@ -269,7 +269,7 @@ export class Grid {
 
   #click({ target, detail: clicks }) {
     const row = target.closest("[role=row]");
-    if (!row || target.closest(".nbprof-link")) return;
+    if (!row || target.closest(".nbprof-link, input, label")) return;
     const { node } = this.#store.lines[row.getAttribute("aria-rowindex") - 2];
     if (target.closest(".nbprof-twisty") || clicks === 2) this.#store.toggle(node);
     else this.#store.select(node);
@@ -282,8 +282,9 @@ export class Grid {
     if (event.target !== this.element || modified || !store.lines.length) return;
     if (event.key === "Escape") return store.select(null);
     const from = this.#selectedLine();
+    const page = Math.floor(this.element.clientHeight / ROW_HEIGHT) - 2;
     const entering = from < 0 && event.key === "ArrowDown";
-    const to = entering ? 0 : pressKey(store, event.key, Math.max(from, 0), VISIBLE_LINES - 1);
+    const to = entering ? 0 : pressKey(store, event.key, Math.max(from, 0), page);
     if (to === null) return;
     event.preventDefault();
     store.select(store.lines[to].node);

@@ -58,9 +58,9 @@ export function memoryBudget(store) {
   const element = h("div", { class: "budget" });
   watch(
     store,
-    () => [store.metric, store.rank],
+    () => [store.metric, store.table],
     () => {
-      const applies = store.view === "memory" && store.metric && store.rank === null;
+      const applies = store.view === "memory" && store.metric && store.rank === null && !store.part;
       const shares = applies ? store.data.budgets[store.metric.device] : [];
       const largest = Math.max(...shares.map(({ bytes }) => bytes));
       const tile = ({ label, bytes, help }, at) =>

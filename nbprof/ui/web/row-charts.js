@@ -4,7 +4,7 @@
 import { axisUnit, formatCount, formatValue } from "./format.js";
 
 const ENTITIES = { "&": "&amp;", "<": "&lt;", ">": "&gt;", $: "&#36;" };
-const plain = (text) => text.replace(/[&<>$]/g, (char) => ENTITIES[char]);
+export const plain = (text) => text.replace(/[&<>$]/g, (char) => ENTITIES[char]);
 const outOf = (shown, all) =>
   `the largest ${formatCount(shown.length)} of ${formatCount(all.length)} rows`;
 

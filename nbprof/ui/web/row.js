@@ -43,6 +43,12 @@ function nameCell(store, { node, level, open }, squeeze) {
   return name;
 }
 
+/** The marks from Python on a row or, for folded repeats, one of each that any of them has. */
+export function marksOf(store, node) {
+  const marks = (node.members ?? [node]).flatMap(({ path }) => store.marks.get(path) ?? []);
+  return [...new Map(marks.map((mark) => [mark.text, mark])).values()];
+}
+
 function badges(store, node) {
   const ratio = store.outlierRatio(node);
   const failed = node.path && node.path === store.data.banner?.path;
@@ -52,6 +58,10 @@ function badges(store, node) {
       h("span", { class: "badge alert", title: "Against its repeats" }, `${times(ratio)} median`),
     failed && h("span", { class: "badge alert" }, "stopped here"),
     ["compiled", "scripted"].includes(kind) && h("span", { class: "badge" }, kind),
+    ...marksOf(store, node).map(({ text, help, alert }) =>
+      h("span", { class: alert ? "badge alert" : "badge", title: help }, text),
+    ),
+    ...store.features.flatMap((feature) => feature.marks?.(store, node) ?? []),
   ];
   if (!node.members) return found;
   found.push(h("span", { class: "badge" }, `×${formatCount(node.members.length)}`));

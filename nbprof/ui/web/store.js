@@ -1,5 +1,6 @@
 // The explorer's state, and every way to change it. It knows nothing of the DOM.
 
+import { featuresOf } from "./features.js";
 import { flatten, search, sorter } from "./lines.js";
 import { Table } from "./nodes.js";
 import { folded, repeatsIn, spreadOf } from "./repeats.js";
@@ -14,6 +15,10 @@ export class Store {
   sort = null;
   byClass = false;
   rank = null;
+  /** The part of the profile that the tree is narrowed to, if any. See `setPart`. */
+  part = null;
+  /** What the user chose in each feature, by its name. A change makes a new object. */
+  choices = {};
   /** The selected node. */
   selection = null;
   /** Counts requests to scroll to the selection. */
@@ -39,6 +44,8 @@ export class Store {
   constructor(data, resources, view) {
     this.data = data;
     this.resources = resources;
+    this.features = featuresOf(data);
+    this.marks = new Map(data.marks);
     this.view = view;
     this.table = this.#mean = new Table(data.table);
     this.#openTo(data.depth);
@@ -168,9 +175,30 @@ export class Store {
       return this.#report(`Rank ${rank} could not be loaded: ${error.message}`);
     }
     if (rank !== this.#wantedRank) return;
+    Object.assign(this, { rank, part: null, status: null });
+    this.#swap(table);
+  }
+
+  /**
+   * Show the figures of a part of the profile, such as some of its steps, or all again for null.
+   * `part.label` names it, and `part.table` has the form of `data.table`.
+   */
+  setPart(part) {
+    Object.assign(this, { part, rank: null, status: null });
+    this.#wantedRank = null;
+    this.#swap(part ? new Table(part.table) : this.#mean);
+  }
+
+  choose(name, value) {
+    this.choices = { ...this.choices, [name]: value };
+    this.#notify();
+  }
+
+  #swap(table) {
     const moved = [...this.#open].map((row) => table.byPath.get(this.table.nodes[row].path));
     this.#open = new Set(moved.filter(Boolean).map((node) => node.rows[0]));
-    Object.assign(this, { table, rank, status: null });
+    this.table = table;
+    this.#spreads = new WeakMap();
     this.#kept.clear();
     this.#reshape();
     this.#changed();

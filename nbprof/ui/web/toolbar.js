@@ -37,6 +37,7 @@ export function toolbar(store) {
     viewButtons(store),
     metricChoice(store),
     store.data.ranks.length > 0 && rankChoice(store),
+    partButton(store),
     filterBox(store),
     depthChoice(store),
     h("div", { class: "segments" }, canFold && fold, classes),
@@ -108,6 +109,21 @@ function rankChoice(store) {
     () => (select.value = store.rank ?? ""),
   );
   return select;
+}
+
+function partButton(store) {
+  const onclick = () => store.setPart(null);
+  const title = "Show the whole profile again";
+  const button = h("button", { class: "chip", type: "button", title, onclick });
+  watch(
+    store,
+    () => [store.part],
+    () => {
+      button.hidden = !store.part;
+      fill(button, store.part?.label);
+    },
+  );
+  return button;
 }
 
 function filterBox(store) {

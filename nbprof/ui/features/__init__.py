@@ -1,0 +1,38 @@
+"""The features, and what they add up to for one profile. web/features.js lists their scripts."""
+
+from __future__ import annotations
+
+from nbprof.ui import header
+from nbprof.ui.feature import Feature, Listing, Mark
+from nbprof.ui.view_model import ViewModel
+
+FEATURES: tuple[Feature, ...] = ()
+
+
+def facts(model: ViewModel) -> list[header.Fact]:
+    """The whole header: the leading figures, those of the features, then the circumstances."""
+    found = header.facts(model)
+    added = [fact for feature in FEATURES for fact in feature.facts(model)]
+    return sorted([*found[:1], *added, *found[1:]], key=lambda fact: not fact.lead)
+
+
+def marks(model: ViewModel) -> dict[str, list[Mark]]:
+    found: dict[str, list[Mark]] = {}
+    for feature in FEATURES:
+        for path, added in feature.marks(model).items():
+            found.setdefault(path, []).extend(added)
+    return found
+
+
+def marked_names(model: ViewModel) -> list[str]:
+    """Each row's name, followed by its marks in brackets."""
+    found = marks(model)
+    return [
+        name + "".join(f" [{mark.text}]" for mark in found.get(path, ()))
+        for name, path in zip(model.texts("name"), model.texts("path"), strict=True)
+    ]
+
+
+def listings(model: ViewModel, view: str) -> list[Listing]:
+    found = (listing for feature in FEATURES for listing in feature.listings(model, view))
+    return [listing for listing in found if listing.rows]
