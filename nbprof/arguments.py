@@ -13,6 +13,9 @@ from pathlib import Path
 
 from nbprof import schema
 
+#: Files of code and of weights, which a slip on the line must not cost the user.
+_WORK_SUFFIXES = (".py", ".ipynb", ".pt", ".pth", ".ckpt", ".safetensors")
+
 
 def add_view_options(parser: ArgumentParser) -> None:
     parser.add_argument("--view", choices=schema.VIEWS, help="the figures to show first")
@@ -45,6 +48,8 @@ def output_file(word: str) -> Path:
     path = Path(os.path.expanduser(word))
     if os.path.isdir(path) or word.endswith(("/", os.sep)):
         raise ArgumentTypeError(f"{word} is a folder, not a file")
+    if path.suffix in _WORK_SUFFIXES and os.path.isfile(path):
+        raise ArgumentTypeError(f"a profile would overwrite the code or weights in {word}")
     try:
         check_writable(path)
     except OSError as error:

@@ -11,7 +11,14 @@ from nbprof.errors import ProfileError
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt:  # One inside a script is reported with the script's traceback.
+        print("nbprof: interrupted.", file=sys.stderr)
+        return parsers.INTERRUPTED
+
+
+def _dispatch(words: list[str]) -> int:
     if words[:1] == ["check"]:
         parsers.check_parser().parse_args(words[1:])
         from nbprof.selfcheck import check

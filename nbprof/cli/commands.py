@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from nbprof import comparison
-from nbprof.arguments import output_file
+from nbprof.arguments import check_writable, output_file
 from nbprof.cli.parsers import FAULT
 from nbprof.cli.script import launcher_rank, run_script
 from nbprof.comparison.gate import LIMITS, regressions
@@ -24,6 +24,7 @@ def run(options: Namespace) -> int:
     job = launcher_rank()
     rank = job[0] if job else None
     output = _run_output(options.output, rank) if options.output else None
+    _check_outputs([options.script], [output, options.csv, options.html], "script")
     stdout = sys.stdout
     profile, code = run_script(
         options.script, options.arguments, memory=options.memory, ops=options.ops
@@ -48,14 +49,14 @@ def show(options: Namespace) -> int:
         (profile.to_html, options.html),
         (profile.to_chrome_trace, options.trace),
     )
-    _keep_inputs([options.file], [path for _, path in outputs])
+    _check_outputs([options.file], [path for _, path in outputs])
     if options.markdown or not any(path for _, path in outputs):
         _print(profile, options, sys.stdout)
     return _write(*outputs)
 
 
 def compare(options: Namespace) -> int:
-    _keep_inputs([options.before, options.after], [options.csv, options.html])
+    _check_outputs([options.before, options.after], [options.csv, options.html])
     result = comparison.compare(options.before, options.after)
     fault = _write((result.to_csv, options.csv), (result.to_html, options.html))
     _print(result, options, sys.stdout)
@@ -90,10 +91,15 @@ def _of_rank(path: Path | None, rank: int | None) -> Path | None:
     return path if path is None or rank is None else path.with_stem(f"{path.stem}.rank{rank}")
 
 
-def _keep_inputs(inputs: list[str], outputs: list[Path | None]) -> None:
+def _check_outputs(inputs: list[str], outputs: list[Path | None], role: str = "input") -> None:
+    """Refuse outputs that would overwrite an input or each other."""
+    files = [os.path.realpath(path) for path in outputs if path and check_writable(path)]
     for given in inputs:
-        if any(path and os.path.realpath(path) == os.path.realpath(given) for path in outputs):
-            raise ProfileError(f"An output would overwrite the input {given}.")
+        if os.path.realpath(os.path.expanduser(given)) in files:
+            raise ProfileError(f"An output would overwrite the {role} {given}.")
+    for file in files:
+        if files.count(file) > 1:
+            raise ProfileError(f"Two outputs would be written to {file}.")
 
 
 def _write(*outputs: tuple[Callable[[Path], object], Path | None]) -> int:

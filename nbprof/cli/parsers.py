@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import re
+from pathlib import Path
 from typing import NoReturn
 
 from nbprof._version import __version__
@@ -12,6 +13,8 @@ from nbprof.arguments import add_capture_options, add_view_options, output_file
 
 #: The exit code for a fault in the arguments or the files. A regression exits with 1.
 FAULT = 2
+#: The exit code after Ctrl-C, as shells report it.
+INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,9 +25,20 @@ class _Parser(argparse.ArgumentParser):
         self.exit(FAULT, f"{self.prog}: {message}. See {self.prog} --help.\n")
 
 
+def _name(word: str) -> str:
+    """An output's name. A notebook's `!` line passes on the braces that it could not fill in."""
+    if field := re.search(r"\{[A-Za-z_].*?\}", os.path.basename(word)):
+        raise argparse.ArgumentTypeError(f"{field[0]} in {word} was not filled in")
+    return word
+
+
+def _file(word: str) -> Path:
+    return output_file(_name(word))
+
+
 def _add_outputs(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--csv", metavar="FILE", type=output_file, help="write the table")
-    parser.add_argument("--html", metavar="FILE", type=output_file, help="write the explorer")
+    parser.add_argument("--csv", metavar="FILE", type=_file, help="write the table")
+    parser.add_argument("--html", metavar="FILE", type=_file, help="write the explorer")
     parser.add_argument(
         "--markdown", action="store_true", help="print Markdown, for a pull request, not the tree"
     )
@@ -51,6 +65,7 @@ def parse_run(words: list[str]) -> argparse.Namespace:
         "-o",
         dest="output",
         metavar="FILE",
+        type=_name,
         help="save the profile; under torchrun, the folder that gets one file per rank",
     )
     _add_outputs(parser)
@@ -63,9 +78,6 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     if not command:
         parser.error("name a script to run, or use show, compare or check")
     options.script, *options.arguments = command
-    for target in (options.output, options.csv, options.html):
-        if target and os.path.realpath(target) == os.path.realpath(options.script):
-            parser.error(f"an output would overwrite the script {options.script}")
     return options
 
 
@@ -76,9 +88,9 @@ def check_parser() -> argparse.ArgumentParser:
 def show_parser() -> argparse.ArgumentParser:
     parser = _Parser("nbprof show", "Print a profile, or convert it to another format.")
     parser.add_argument("file", help="a .nbprof file, nbprof's CSV, a trace, or a folder of ranks")
-    parser.add_argument("-o", dest="output", metavar="FILE", type=output_file, help="write .nbprof")
+    parser.add_argument("-o", dest="output", metavar="FILE", type=_file, help="write .nbprof")
     parser.add_argument(
-        "--trace", metavar="FILE", type=output_file, help="write the timeline for Perfetto"
+        "--trace", metavar="FILE", type=_file, help="write the timeline for Perfetto"
     )
     _add_outputs(parser)
     return parser

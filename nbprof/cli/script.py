@@ -7,12 +7,12 @@ import os
 import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import ModuleType
 
+from nbprof.capture.tracebacks import drop_own_frames
+from nbprof.cli.parsers import INTERRUPTED
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
-
-_INTERRUPTED = 130
 
 
 def launcher_rank() -> tuple[int, int] | None:
@@ -29,13 +29,14 @@ def run_script(
     The script takes over `sys.argv`, `sys.path[0]` and `__main__` for the rest of the process.
     There is no profile if it does not compile.
     """
+    __tracebackhide__ = True
     filename = os.path.abspath(script)
     try:
         code = compile(Path(filename).read_bytes(), filename, "exec", dont_inherit=True)
     except OSError as error:
         raise ProfileError(f"Cannot run {script}: {error.strerror or error}.") from error
     except (SyntaxError, ValueError) as error:
-        return None, _exit_code(error, None)
+        return None, _exit_code(error)
 
     from nbprof.capture.session import Capture
 
@@ -65,18 +66,21 @@ def run_script(
     if os.getpid() != process:
         sys.exit()  # A forked child must not write over its parent's profile.
     clean = isinstance(ending, SystemExit) and ending.code in (None, 0)
-    capture.stop(None if clean else ending)
+    try:
+        capture.stop(None if clean else ending)
+    except KeyboardInterrupt as error:  # It was held back until the profile was ready.
+        ending = ending or error
     if rank:
         capture.profile.summary.rank, capture.profile.summary.world_size = rank
-    frames = ending.__traceback__.tb_next if ending and ending.__traceback__ else None
-    return capture.profile, 0 if ending is None else _exit_code(ending, frames)
+    return capture.profile, 0 if ending is None else _exit_code(ending)
 
 
-def _exit_code(ending: BaseException, frames: TracebackType | None) -> int:
+def _exit_code(ending: BaseException) -> int:
     """Report how the script ended, as Python would and without our own frames."""
     if not isinstance(ending, SystemExit):
-        sys.excepthook(type(ending), ending.with_traceback(frames), frames)
-        return _INTERRUPTED if isinstance(ending, KeyboardInterrupt) else 1
+        drop_own_frames(ending)
+        sys.excepthook(type(ending), ending, ending.__traceback__)
+        return INTERRUPTED if isinstance(ending, KeyboardInterrupt) else 1
     if ending.code is None or isinstance(ending.code, int):
         return ending.code or 0
     print(ending.code, file=sys.stderr)

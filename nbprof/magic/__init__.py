@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 import textwrap
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
+from nbprof.capture.tracebacks import PlainTracebacks
 from nbprof.magic.body import Body, awaits
-from nbprof.magic.options import make_parser, parse, usage_error
+from nbprof.magic.options import asks_for_help, make_parser, parse
+from nbprof.magic.words import usage_error
 
 if TYPE_CHECKING:
     from nbprof.magic.job import Job
@@ -29,10 +32,13 @@ class ModprofMagics(Magics):
         interrupt, it holds what was measured until then.
         """
         __tracebackhide__ = True
+        if asks_for_help(line):
+            print(inspect.getdoc(ModprofMagics.modprof))
+            return None
         job, bodies = self._prepare(line, cell)
         if bodies[-1].awaits:
             raise usage_error("top-level await needs %%modprof on the first line of the cell.")
-        with job as runs:
+        with PlainTracebacks(bodies[-1].place), job as runs:
             for side, capture in runs:
                 value = None  # The last run's value would stay in memory during this one.
                 with capture:
@@ -43,7 +49,7 @@ class ModprofMagics(Magics):
         """`modprof` for a cell with a top-level `await`."""
         __tracebackhide__ = True
         job, bodies = self._prepare(line, cell)
-        with job as runs:
+        with PlainTracebacks(bodies[-1].place), job as runs:
             for side, capture in runs:
                 value = None
                 with capture:
@@ -75,7 +81,7 @@ ModprofMagics.modprof.__doc__ = f"{ModprofMagics.modprof.__doc__}\n" + textwrap.
 
 
 class _Router:
-    """An input transformer for the two kinds of cell that a magic cannot run as a plain one."""
+    """An input transformer for the kinds of cell that IPython would not let a magic handle."""
 
     #: Keeps IPython from calling this on every key press, to see if the input is complete.
     has_side_effects = True
@@ -87,6 +93,8 @@ class _Router:
         name, _, line = lines[0].rstrip().partition(" ") if lines else ("", "", "")
         if name != "%%modprof":
             return lines
+        if asks_for_help(line):
+            return [lines[0], "pass\n"]  # IPython refuses a cell magic without a body.
         cell = "".join(lines[1:])
         try:
             if not awaits(self._shell, cell):

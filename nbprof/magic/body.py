@@ -7,7 +7,7 @@ import inspect
 import io
 import tokenize
 import warnings
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -22,6 +22,8 @@ class Body:
         raw = f"%%modprof\n{cell}"
         filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=raw)
         nodes = shell.transform_ast(shell.compile.ast_parse(source, filename)).body
+        first, last = (nodes[0].lineno, nodes[-1].lineno) if nodes else (1, 1)
+        self._filename, self._line, self._last_line = filename, first, last
         shown = _split_off_shown(nodes, shell.ast_node_interactivity)
         self._silent = _ends_in_semicolon(source)
 
@@ -48,6 +50,7 @@ class Body:
         value = None
         for code in self._codes:
             value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
+        self._line = self._last_line
         return None if self._silent else value
 
     async def run_async(self) -> Any:
@@ -57,7 +60,14 @@ class Body:
             value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
             if _is_async(code):
                 value = await value
+        self._line = self._last_line
         return None if self._silent else value
+
+    def place(self) -> FrameType:
+        """A frame for where the cell stands between runs: at its end, or at first at its start."""
+        code = compile("\n" * (self._line - 1) + "here()", self._filename, "eval")
+        frame: FrameType = eval(code, self._shell.user_global_ns, {"here": inspect.currentframe})
+        return frame
 
 
 def awaits(shell: InteractiveShell, cell: str) -> bool:

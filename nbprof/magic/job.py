@@ -14,7 +14,9 @@ from nbprof.capture.session import Capture
 from nbprof.comparison import Comparison
 from nbprof.errors import ProfileError
 from nbprof.magic.live import LiveLine
-from nbprof.magic.options import Options, usage_error
+from nbprof.magic.options import Options
+from nbprof.magic.output import Output
+from nbprof.magic.words import usage_error
 from nbprof.result import Profile
 from nbprof.status_line import StatusLine, in_kernel
 
@@ -24,6 +26,7 @@ class Job:
 
     def __init__(self, options: Options, namespace: dict[str, Any]) -> None:
         self._options, self._namespace = options, namespace
+        self._output = Output(options.output, namespace)
 
     def __enter__(self) -> Series:
         options = self._options
@@ -56,12 +59,12 @@ class Job:
 
     def _deliver(self, result: Profile | Comparison) -> None:
         options = self._options
-        self._namespace[options.output] = result
+        name = self._output.store(result)
         if options.csv:
             with _reporting("write the CSV"):
                 result.to_csv(options.csv)
         if not options.quiet:
-            with _reporting(f"show the profile, which is in {options.output}"):
+            with _reporting(f"show the profile, which is in {name}"):
                 from nbprof.ui.display import show
 
                 if options.baseline and isinstance(result, Profile):

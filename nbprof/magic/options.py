@@ -5,37 +5,30 @@ from __future__ import annotations
 import argparse
 import ast
 import keyword
+import os
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from IPython.core.error import UsageError
-from IPython.utils.text import DollarFormatter
 
 from nbprof.arguments import add_capture_options, add_view_options, at_least, output_file
 from nbprof.errors import ProfileError
+from nbprof.magic.output import DEFAULT, torch_content
+from nbprof.magic.words import filled_in, split, unquoted, usage_error
 from nbprof.result import Profile
 
 if TYPE_CHECKING:
     from torch import nn
 
-# Quotes stay in a word, unlike in a shell: `models["a"]` needs them, as Windows paths need `\`.
-_WORD = re.compile(r"""#.*|(?:"[^"]*"|'[^']*'|\S)+""")
-
-
-def usage_error(problem: object) -> UsageError:
-    return UsageError(f"%%modprof: {' '.join(str(problem).split())}")
+#: A folder or a profile's suffix, outside any subscript.
+_LIKE_A_FILE = re.compile(r"[/\\][^\]]*$|\.(nbprof|csv|tsv|json|gz|html)$", re.IGNORECASE)
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise usage_error(f"{message.rstrip('.')}. See %%modprof? for the options.")
-
-
-def _unquoted(word: str) -> str:
-    return word[1:-1] if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"" else word
+        raise usage_error(f"{message.rstrip('.')}. See %%modprof --help for the options.")
 
 
 def _variable(word: str) -> str:
@@ -45,7 +38,7 @@ def _variable(word: str) -> str:
 
 
 def _code(word: str) -> str:
-    if not (code := _unquoted(word).strip()):
+    if not (code := unquoted(word).strip()):
         raise argparse.ArgumentTypeError('it needs code to run, such as "old(x)"')
     return code
 
@@ -65,13 +58,13 @@ def make_parser() -> argparse.ArgumentParser:
         dest="output",
         metavar="NAME",
         type=_variable,
-        default="_modprof",
-        help="the variable that gets the Profile (default: _modprof)",
+        default=DEFAULT,
+        help=f"the variable that gets the Profile (default: {DEFAULT})",
     )
     add(
         "--csv",
         metavar="PATH",
-        type=lambda word: output_file(_unquoted(word)),
+        type=lambda word: output_file(unquoted(word)),
         help="also write the table to this file",
     )
     add_view_options(parser)
@@ -88,12 +81,17 @@ def make_parser() -> argparse.ArgumentParser:
     )
     other.add_argument(
         "--baseline",
-        metavar="NAME",
+        metavar="NAME|FILE",
         help="show the change from this earlier Profile, or from a saved file",
     )
     add("--static", action="store_true", help="show a plain HTML tree instead of the widget")
     add("--quiet", action="store_true", help="display nothing")
+    add("-h", "--help", action="help", help="print this instead of running the cell")
     return parser
+
+
+def asks_for_help(line: str) -> bool:
+    return not {"-h", "--help"}.isdisjoint(split(line))
 
 
 @dataclass
@@ -115,12 +113,13 @@ class Options:
 
 def parse(line: str, namespace: dict[str, Any]) -> Options:
     """Read the options, with `{name}` and `$name` filled in. Raises a one-line `UsageError`."""
-    with suppress(Exception):  # As in any magic, braces that name nothing stay as they are.
-        line = DollarFormatter().vformat(line, (), dict(namespace))
-    words = [word for word in _WORD.findall(line) if not word.startswith("#")]
-    given = vars(make_parser().parse_intermixed_args(words))
-    if given["output"] in {re.split(r"[.\[]", text)[0] for text in given["models"]}:
-        raise usage_error(f"-o {given['output']} would overwrite the model. Choose another name.")
+    given = vars(make_parser().parse_intermixed_args(filled_in(line, namespace)))
+    output = given["output"]
+    named = output in {re.split(r"[.\[]", text)[0] for text in given["models"]}
+    if content := "the model" if named else torch_content(namespace.get(output)):
+        raise usage_error(
+            f"-o {output} would overwrite {content}. Choose another name, or del {output} first."
+        )
     given["models"] = {text: _model(text, namespace) for text in given["models"]}
     if given["baseline"] is not None:
         given["baseline"] = _baseline(given["baseline"], namespace)
@@ -140,8 +139,8 @@ def _look_up(text: str, namespace: dict[str, Any], role: str) -> object:
     except SyntaxError:
         raise usage_error(f"the {role} must be a variable, not {text}.") from None
     except Exception as error:
-        hint = " Leave it out if the cell builds it." if role == "model" else ""
-        raise usage_error(f"unknown {role} {text}: {error}.{hint}") from None
+        hint = "Leave it out if the cell builds it" if role == "model" else "No file has that name"
+        raise usage_error(f"unknown {role} {text}: {error}. {hint}.") from None
 
 
 def _model(text: str, namespace: dict[str, Any]) -> nn.Module:
@@ -156,9 +155,13 @@ def _model(text: str, namespace: dict[str, Any]) -> nn.Module:
 def _baseline(text: str, namespace: dict[str, Any]) -> Profile:
     from nbprof.loading import load
 
-    path = Path(_unquoted(text)).expanduser()
-    is_file = text not in namespace and (path.exists() or path.suffix == ".nbprof")
-    baseline = path if is_file else _look_up(text, namespace, "baseline")
+    baseline: object = unquoted(text)
+    if text in namespace or not os.path.exists(os.path.expanduser(text)):
+        try:
+            baseline = _look_up(text, namespace, "baseline")
+        except UsageError:
+            if baseline == text and not _LIKE_A_FILE.search(text):
+                raise
     try:
         if isinstance(baseline, str | Path):
             return load(baseline)

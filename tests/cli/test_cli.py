@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -9,6 +10,7 @@ from nbprof.cli import main
 from tests.support.checks import assert_adds_up, rows
 from tests.support.synthetic import NET, make_profile, noisy_runs
 
+ROOT = Path(__file__).parents[2]
 SCRIPT = """
 import os, pickle, sys, torch
 import neighbour
@@ -82,6 +84,15 @@ def test_an_error_shows_the_scripts_traceback_and_keeps_the_profile(run, tmp_pat
     assert nbprof.load(tmp_path / "run.nbprof").summary.failure.path == "model.0"
 
 
+def test_ctrl_c_in_the_profilers_own_work_ends_in_the_script(run):
+    stop = "from tests.support.interrupts import stop_in; stop_in('open_range')"
+    ending = f"sys.path.append({str(ROOT)!r}); {stop}\nwith torch.profiler.record_function('a'): 1"
+    done = run(ending, "src/train.py")
+    frames = [line for line in done.stderr.splitlines() if line.startswith("  File")]
+    assert done.returncode == 130 and "Partial profile: interrupted" in done.stdout
+    assert len(frames) == 1 and frames[0].endswith('train.py", line 14, in <module>')
+
+
 def test_a_script_that_does_not_compile_fails_as_in_python(run):
     done = run("def (", "src/train.py")
     assert (done.returncode, done.stdout) == (1, "")
@@ -97,13 +108,19 @@ def test_a_script_that_does_not_compile_fails_as_in_python(run):
         ("--csv nowhere/a.csv train.py", "the folder nowhere does not exist"),
         ("-o nowhere/a.nbprof train.py", "the folder nowhere does not exist"),
         ("-o train.py train.py", "would overwrite the script"),
+        ("--csv weights.pt train.py", "would overwrite the code or weights in weights.pt"),
+        ("-o weights.pt train.py", "would overwrite the code or weights in weights.pt"),
+        ("-o out --html ./out train.py", "Two outputs would be written to"),
+        ("-o run_{size}.nbprof train.py", "{size} in run_{size}.nbprof was not filled in"),
+        ("show a --html {name}.html", "{name} in {name}.html was not filled in"),
         ("show absent.nbprof", "Cannot read absent.nbprof"),
         ("show a --csv a", "would overwrite the input"),
         ("compare a", "required: after"),
         ("compare a a --fail-over 10", "not a percentage such as 10%"),
     ],
 )
-def test_a_fault_is_one_line_and_exit_code_2(cli, words, cause):
+def test_a_fault_is_one_line_and_exit_code_2(cli, tmp_path, words, cause):
+    (tmp_path / "weights.pt").touch()
     make_profile(NET).save("a")
     code, out, err = cli(words)
     assert (code, out) == (2, "")

@@ -4,10 +4,6 @@ import re
 
 import pytest
 
-from tests.magic.test_magic import kernel, started  # noqa: F401
-
-# ruff: noqa: F811
-
 
 def test_the_cell_and_the_other_code_take_turns_and_the_cell_runs_last(kernel):
     kernel.run("import copy; old = copy.deepcopy(model); order = []")

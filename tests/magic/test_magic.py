@@ -1,108 +1,15 @@
 """`%%modprof` in a real kernel and in terminal IPython."""
 
-import ast
 import re
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import pandas as pd
 import pytest
-from jupyter_client.manager import start_new_kernel
+
+from tests.magic.conftest import TIMEOUT_S
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
-TIMEOUT_S = 120
-SETUP = """
-%load_ext nbprof
-import asyncio, time, torch, nbprof
-from torch import nn
-from tests.support.checks import assert_adds_up
-from tests.support.checks import rows
-model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
-other = nn.Linear(8, 8)
-x = torch.ones(2, 8)
-"""
-
-
-@dataclass
-class Cell:
-    status: str
-    messages: list
-
-    def of(self, *kinds):
-        return [message["content"] for message in self.messages if message["msg_type"] in kinds]
-
-    def stream(self, name):
-        return "".join(part["text"] for part in self.of("stream") if part["name"] == name)
-
-    @property
-    def values(self):
-        return [result["data"]["text/plain"] for result in self.of("execute_result")]
-
-    @property
-    def bundles(self):
-        return [shown["data"] for shown in self.of("display_data", "update_display_data")]
-
-    @property
-    def shown(self):
-        return "\n".join(bundle.get("text/plain", "") for bundle in self.bundles)
-
-    @property
-    def traceback(self):
-        (error,) = self.of("error")
-        return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(error["traceback"]))
-
-
-class Kernel:
-    def __init__(self, folder):
-        self.folder = folder
-        self.manager, self.client = start_new_kernel(startup_timeout=TIMEOUT_S, cwd=str(folder))
-
-    def run_with(self, metadata, code):
-        """Run `code` in a request that carries a front end's `metadata`."""
-        content = {"code": code, "silent": False}
-        request = self.client.session.msg("execute_request", content, metadata=metadata)
-        self.client.shell_channel.send(request)
-
-    def run(self, code, interrupt_on=None):
-        messages = []
-
-        def collect(message):
-            nonlocal interrupt_on
-            messages.append(message)
-            if interrupt_on and interrupt_on in str(message["content"].get("data")):
-                interrupt_on = None
-                self.manager.interrupt_kernel()
-
-        reply = self.client.execute_interactive(
-            code, output_hook=collect, timeout=TIMEOUT_S, stop_on_error=False
-        )
-        return Cell(reply["content"]["status"], messages)
-
-    def value(self, expression):
-        cell = self.run(f"print(repr({expression}))")
-        assert cell.status == "ok", cell.traceback
-        return ast.literal_eval(cell.stream("stdout"))
-
-    def paths(self, name="_modprof"):
-        return self.value(f"assert_adds_up({name}) or {name}.df.path.tolist()")[1:]
-
-
-@pytest.fixture(scope="module")
-def started(tmp_path_factory, pytestconfig):
-    kernel = Kernel(tmp_path_factory.mktemp("kernel"))
-    try:
-        kernel.run(f"import sys; sys.path.insert(0, {str(pytestconfig.rootpath)!r})")
-        yield kernel
-    finally:
-        kernel.client.stop_channels()
-        kernel.manager.shutdown_kernel(now=True)
-
-
-@pytest.fixture
-def kernel(started):
-    assert started.run(f"%reset -f\n{SETUP}").status == "ok"
-    return started
 
 
 def test_the_cell_runs_once_as_a_plain_cell_and_shows_a_tree(kernel):
@@ -164,6 +71,16 @@ def test_options_reach_the_profile_and_the_file(kernel):
     table = pd.read_csv(kernel.folder / "my run.csv")
     assert table.flops[1] == 2 * 2 * 8 * 8 and table.cpu_alloc_bytes.isna().all()
     assert kernel.value("'_modprof' in globals()") is False
+
+
+def test_variables_are_filled_into_each_word(kernel):
+    kernel.run("rate, n, path, flags = 0.001, 1, 'a b.csv', '--ops --quiet'")
+    against = """--against "{'k': 1}['k']" --warmup 0"""
+    kernel.run("%%modprof $flags --csv {path}  # {unknown}\nmodel(x);")
+    kernel.run(f"%%modprof {against} --repeat {{n + 1}} --csv {{{{{{rate:.0e}}}}}}.csv\nmodel(x);")
+    assert pd.read_csv(kernel.folder / "a b.csv").flops[1] > 0
+    assert (kernel.folder / "{1e-03}.csv").exists()
+    assert kernel.value("_modprof.after.summary.runs") == 2
 
 
 def test_display_options_reach_the_tree(kernel):
@@ -243,6 +160,17 @@ def test_a_long_cell_shows_a_live_line_and_survives_an_interrupt(kernel):
         ("--baseline absent", "unknown baseline absent"),
         ("--baseline absent.nbprof", "Cannot read absent.nbprof"),
         ("--baseline x", "not a Profile"),
+        ("--baseline gone.csv", "Cannot read gone.csv"),
+        ("--baseline model.json.gz", "Cannot read model.json.gz"),
+        ("--baseline 2024-runs/base", "Cannot read 2024-runs/base"),
+        ("--baseline 'gone (1)'", "Cannot read gone (1)"),
+        ("--baseline model.gone", "unknown baseline model.gone"),
+        ("--baseline run_{typo}.csv", "name 'typo' is not defined"),
+        ('--csv "b_{x.ndim}_{typo}.csv"', "name 'typo' is not defined"),
+        ("--csv=b_{id}.csv", "name 'id' is not defined"),
+        ("--csv $typo", "name 'typo' is not defined"),
+        ("--csv b_{x.csv", "cannot fill in b_{x.csv"),
+        ("--repeat {typo}", "name 'typo' is not defined"),
     ],
 )
 def test_a_bad_line_is_a_one_line_error_before_the_cell_runs(kernel, line, cause):
@@ -291,9 +219,15 @@ def test_an_error_in_a_later_run_keeps_the_mean_of_the_earlier_ones(kernel):
     assert notes[0].startswith("Only 2 of 4 runs") and failure == "IndexError"
 
 
-def test_the_help_explains_every_option(kernel):
-    reply = kernel.client.execute("%%modprof?", reply=True, timeout=TIMEOUT_S)
-    text = reply["content"]["payload"][0]["data"]["text/plain"]
+@pytest.mark.parametrize("code", ["%%modprof?", "%%modprof --help", "%%modprof x -h\nran = True"])
+def test_the_help_explains_every_option(kernel, code):
+    if code.endswith("?"):
+        reply = kernel.client.execute(code, reply=True, timeout=TIMEOUT_S)
+        text = reply["content"]["payload"][0]["data"]["text/plain"]
+    else:
+        cell = kernel.run(code)
+        text = cell.stream("stdout")
+        assert cell.status == "ok" and not kernel.value("'ran' in dir()")
     flags = "MODEL -o --csv --view --depth --ops --no-memory --warmup --repeat --baseline"
     for flag in [*flags.split(), "--static", "--quiet"]:
         assert re.search(rf"^ +{flag}\b.*\s+\w+ \w+", text, re.MULTILINE), flag
