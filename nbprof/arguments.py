@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import stat
 import tempfile
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from nbprof import schema
 
 #: Files of code and of weights, which a slip on the line must not cost the user.
 _WORK_SUFFIXES = (".py", ".ipynb", ".pt", ".pth", ".ckpt", ".safetensors")
+_STEPS = "a step such as 17, or a slice such as 100:110 or ::50, with no negative part"
 
 
 def add_view_options(parser: ArgumentParser) -> None:
@@ -27,6 +30,41 @@ def add_capture_options(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--no-memory", dest="memory", action="store_false", help="record times only, at less cost"
     )
+    parser.add_argument(
+        "--lines", action="store_true", help="also split each row's own time and memory by line"
+    )
+    parser.add_argument(
+        "--steps",
+        metavar="STEPS",
+        type=step_range,
+        help="record only these steps in full, such as 17, 100:110 or ::50, and just time the rest",
+    )
+
+
+def capture_options(parsed: object) -> dict[str, Any]:
+    """The keywords for `Capture`, from what `add_capture_options` has parsed."""
+    return {name: getattr(parsed, name) for name in ("ops", "memory", "lines", "steps")}
+
+
+def explained(message: str) -> str:
+    """An error of argparse's, which takes `-5:` for an option and so misses what is wrong."""
+    hint = f": {_STEPS}" if message == "argument --steps: expected one argument" else ""
+    return message.rstrip(".") + hint
+
+
+def step_range(word: str) -> int | slice:
+    """An argument type for one step's number, or a slice as Python writes it."""
+    text = word.strip("'\"").strip()
+    if not re.fullmatch(r"\d+|\d*:\d*(:\d*)?", text):
+        raise ArgumentTypeError(f"{word!r} is not {_STEPS}")
+    if text.isdecimal():
+        return int(text)
+    steps = slice(*(int(part) if part else None for part in text.split(":")))
+    if steps.step == 0 or (steps.stop is not None and steps.stop <= (steps.start or 0)):
+        raise ArgumentTypeError(
+            f"{text} names no step: it reads as start:stop:stride, like a slice"
+        )
+    return steps
 
 
 def at_least(least: int) -> Callable[[str], int]:

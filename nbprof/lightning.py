@@ -9,6 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from nbprof.capture.options import wanted_steps
 from nbprof.capture.session import Capture
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
@@ -38,6 +39,10 @@ class ModuleProfiler(Profiler):
     there. With `filename` alone, they go to the trainer's log folder.
     """
 
+    # For a profiler that was pickled without them.
+    _lines = False
+    _steps: slice | int | None = None
+
     def __init__(
         self,
         dirpath: str | Path | None = None,
@@ -45,12 +50,16 @@ class ModuleProfiler(Profiler):
         *,
         memory: bool = True,
         ops: bool = False,
+        lines: bool = False,
+        steps: slice | int | None = None,
     ) -> None:
         super().__init__(dirpath=dirpath, filename=filename)
         #: The last stage's profile in this process, also after an exception.
         self.result: Profile | None = None
         self._writes = bool(dirpath or filename)
-        self._memory, self._ops = memory, ops
+        self._memory, self._ops, self._lines = memory, ops, lines
+        wanted_steps(steps)  # A fault in them is raised now, and not once the trainer is running.
+        self._steps = steps
         self._capture: Capture | None = None
         self._trainer: Trainer | None = None
         self._open: dict[str, list[Any]] = defaultdict(list)
@@ -59,7 +68,7 @@ class ModuleProfiler(Profiler):
         self._finish()
         super().setup(getattr(stage, "value", stage), local_rank, log_dir)
         self.result = None
-        capture = Capture(memory=self._memory, ops=self._ops)
+        capture = Capture(memory=self._memory, ops=self._ops, lines=self._lines, steps=self._steps)
         try:
             capture.start()
         except ProfileError as error:

@@ -1,4 +1,4 @@
-"""The check before a run passes exactly the files that can be written after it."""
+"""Shared options. The check before a run passes exactly the files that can be written after it."""
 
 import os
 import tempfile
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nbprof import ProfileError
-from nbprof.arguments import output_file
+from nbprof.arguments import output_file, step_range
 from nbprof.formats.atomic import replacing
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="uses POSIX permissions")
@@ -65,3 +65,23 @@ def test_a_file_that_cannot_be_written_is_refused_before_the_run(folder, name, c
         output_file(str(folder / name))
     with pytest.raises(ProfileError, match=cause), replacing(folder / name):
         pass
+
+
+@pytest.mark.parametrize("text", ["0", "17", "100:110", "::50", "5:", ":5", ":", "1:9:2", "3::"])
+def test_steps_read_as_in_python(text):
+    steps = list(range(200))
+    assert steps[step_range(text)] == steps[step_range(f'"{text}"')] == eval(f"steps[{text}]")
+
+
+@pytest.mark.parametrize(
+    "text", ["", "-1", ":-1", "::-1", "1.5", "100-110", "1,2", "1:2:3:4", "a:"]
+)
+def test_other_steps_are_refused_with_examples(text):
+    with pytest.raises(ArgumentTypeError, match="such as 100:110"):
+        step_range(text)
+
+
+@pytest.mark.parametrize("text", ["::0", "5:5", "110:100", ":0"])
+def test_an_empty_slice_is_refused(text):
+    with pytest.raises(ArgumentTypeError, match="names no step"):
+        step_range(text)

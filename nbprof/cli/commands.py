@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TextIO
 
 from nbprof import comparison
-from nbprof.arguments import check_writable, output_file
+from nbprof.arguments import capture_options, check_writable, output_file
 from nbprof.cli.parsers import FAULT
 from nbprof.cli.script import launcher_rank, run_script
 from nbprof.comparison.gate import LIMITS, regressions
@@ -26,9 +26,7 @@ def run(options: Namespace) -> int:
     output = _run_output(options.output, rank) if options.output else None
     _check_outputs([options.script], [output, options.csv, options.html], "script")
     stdout = sys.stdout
-    profile, code = run_script(
-        options.script, options.arguments, memory=options.memory, ops=options.ops
-    )
+    profile, code = run_script(options.script, options.arguments, **capture_options(options))
     if profile is None:
         return code
     fault = _write(

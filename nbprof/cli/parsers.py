@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from nbprof._version import __version__
-from nbprof.arguments import add_capture_options, add_view_options, output_file
+from nbprof.arguments import add_capture_options, add_view_options, explained, output_file
 
 #: The exit code for a fault in the arguments or the files. A regression exits with 1.
 FAULT = 2
@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(prog, usage, description, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(FAULT, f"{self.prog}: {message}. See {self.prog} --help.\n")
+        self.exit(FAULT, f"{self.prog}: {explained(message)}. See {self.prog} --help.\n")
 
 
 def _name(word: str) -> str:

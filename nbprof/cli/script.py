@@ -8,6 +8,7 @@ import sys
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from nbprof.capture.tracebacks import drop_own_frames
 from nbprof.cli.parsers import INTERRUPTED
@@ -21,13 +22,11 @@ def launcher_rank() -> tuple[int, int] | None:
     return (int(rank), int(size)) if rank.isdecimal() and size.isdecimal() else None
 
 
-def run_script(
-    script: str, arguments: list[str], *, memory: bool, ops: bool
-) -> tuple[Profile | None, int]:
+def run_script(script: str, arguments: list[str], **options: Any) -> tuple[Profile | None, int]:
     """Run it as Python would, and return its profile and exit code.
 
     The script takes over `sys.argv`, `sys.path[0]` and `__main__` for the rest of the process.
-    There is no profile if it does not compile.
+    There is no profile if it does not compile. `options` are `Capture`'s.
     """
     __tracebackhide__ = True
     filename = os.path.abspath(script)
@@ -54,7 +53,7 @@ def run_script(
 
     # A script often leaves its process group before it ends, so the environment is asked instead.
     process, rank = os.getpid(), launcher_rank()
-    capture = Capture(memory=memory, ops=ops, namespace=vars(main))
+    capture = Capture(namespace=vars(main), **options)
     ending: BaseException | None = None
     capture.start()
     try:

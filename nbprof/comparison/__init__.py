@@ -72,6 +72,8 @@ def compare(
     repeat: int = 20,
     memory: bool = True,
     ops: bool = False,
+    lines: bool = False,
+    steps: slice | int | None = None,
     progress: bool = True,
 ) -> Comparison:
     """Compare two functions, two profiles, or files that `nbprof.load` opens.
@@ -85,8 +87,9 @@ def compare(
     if callable(before) and callable(after):
         from nbprof.capture.measure import measure_in_turn
 
+        options = {"memory": memory, "ops": ops, "lines": lines, "steps": steps}
         profiles = measure_in_turn(
-            (before, after), (), warmup, repeat, memory=memory, ops=ops, progress=progress
+            (before, after), (), warmup, repeat, progress=progress, **options
         )
         return Comparison(*profiles)
     if callable(before) or callable(after):

@@ -9,6 +9,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
+from nbprof.arguments import capture_options
 from nbprof.capture.measure import Series
 from nbprof.capture.session import Capture
 from nbprof.comparison import Comparison
@@ -30,9 +31,7 @@ class Job:
 
     def __enter__(self) -> Series:
         options = self._options
-        new_capture = partial(
-            Capture, memory=options.memory, ops=options.ops, namespace=self._namespace
-        )
+        new_capture = partial(Capture, namespace=self._namespace, **capture_options(options))
         sides = [new_capture] * bool(options.against) + [partial(new_capture, options.models)]
         line = None if options.quiet else StatusLine()
         self._series = Series(sides, options.warmup, options.repeat, line)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbprof.arguments import add_capture_options, add_view_options, at_least, output_file
+from nbprof.arguments import add_capture_options, add_view_options, at_least, explained, output_file
 from nbprof.errors import ProfileError
 from nbprof.magic.output import DEFAULT, torch_content
 from nbprof.magic.words import filled_in, split, unquoted, usage_error
@@ -28,7 +28,7 @@ _LIKE_A_FILE = re.compile(r"[/\\][^\]]*$|\.(nbprof|csv|tsv|json|gz|html)$", re.I
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise usage_error(f"{message.rstrip('.')}. See %%modprof --help for the options.")
+        raise usage_error(f"{explained(message)}. See %%modprof --help for the options.")
 
 
 def _variable(word: str) -> str:
@@ -103,6 +103,8 @@ class Options:
     depth: int | None
     ops: bool
     memory: bool
+    lines: bool
+    steps: int | slice | None
     warmup: int
     repeat: int | None
     against: str | None

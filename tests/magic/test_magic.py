@@ -150,6 +150,8 @@ def test_a_long_cell_shows_a_live_line_and_survives_an_interrupt(kernel):
         ("--bogus", "unrecognized arguments: --bogus"),
         ("--view gpu", "invalid choice"),
         ("--repeat 0", "not a whole number of 1 or more"),
+        ("--steps -5:", "with no negative part"),
+        ("--steps 9:3", "9:3 names no step"),
         ("--depth", "expected one argument"),
         ("-o 1st", "not a variable name"),
         ("model -o model", "would overwrite the model"),
@@ -228,8 +230,8 @@ def test_the_help_explains_every_option(kernel, code):
         cell = kernel.run(code)
         text = cell.stream("stdout")
         assert cell.status == "ok" and not kernel.value("'ran' in dir()")
-    flags = "MODEL -o --csv --view --depth --ops --no-memory --warmup --repeat --baseline"
-    for flag in [*flags.split(), "--static", "--quiet"]:
+    flags = "MODEL -o --csv --view --depth --ops --no-memory --lines --steps --warmup --repeat"
+    for flag in [*flags.split(), "--baseline", "--static", "--quiet"]:
         assert re.search(rf"^ +{flag}\b.*\s+\w+ \w+", text, re.MULTILINE), flag
 
 
