@@ -20,11 +20,8 @@ def _handlers() -> dict[int, Callable[..., Any]]:
 
 
 @contextmanager
-def undisturbed() -> Iterator[None]:
-    """Hold back signals until the block is done, and collect no garbage in it.
-
-    A collection could free the user's tensors at a moment when nothing records that.
-    """
+def signals_held() -> Iterator[None]:
+    """Hold back signals until the block is done. Python drops one that arrives in a finalizer."""
     arrived: dict[int, Any] = {}
     handlers = _handlers() if threading.current_thread() is threading.main_thread() else {}
     try:
@@ -32,14 +29,24 @@ def undisturbed() -> Iterator[None]:
             for number, handler in handlers.items():
                 undo.callback(signal.signal, number, handler)
                 signal.signal(number, arrived.setdefault)
-            if gc.isenabled():
-                undo.callback(gc.enable)
-                gc.disable()
             yield
     finally:
         while arrived:
             number, frame = arrived.popitem()
             handlers[number](number, frame)
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Hold back signals until the block is done, and collect no garbage in it.
+
+    A collection could free the user's tensors at a moment when nothing records that.
+    """
+    with signals_held(), ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()
+        yield
 
 
 def came_from_signal(error: Exception) -> bool:
