@@ -13,7 +13,7 @@ from nbprof.errors import ProfileError
 
 if TYPE_CHECKING:
     from nbprof.capture.measure import measure
-    from nbprof.capture.session import profile
+    from nbprof.capture.session import profile, step
     from nbprof.comparison import Comparison, compare
     from nbprof.loading import load
     from nbprof.result import Profile
@@ -33,6 +33,7 @@ __all__ = [
     "load",
     "measure",
     "profile",
+    "step",
 ]
 
 # Names load on first use, so that opening a stored profile does not import torch.
@@ -46,6 +47,7 @@ _HOMES = {
     "load": "loading",
     "measure": "capture.measure",
     "profile": "capture.session",
+    "step": "capture.session",
 }
 
 

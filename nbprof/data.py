@@ -99,6 +99,26 @@ class ProfileData:
         """Each rank's own table, when `df` is a mean of ranks."""
         return self._frame("ranks")
 
+    @property
+    def steps(self) -> pd.DataFrame:
+        """One row for each step of the loop. They add up to the cell."""
+        return self._frame("steps")
+
+    @property
+    def parts(self) -> pd.DataFrame:
+        """The run cut up by step and section, which is what `select` puts together."""
+        return self._frame("parts")
+
+    @property
+    def part_rows(self) -> pd.DataFrame:
+        """Each row's own figures in each of `parts`."""
+        return self._frame("part_rows")
+
+    @property
+    def part_ops(self) -> pd.DataFrame:
+        """The operators and kernels in each of `parts`."""
+        return self._frame("part_ops")
+
 
 @dataclass(eq=False, repr=False)
 class ComparisonData:

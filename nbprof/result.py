@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -50,6 +51,12 @@ class Views:
 
         write_page(self._data(), path)
 
+    def to_text(self, view: str | None = None, depth: int | None = None) -> str:
+        """The tree as text: every row down to `depth`, or else as much as fits a terminal."""
+        from nbprof.ui.text import render
+
+        return render(self._data(), view, depth)
+
     def to_markdown(self, top: int = 10) -> str:
         """The headline, the findings and the `top` rows that matter most, for a pull request."""
         from nbprof.ui.markdown import render
@@ -57,9 +64,7 @@ class Views:
         return render(self._data(), top=top)
 
     def __str__(self) -> str:
-        from nbprof.ui.text import render
-
-        return render(self._data())
+        return self.to_text()
 
     def __repr__(self) -> str:
         return str(self)
@@ -114,6 +119,17 @@ class Profile(ProfileData, Views):
 
         return find(self._data())
 
+    def select(
+        self, steps: int | slice | Iterable[int] | None = None, section: str | None = None
+    ) -> Profile:
+        """The profile of some steps, of the time in a section, or of both.
+
+        `section` is a name or a path. Raises `ProfileError` for a part that was not kept.
+        """
+        from nbprof.analysis.selection import select
+
+        return Profile._of(select(self._data(), steps, section))
+
     def by_type(self) -> pd.DataFrame:
         """Totals for each module class. A module nested in one of its own class counts once."""
         from nbprof.analysis.by_type import by_type
@@ -147,8 +163,7 @@ def in_order_of(original: pd.DataFrame, edited: pd.DataFrame) -> pd.DataFrame:
     whole = edited.columns.is_unique and original.columns.isin(edited.columns).all()
     if len(edited) != len(original) or not whole:
         return original
-    paths = pd.Index(original["path"])
-    if paths.is_unique:
+    if "path" in original and (paths := pd.Index(original["path"])).is_unique:
         edited = edited.take(paths.get_indexer(pd.Index(edited["path"])).argsort())
     elif edited.index.dtype.kind == "i":
         edited = edited.sort_index()
@@ -156,7 +171,7 @@ def in_order_of(original: pd.DataFrame, edited: pd.DataFrame) -> pd.DataFrame:
     added = edited.drop(columns=original.columns).rename(columns=str)
     edited = edited[original.columns]
     places = original.columns.intersection(
-        ["path", "parent", "depth", "run", "rank", "start_ms", "time_ms"]
+        ["path", "parent", "depth", "run", "rank", "step", "part", "start_ms", "time_ms"]
     )
     retyped = any(
         (edited[key].dtype.kind in "iuf") != (original[key].dtype.kind in "iuf")

@@ -184,8 +184,29 @@ _OTHERS = (
     Column("bytes", "bytes"),
 )
 
+#: What a step's time is split into.
+STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
+
+
+def step_phases(device: str) -> list[str]:
+    """The columns of `Profile.steps` that split the host's time, or the GPU's."""
+    return [f"{'cuda_' * (device == 'cuda')}{phase}_ms" for phase in STEP_PHASES]
+
+
+_OF_PARTS = (
+    *map(_index, ("step", "steps", "part")),
+    _text("sections"),
+    *(Column(name, "ms") for name in (*step_phases("cpu"), "gc_ms")),
+    *(Column(name, "ms", needs=("cuda",)) for name in (*step_phases("cuda"), "busy_ms")),
+    *(
+        Column(f"{device}_{name}", name.rpartition("_")[2], needs=("memory", f"{device}_memory"))
+        for device in DEVICES
+        for name in ("live_bytes", "net_bytes", "peak_at_ms")
+    ),
+)
+
 #: By name. A name means the same in every frame.
-COLUMNS = {column.name: column for column in (*_TABLE, *_DETAILS, *_OTHERS)}
+COLUMNS = {column.name: column for column in (*_TABLE, *_DETAILS, *_OTHERS, *_OF_PARTS)}
 
 #: Every number in the table that a run measures, and so can be averaged or compared.
 METRICS = tuple(column.name for column in _TABLE if column.rollup is not Rollup.NONE)
@@ -240,6 +261,40 @@ RUNS = _frame("run", "path") | dict.fromkeys(METRICS, float)
 #: `Profile.ranks`: every rank's own table.
 RANKS = _frame("rank", *TABLE, "cpu_comm_ms", "cuda_comm_ms")
 
+#: What is measured for each step. Peak and live bytes are above the cell's starting level.
+STEP_FIGURES = (
+    "cpu_ms",
+    "cuda_ms",
+    *step_phases("cpu"),
+    *(f"{device}_{level}_bytes" for device in DEVICES for level in ("peak", "live")),
+    *step_phases("cuda"),
+    "sync_ms",
+    "gc_ms",
+)
+
+#: `Profile.steps`. `steps` is how many a row stands for, which is 1 unless there are very many.
+STEPS = _frame("step", "start_ms", *STEP_FIGURES, "input_shapes", "steps")
+
+#: `Profile.parts`: the time of one step in which one set of sections was open. `sections` has their
+#: paths as a JSON list. Step -1 is all those whose parts were not kept.
+PARTS = _frame("part", "rank", "run", "step", "sections", "start_ms", "duration_ms", "busy_ms")
+PARTS |= _frame(*STEP_FIGURES, "input_shapes")
+
+#: `Profile.part_rows`: the rows' figures in each part, without children except for held bytes and
+#: spans. `net_bytes` is what the row allocated, less its blocks that were released. `peak_at_ms` is
+#: when the part reached its peak, on the row that was running.
+PART_ROWS = _frame(
+    "part",
+    "path",
+    *(f"{device}_{phase}_ms" for device in DEVICES for phase in ("fwd", "bwd", "comm")),
+    *MEMORY_COLUMNS,
+    *(f"{device}_{name}" for device in DEVICES for name in ("net_bytes", "peak_at_ms")),
+    *("flops", "span_ms", "graph_nodes", "launches", "syncs", "sync_ms"),
+) | {"calls": float}
+
+#: `Profile.part_ops`: the operators and kernels in each part.
+PART_OPS = _frame("part") | OPS
+
 #: Every frame of a profile, by its attribute name.
 FRAMES: dict[str, dict[str, type]] = {
     "df": TABLE,
@@ -249,4 +304,8 @@ FRAMES: dict[str, dict[str, type]] = {
     "memory_timeline": MEMORY_TIMELINE,
     "runs": RUNS,
     "ranks": RANKS,
+    "steps": STEPS,
+    "parts": PARTS,
+    "part_rows": PART_ROWS,
+    "part_ops": PART_OPS,
 }

@@ -43,7 +43,7 @@ class Summary:
     overhead_ms: float | None = None
     #: Per GPU, such as "cuda:0", the time during which at least one kernel ran.
     gpu_busy_ms: dict[str, float] = field(default_factory=dict)
-    #: Optimizer steps or, without any, calls of the most-called top-level model.
+    #: How many steps the table covers.
     steps: int = 0
     #: How many runs the table is the mean of.
     runs: int = 1
@@ -70,6 +70,12 @@ class Summary:
     page_faults: tuple[int, ...] = ()
     #: A random name that two profiles share if their runs took turns.
     pairing: str | None = None
+    #: What ends a step: "model", "optimizer", "trainer" (also `ProfilerStep`) or "hand".
+    step_source: str | None = None
+    #: How long the code stood still while nbprof summed events, at its end too. It is in no figure.
+    pause_ms: float | None = None
+    #: The part of the run that the table covers, such as "steps 3 to 5", if it is not all.
+    covers: str | None = None
 
     def measured_with(self, other: Summary) -> bool:
         """Whether the two profiles' runs took turns, so that the machine's drift hit both."""
@@ -88,6 +94,8 @@ class Finding:
     #: The most that the action could save. At least one of the two is set.
     saving_ms: float | None = None
     saving_bytes: float | None = None
+    #: The step that it is about, if it is about one.
+    step: int | None = None
 
     def __str__(self) -> str:
         return f"{self.title} ({self.path}). {self.evidence} {self.action}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container
 
 import numpy as np
@@ -29,9 +30,18 @@ def without_children(totals: NDArray[np.float64], parents: NDArray[np.intp]) -> 
 def with_children(own: NDArray[np.float64], parents: NDArray[np.intp]) -> NDArray[np.float64]:
     """Totals from the self figures of rows in tree order."""
     totals = np.array(own, dtype=np.float64)
-    for row in range(len(totals) - 1, 0, -1):
-        totals[parents[row]] += np.nan_to_num(totals[row])
+    for row in range(len(totals) - 1, 0, -1) if totals.any() else ():
+        if not math.isnan(totals[row]):
+            totals[parents[row]] += totals[row]
     return totals
+
+
+def highest_below(values: NDArray[np.float64], parents: NDArray[np.intp]) -> NDArray[np.float64]:
+    """The largest value in the subtree of each of the rows, which are in tree order."""
+    highest = values.copy()
+    for row in range(len(highest) - 1, 0, -1) if highest.any() else ():
+        highest[parents[row]] = max(highest[parents[row]], highest[row])
+    return highest
 
 
 def unused_path(path: str, taken: Container[str]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 MISSING = "–"
 NS_PER_MS = 1e6
@@ -34,3 +34,19 @@ def _scaled(value: float | None, units: Sequence[tuple[str, float]]) -> str:
     whole = unit == units[0][0] and number == round(number)
     digits = 0 if whole or abs(number) >= 99.95 else 1 if abs(number) >= 9.995 else 2
     return f"{number:.{digits}f} {unit}".rstrip()
+
+
+def format_steps(steps: Iterable[int], most: int = 8) -> str:
+    """Such as "step 3", or "steps 0 to 9, 17 and 20". They must be in order."""
+    runs: list[list[int]] = []
+    for step in steps:
+        if runs and runs[-1][1] == step - 1:
+            runs[-1][1] = step
+        else:
+            runs.append([step, step])
+    texts = [str(first) if first == last else f"{first} to {last}" for first, last in runs]
+    if len(texts) > most:
+        return f"steps {', '.join(texts[: most - 1])}, … {texts[-1]}"
+    if len(texts) > 1:
+        return f"steps {', '.join(texts[:-1])} and {texts[-1]}"
+    return f"step{'s' * ('to' in texts[0])} {texts[0]}" if texts else "no step"

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.analysis.merge_parts import mean_steps, stacked_parts
 from nbprof.attribution.recording import Floats
 from nbprof.data import ProfileData
 from nbprof.summary import MemoryBudget, Summary
@@ -105,6 +106,13 @@ class Merged:
             notes.append(summary.timeline_note)
         return ProfileData(notes=notes, env=copy.deepcopy(typical.env), summary=summary, **frames)
 
+    def steps_and_parts(self, key: str, labels: Sequence[int]) -> dict[str, pd.DataFrame]:
+        """The mean steps, and every profile's parts under its label in the column `key`."""
+        if not all(len(profile.steps) for profile in self.profiles):
+            return {}
+        parts = stacked_parts(self.profiles, self.typical, key, labels, self._renamed)
+        return parts | {"steps": mean_steps([profile.steps for profile in self.profiles])}
+
     def _cells(self, column: str, frame: str) -> np.ndarray[Any, Any]:
         values = np.full((len(self.profiles), len(self.rows)), None)
         for number, places in enumerate(self._places):
@@ -195,6 +203,7 @@ def _mean_summary(summaries: Sequence[Summary], typical: Summary) -> Summary:
     mean = copy.deepcopy(typical)
     mean.wall_ms = _mean(summary.wall_ms for summary in summaries)
     mean.overhead_ms = _mean(summary.overhead_ms for summary in summaries)
+    mean.pause_ms = _mean(summary.pause_ms for summary in summaries)
     mean.compile_ms = fmean(summary.compile_ms for summary in summaries)
     mean.steps = round(fmean(summary.steps for summary in summaries))
     mean.failure = next((copy.copy(s.failure) for s in summaries if s.failure), None)

@@ -40,6 +40,7 @@ def mean_of_ranks(
     mean = merged.mean(
         f"The timelines show rank {ranks[merged.typical]}.",
         ranks=merged.long("rank", ranks, schema.RANKS),
+        **merged.steps_and_parts("rank", ranks),
     )
     size = max(ranks[-1] + 1, *(profile.summary.world_size or 0 for profile in profiles.values()))
     mean.summary.rank, mean.summary.world_size = None, size

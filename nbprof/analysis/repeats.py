@@ -15,6 +15,7 @@ def mean_of_runs(runs: Sequence[ProfileData]) -> ProfileData:
     profile = merged.mean(
         f"The timelines show the run with the median time, of {len(runs)}.",
         runs=merged.long("run", range(len(runs)), schema.RUNS),
+        **merged.steps_and_parts("run", range(len(runs))),
     )
     for column in schema.SPREAD_COLUMNS:
         profile.df[column] = merged.samples(column.removesuffix("_std")).std().to_numpy()

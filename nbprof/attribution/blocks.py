@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from nbprof.attribution.intervals import NEVER
-from nbprof.attribution.recording import Bools, Ints
+from nbprof.attribution.recording import Bools, Events, Floats, Ints
+
+# The most cells of a matrix of rows by moments that are in memory at once.
+_MAX_CELLS = 2_000_000
 
 
 @dataclass
@@ -33,14 +37,45 @@ class Blocks:
     survives: Bools
     #: The net of all the cell's blocks before the first new event, and after each.
     level: Ints
-    #: The first moment of each backward pass that began in this recording.
+    #: When each backward pass of this recording began, and its first moment.
+    backward_times: Ints
     backward_moments: Ints
+    #: The forward calls, and how far the level rose within each.
+    call_rises: tuple[Events, Ints]
     #: The moment of the cell's highest level so far, if it is in this recording.
     peak_moment: int | None = None
 
     def live_after(self, moment: int) -> Bools:
         """The blocks that are live once this moment's event has happened."""
         return (self.size > 0) & (np.arange(len(self.size)) <= moment) & (self.release > moment)
+
+    def live_before(
+        self, moments: Ints, wanted: Bools, rows: int
+    ) -> Iterator[tuple[slice, Floats]]:
+        """The bytes of the wanted blocks that are live before each of some moments, given in order.
+
+        Yields a few of the moments at a time, with a matrix of rows by those moments.
+        """
+        first = moments.searchsorted(np.flatnonzero(wanted), side="right")
+        last = moments.searchsorted(self.release[wanted], side="right")
+        kept = first < last
+        row, size, first, last = (
+            self.row[wanted][kept],
+            self.size[wanted][kept],
+            first[kept],
+            last[kept],
+        )
+        chunk, count = max(1, _MAX_CELLS // rows), int(last.max(initial=0))
+        for low in range(0, count, chunk):
+            width = min(chunk, count - low) + 1
+            change = np.zeros(rows * width)
+            for moment, sign in ((first, 1), (last, -1)):
+                cells = row * width + np.clip(moment - low, 0, width - 1)
+                change += sign * np.bincount(cells, size, len(change))
+            yield (
+                slice(low, low + width - 1),
+                np.cumsum(change.reshape(rows, width), axis=1)[:, :-1],
+            )
 
 
 def releases(address: Ints, size: Ints) -> Ints:

@@ -36,18 +36,17 @@ def detail_figures(sums: Sums, shape: Hierarchy) -> dict[str, Floats]:
     def own(name: str) -> Floats:
         return sums.own(name, shape.size)
 
-    timed, span, first = own("timed_calls") * (shape.depth > 0), own("span"), own("first_call")
+    timed, span, first = own("timed_calls") * (shape.depth > 0), own("span_ms"), own("first_call")
     graph = own("graph_nodes")
     return {
         "first_call_ms": np.where(timed > 0, first, np.nan),
-        "later_call_ms": np.where(timed > 1, (span - first) / np.maximum(timed - 1, 1), np.nan),
-        "span_ms": np.where(timed > 0, span, np.nan),
+        "later_call_ms": np.where(timed > 1, own("later_calls") / np.maximum(timed - 1, 1), np.nan),
+        "span_ms": np.where((timed > 0) | (span * shape.depth > 0), span, np.nan),
         "graph_nodes": np.maximum(graph, shape.total(graph * shape.outermost(timed > 0))),
-        "launches": own("launches"),
-        "syncs": own("sync_calls"),
-        "sync_ms": own("sync"),
-        "cpu_comm_ms": own("cpu_comm"),
-        "cuda_comm_ms": own("cuda_comm"),
+        **{
+            name: own(name)
+            for name in ("launches", "syncs", "sync_ms", "cpu_comm_ms", "cuda_comm_ms")
+        },
     }
 
 

@@ -17,15 +17,15 @@ class Intervals:
         self.start = start
         # Index -1 stands for "none", and so holds every point.
         self._end = appended(end, NEVER)
-        self._outer = np.arange(-1, len(start) - 1)
-        # For each, the latest earlier one that outlasts it.
-        self._climb(self._outer, end)
+        #: For each, the latest earlier one that outlasts it.
+        self.outer = np.arange(-1, len(start) - 1)
+        self._climb(self.outer, end)
 
     def _climb(self, index: Ints, points: Ints) -> None:
-        # While `_outer` is itself being built this is pointer jumping: runs of siblings halve.
+        # While `outer` is itself being built this is pointer jumping: runs of siblings halve.
         pending = (self._end[index] <= points).nonzero()[0]
         while len(pending):
-            index[pending] = self._outer[index[pending]]
+            index[pending] = self.outer[index[pending]]
             pending = pending[self._end[index[pending]] <= points[pending]]
 
     def at(self, points: Ints) -> Ints:

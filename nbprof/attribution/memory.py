@@ -13,8 +13,6 @@ from nbprof.attribution.rows import RowTree
 
 #: Points kept of memory over time.
 MAX_POINTS = 2_000
-# The most cells of the rows-by-steps matrix that are in memory at once.
-_MAX_CELLS = 2_000_000
 
 
 class MemoryTotals:
@@ -65,8 +63,21 @@ class MemoryTotals:
         forward = (size > 0) & (phases == 0) & ~tree.is_kind("optimizer")[rows]
         survives = (size > 0) & (release == NEVER) & self.has_owners
         moments = older + np.searchsorted(time[older:], owners.backward_starts)
+        rises = self._add_call_peaks(time[older:], level, owners)
+        passes = owners.backward_starts, moments
         blocks = Blocks(
-            older, time, thread, size, rows, phases, release, forward, survives, level, moments
+            older,
+            time,
+            thread,
+            size,
+            rows,
+            phases,
+            release,
+            forward,
+            survives,
+            level,
+            *passes,
+            rises,
         )
         self.alloc += np.bincount(rows[older:], np.maximum(size[older:], 0), tree.size)
         self.freed += np.bincount(rows[older:], np.maximum(-size[older:], 0), tree.size)
@@ -79,13 +90,9 @@ class MemoryTotals:
             live = blocks.live_after(moment)
             self.at_peak = np.bincount(rows[live], size[live], tree.size).astype(np.float64)
 
-        self._add_call_peaks(time[older:], level, owners)
         if len(moments):
-            index = np.arange(len(size))
-            first = np.searchsorted(moments, index[forward], side="right")
-            last = np.searchsorted(moments, release[forward], side="right")
-            self._add_held(rows[forward], size[forward], first, last, tree)
-            kept = forward & (index < moments[-1]) & (release == NEVER)
+            self._add_held(blocks, tree)
+            kept = forward & (np.arange(len(size)) < moments[-1]) & (release == NEVER)
             self.lasting = np.bincount(rows[kept], size[kept], tree.size).astype(np.float64)
 
         self._live = columns[:, survives]
@@ -93,6 +100,10 @@ class MemoryTotals:
         points = np.array([time[older:], level[1:], rows[older:]])
         self.curve = _thinned(np.concatenate([self.curve, points], axis=1))
         return blocks
+
+    def forget(self) -> None:
+        """Start again from level 0, after a stretch in which releases went unseen."""
+        self.level, self._live, self._running = 0, self._live[:, :0], {}
 
     def grow(self, size: int) -> None:
         """Make room for new rows."""
@@ -127,7 +138,7 @@ class MemoryTotals:
             release = releases(*columns[:2])
         return columns, release
 
-    def _add_call_peaks(self, time: Ints, level: Ints, owners: Ownership) -> None:
+    def _add_call_peaks(self, time: Ints, level: Ints, owners: Ownership) -> tuple[Events, Ints]:
         spans = owners.spans
         calls = spans.compress(owners.is_call | (spans["row"] == RowTree.UNATTRIBUTED_INDEX))
         first = np.searchsorted(time, calls["start"])
@@ -147,21 +158,12 @@ class MemoryTotals:
                 running[key] = int(base[i]), int(highest[i])
         self._running = running
         np.maximum.at(self.peak, calls["row"], (highest - base).astype(np.float64))
+        return calls, highest - base
 
-    def _add_held(self, rows: Ints, size: Ints, first: Ints, last: Ints, tree: Hierarchy) -> None:
-        """Each block is live at the start of the backward passes from `first` up to `last`."""
-        kept = first < last
-        rows, size, first, last = rows[kept], size[kept], first[kept], last[kept]
+    def _add_held(self, blocks: Blocks, tree: Hierarchy) -> None:
         models = (tree.depth == 1) & tree.is_kind("module", "compiled", "scripted")
-        chunk = max(1, _MAX_CELLS // tree.size)
-        steps = int(last.max(initial=0))
-        for low in range(0, steps, chunk):
-            width = min(chunk, steps - low) + 1
-            change = np.zeros(tree.size * width)
-            for step, sign in ((first, 1), (last, -1)):
-                cells = rows * width + np.clip(step - low, 0, width - 1)
-                change += sign * np.bincount(cells, size, len(change))
-            held = tree.total(np.cumsum(change.reshape(tree.size, width), axis=1))
+        for _, live in blocks.live_before(blocks.backward_moments, blocks.forward, tree.size):
+            held = tree.total(live)
             self.held = np.maximum(self.held, held.max(axis=1))
             self.activation_bytes = max(self.activation_bytes, held[models].sum(axis=0).max())
 

@@ -44,6 +44,7 @@ LAUNCH = _fields("thread launch")
 MEMORY = _fields("thread time size address device")
 #: A stretch in which a thread waited.
 WAIT = _fields("thread start end")
+MOMENT = _fields("row time")
 
 
 def events(dtype: np.dtype[np.void], values: Any = ()) -> Events:
@@ -93,10 +94,22 @@ class Recording:
     #: Waits for the GPU, and for other ranks.
     syncs: Events = field(default_factory=lambda: events(WAIT))
     collectives: Events = field(default_factory=lambda: events(WAIT))
+    #: nbprof's own waits for the GPU, and Python's garbage collections.
+    own_syncs: Events = field(default_factory=lambda: events(WAIT))
+    collections: Events = field(default_factory=lambda: events(WAIT))
+    #: Spans among `calls` that were no call after all, such as the end of a DataLoader.
+    not_calls: Events = field(default_factory=lambda: events(MOMENT))
+    #: The time, step and input shapes of each `step_counter.Mark`.
+    marks: list[tuple[int, int, str | None]] = field(default_factory=list)
     names: list[str] = field(default_factory=list)
     #: The row of the DistributedDataParallel wrapper, which waits for gradients to be reduced
     #: between the last node of a pass and the pass's end.
     reducer: int | None = None
+
+    def counts(self) -> dict[str, int]:
+        """How many events it has of each of the numerous kinds."""
+        kinds = ("calls", "nodes", "ops", "memory", "kernels", "lost")
+        return {kind: len(getattr(self, kind)) for kind in kinds}
 
 
 #: Marks the range around a backward node and its hooks. Recorded only along with operators.

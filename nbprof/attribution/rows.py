@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from nbprof.schema import ROOT, UNATTRIBUTED
@@ -16,8 +17,6 @@ class Row:
     # Defaults live on the class, so that a row costs little to make.
     #: Set for a module whose calls are compiled or scripted, so that its inside is not seen.
     sealed = False
-    #: Range exits that are not calls, such as the end of a DataLoader.
-    uncounted = 0
     #: The module's own parameters as (identity, elements, bytes, device type).
     params: tuple[tuple[Any, int, int, str], ...] = ()
     extra_repr: str | None = None
@@ -77,28 +76,27 @@ class RowTree:
             self._named[key] = self.add(parent, name, type_name, kind)
         return self._named[key]
 
-    def range_row(self, label: str, around: list[Any]) -> Any:
+    def range_row(self, label: str, around: list[Any], number: int = 1) -> Any:
         """The row for a `record_function` range, or `None` if it stays part of its surroundings.
 
-        `around` holds the rows that are open, innermost first.
+        `around` holds the rows that are open, innermost first. `number` tells optimizers of one
+        class apart.
         """
         name, type_name, kind = classify_range(label)
         caller = self.caller(around)
         if kind == "section":
-            if caller is not self.root:
-                return None
             # By name, since a section may have outlasted the one that it began in.
-            parent = self.root
-            for outer in reversed(around):
+            parent = caller
+            for outer in reversed(list(takewhile(lambda row: row is not caller, around))):
                 if outer.kind == "section":
                     parent = self.child(parent, outer.name, outer.type, kind)
             return self.child(parent, name, type_name, kind)
         # An optimizer that calls another, or its own base class, makes one step.
         if around and around[0].kind == kind:
             return None
-        return self.child(caller, name, type_name, kind)
+        return self.child(caller, name if number == 1 else f"{name}#{number}", type_name, kind)
 
-    def caller(self, around: list[Any]) -> Any:
+    def caller(self, around: Iterable[Any]) -> Any:
         """The row that a module called now belongs under.
 
         Sections and optimizers pass modules on, so that a model has one subtree wherever it runs.

@@ -26,6 +26,7 @@ _GROUPS = {
     "cpu_memory": "CPU memory figures",
     "cuda_memory": "CUDA memory figures",
     "flops": "operators and FLOPs",
+    "steps": "steps",
 }
 
 
@@ -45,11 +46,12 @@ class Table:
         #: By row index.
         self.paths = objects(map(paths.get, range(shape.size)))
         self.calls = self._own("calls").astype(np.int64)
-        self.calls -= [row.uncounted for row in self._rows]
         self.calls[RowTree.ROOT_INDEX] = 1
 
         active = self._own("calls") + self._own("nodes") + self._own("launches")
-        self.ran: Bools = shape.total(active + self._own("cpu_fwd") + self._own("cpu_bwd")) > 0
+        self.ran: Bools = (
+            shape.total(active + self._own("cpu_fwd_ms") + self._own("cpu_bwd_ms")) > 0
+        )
         self.ran[RowTree.ROOT_INDEX] = True
         self.unseen: Bools = np.zeros(shape.size, dtype=bool)
         self._kinds = shape.kinds()
@@ -103,6 +105,10 @@ class Table:
         with totals.faults.contain("timelines"):
             frames["timeline"] = span_columns(self._samples(), self.paths)
             frames["memory_timeline"] = memory_columns(curves, self.paths)
+        with totals.faults.contain("steps"):
+            frames |= (
+                totals.parts.frames(self.paths, missing) if "steps" not in totals.faults else {}
+            )
         for part, follower in totals.followers.items():
             with totals.faults.contain(part):
                 frames |= follower.frames(self.paths)
@@ -136,7 +142,7 @@ class Table:
         ]
         if "cuda" not in self.summary.missing and self._own("lost").any():
             notes.append(self._lost_note())
-        charged_ms = float((self._own("cpu_fwd") + self._own("cpu_bwd")).sum()) / NS_PER_MS
+        charged_ms = float((self._own("cpu_fwd_ms") + self._own("cpu_bwd_ms")).sum()) / NS_PER_MS
         wall_ms = self._totals.wall_ns / NS_PER_MS
         if charged_ms > wall_ms * 1.001:
             notes.append(
@@ -148,7 +154,7 @@ class Table:
                 "Some backward work belongs to a forward pass that was not recorded, such as one "
                 "made before profiling began. It is in the unattributed row."
             )
-        if self._own("cuda_fwd")[RowTree.UNATTRIBUTED_INDEX]:
+        if self._own("cuda_fwd_ms")[RowTree.UNATTRIBUTED_INDEX]:
             notes.append(
                 "Some GPU work has no launch call, most likely because it was launched before "
                 "recording began. It is in the unattributed row."
@@ -170,7 +176,7 @@ class Table:
         )
 
     def _times(self, device: str) -> Columns:
-        forward, backward = (self._own(f"{device}_{phase}") for phase in ("fwd", "bwd"))
+        forward, backward = (self._own(f"{device}_{phase}_ms") for phase in ("fwd", "bwd"))
         both = forward + backward
         figures = {"": both, "_self": both, "_fwd": forward, "_bwd": backward}
         return {f"{device}{part}_ms": values for part, values in figures.items()}
@@ -209,17 +215,22 @@ class Table:
     def _summarise(self) -> None:
         summary, totals = self.summary, self._totals
         summary.wall_ms = totals.wall_ns / NS_PER_MS
-        summary.steps = count_steps(self._shape, self.calls)
+        counted = summary.step_source and "steps" not in totals.faults
+        summary.steps = (
+            totals.parts.steps.recorded if counted else count_steps(self._shape, self.calls)
+        )
         if "cuda" not in summary.missing:
             busy = sorted(totals.gpu_busy_ns.items())
             summary.gpu_busy_ms = {f"cuda:{gpu}": time / NS_PER_MS for gpu, time in busy}
+        has_models = self._shape.is_kind(*schema.MODULE_KINDS).any()
         for device, memory in totals.memory.items():
+            is_known = memory.has_owners and has_models
             if self._is_measured(f"{device}_peak_bytes"):
                 summary.memory[device] = MemoryBudget(
                     peak_bytes=float(memory.peak_bytes),
                     peak_ms=memory.peak_time / NS_PER_MS,
                     peak_path=self.paths[memory.peak_row],
-                    activation_bytes=float(memory.activation_bytes) if memory.has_owners else None,
+                    activation_bytes=float(memory.activation_bytes) if is_known else None,
                 )
         seen, kept = sum(s.seen for s in self._samples()), sum(s.kept for s in self._samples())
         if seen > kept:

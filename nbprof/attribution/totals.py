@@ -12,10 +12,10 @@ from nbprof import schema
 from nbprof.attribution.backward_owners import BackwardOwners
 from nbprof.attribution.blocks import Blocks
 from nbprof.attribution.hierarchy import Hierarchy, Sums
-from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.memory import MemoryTotals
 from nbprof.attribution.operators import OperatorTotals
 from nbprof.attribution.ownership import Ownership
+from nbprof.attribution.parts import Amounts, PartTotals
 from nbprof.attribution.recording import (
     COMMUNICATION_KERNEL,
     HOST,
@@ -64,6 +64,8 @@ class Totals:
         self.timeline = {device: SpanSample(device) for device in ("cpu", "cuda")}
         #: By the name of the part that a fault in them costs.
         self.followers: dict[str, Follower] = {}
+        self.parts = PartTotals(tree)
+        self._amounts: list[Amounts] = []
         #: The row of the backward node that started last.
         self.last_node_row: int | None = None
 
@@ -73,8 +75,14 @@ class Totals:
         owners = Ownership(recording, self._backward_owners)
         self.wall_ns += recording.end - recording.start
 
-        self._add_host_time(owners, shape)
+        spans = owners.spans
+        sections = spans.compress(owners.is_call & shape.is_kind("section")[spans["row"]])
+        segments = self.parts.cut(recording, sections)
+
+        self._add_host_time(owners, shape, segments.end)
         self._add_calls(owners, shape)
+        ends = recording.not_calls
+        self._count("calls", ends["time"], ends["row"], np.full(len(ends), -1))
         with self.faults.contain("waits"):
             self._add_waits(recording, owners)
         with self.faults.contain("flops"):
@@ -94,10 +102,21 @@ class Totals:
                     recording.memory.compress(wanted), owners, shape
                 ):
                     blocks[device] = found
+        amounts, self._amounts = self._amounts, []
+        with self.faults.contain("steps"):
+            self.parts.add(segments, shape, amounts, blocks, 0)
+            self.parts.compact(when_large=True)
         for part, follower in self.followers.items():
             with self.faults.contain(part):
                 follower.add(recording, owners, shape, blocks)
         return owners
+
+    def skip(self, recording: Recording) -> None:
+        """Pass over a stretch, of which only the steps and their wall times count."""
+        for memory in self.memory.values():
+            memory.forget()
+        with self.faults.contain("steps"):
+            self.parts.skip(recording)
 
     def add_early(self, recording: Recording, threads: list[int]) -> int:
         """Take in the calls that have ended on these threads, and return how many they are.
@@ -108,38 +127,52 @@ class Totals:
         shape, calls = Hierarchy(self.tree), recording.calls
         theirs = np.isin(calls["thread"], threads)
         ended = theirs & (calls["end"] != OPEN)
+        before = len(self._amounts)
         for kept, sign in ((calls, 1), (calls[~ended], -1)):
-            self._add_host_time(
-                Ownership(replace(recording, calls=kept), BackwardOwners()), shape, sign
-            )
+            owners = Ownership(replace(recording, calls=kept), BackwardOwners())
+            self._add_host_time(owners, shape, calls["end"][:0], sign)
         alone = Ownership(replace(recording, calls=calls[theirs]), self._backward_owners)
-        self._add_calls(alone, shape)
+        self._add_calls(alone, shape, early=True)
+        # Until the next `add` tells their steps, only sums are kept, as if all had happened now.
+        now = np.full(shape.size, recording.end - 1)
+        self._amounts[before:] = [
+            Amounts(column, now[rows := np.unique(row)], rows, np.bincount(row, amount)[rows])
+            for column, _, row, amount in self._amounts[before:]
+        ]
         return int(ended.sum())
 
-    def preview(self, recording: Recording) -> tuple[Floats, int]:
-        """Each row's forward self time, and the steps, as if these calls had been added."""
+    def preview(self, recording: Recording) -> Floats:
+        """Each row's forward self time, as if these calls had been added."""
         shape, owners = Hierarchy(self.tree), Ownership(recording, BackwardOwners())
-        index, length = owners.host_time(shape.is_kind("root"))
+        index, _, length = owners.host_time(shape.is_kind("root"), owners.spans["end"][:0])
         rows, phases = owners.owner_of_span(index)
-        time = self.sums.own("cpu_fwd", shape.size) + np.bincount(
-            rows, length * (1 - phases), shape.size
-        )
-        ended = owners.spans["row"][owners.is_call & (owners.spans["end"] != OPEN)]
-        calls = self.sums.own("calls", shape.size) + np.bincount(ended, None, shape.size)
-        return time, count_steps(shape, calls)
+        time = np.bincount(rows, length * (1 - phases), shape.size)
+        return self.sums.own("cpu_fwd_ms", shape.size) + time
 
-    def _add_host_time(self, owners: Ownership, shape: Hierarchy, sign: int = 1) -> None:
+    def _count(self, column: str, time: Ints, rows: Ints, amounts: Ints | None = None) -> None:
+        """Add each amount, or else 1, to its row: in all, and in the part that its time is in."""
+        self.sums.add(column, rows, amounts)
+        self._amounts.append(
+            Amounts(column, time, rows, np.ones_like(rows) if amounts is None else amounts)
+        )
+
+    def _add_host_time(
+        self, owners: Ownership, shape: Hierarchy, cuts: Ints, sign: int = 1
+    ) -> None:
         idles = shape.is_kind("root", "section")
         if (owners.spans["thread"] != MAIN_THREAD).any():
-            idles |= [row.type in _DISPATCHERS for row in self.tree.rows]
-        index, length = owners.host_time(idles)
-        self._add_by_phase("cpu", *owners.owner_of_span(index), sign * length)
+            # A section inside a module works or waits as that module does.
+            hosts = (self.tree.caller(row.lineage()) for row in self.tree.rows)
+            idles = np.array([host.kind == "root" or host.type in _DISPATCHERS for host in hosts])
+            idles &= ~shape.is_kind("optimizer")
+        index, start, length = owners.host_time(idles, cuts)
+        self._add_by_phase("cpu", start, *owners.owner_of_span(index), sign * length)
 
-    def _add_by_phase(self, device: str, rows: Ints, phases: Ints, time: Ints) -> None:
-        self.sums.add(f"{device}_fwd", rows, time * (1 - phases))
-        self.sums.add(f"{device}_bwd", rows, time * phases)
+    def _add_by_phase(self, device: str, when: Ints, rows: Ints, phases: Ints, time: Ints) -> None:
+        for name, wanted in (("fwd", phases == 0), ("bwd", phases == 1)):
+            self._count(f"{device}_{name}_ms", when[wanted], rows[wanted], time[wanted])
 
-    def _add_calls(self, owners: Ownership, shape: Hierarchy) -> None:
+    def _add_calls(self, owners: Ownership, shape: Hierarchy, *, early: bool = False) -> None:
         spans = owners.spans
         closed = spans["end"] != OPEN
         shown = closed & (spans["row"] != RowTree.ROOT_INDEX)
@@ -150,28 +183,40 @@ class Totals:
             self.last_node_row = int(owners.nodes["row"][owners.nodes["start"].argmax()])
 
         rows, ended = spans["row"], closed & owners.is_call
-        self.sums.add("calls", rows[ended])
+        self._count("calls", spans["end"][ended] - 1, rows[ended])
         self.sums.add("calls_elsewhere", rows[ended & (spans["thread"] != MAIN_THREAD)])
         self.sums.add("nodes", owners.nodes["row"])
 
         calls = _outermost(spans.compress(owners.is_call), owners)
-        self.sums.add("graph_nodes", calls["row"], calls["end_seq"] - calls["first_seq"])
+        start, end = (calls[edge].clip(owners.start, owners.end) for edge in ("start", "end"))
+        self._count("graph_nodes", start, calls["row"], calls["end_seq"] - calls["first_seq"])
+        # A call that is open in an early recording comes again with the same time.
+        self._count(
+            "span_ms", start, calls["row"], (end - start) * ((calls["end"] != OPEN) | (not early))
+        )
         calls = calls.compress(calls["end"] != OPEN)
         calls = calls.take(np.lexsort((calls["start"], calls["row"])))
         rows, duration = calls["row"], calls["end"] - calls["start"]
         first = _rises(rows) & (self.sums.own("timed_calls", shape.size)[rows] == 0)
         self.sums.add("first_call", rows[first], duration[first])
+        self.sums.add("later_calls", rows[~first], duration[~first])
         self.sums.add("timed_calls", rows)
-        self.sums.add("span", rows, duration)
 
     def _add_waits(self, recording: Recording, owners: Ownership) -> None:
-        for name, waits in (("sync", recording.syncs), ("cpu_comm", recording.collectives)):
+        for column, waits in (
+            ("sync_ms", recording.syncs),
+            ("cpu_comm_ms", recording.collectives),
+            ("own_sync_ms", recording.own_syncs),
+            ("gc_ms", recording.collections),
+        ):
             if len(waits):
-                rows, _ = owners.owner(waits["thread"], (waits["start"] + waits["end"]) // 2)
-                self.sums.add(name, rows, waits["end"] - waits["start"])
-                self.sums.add(f"{name}_calls", rows)
+                middle = (waits["start"] + waits["end"]) // 2
+                rows, _ = owners.owner(waits["thread"], middle)
+                self._count(column, middle, rows, waits["end"] - waits["start"])
+                if column == "sync_ms":
+                    self._count("syncs", middle, rows)
         tails = owners.reductions
-        self.sums.add("cpu_comm", tails["row"], tails["end"] - tails["start"])
+        self._count("cpu_comm_ms", tails["start"], tails["row"], tails["end"] - tails["start"])
 
     def _add_kernels(self, recording: Recording, owners: Ownership) -> None:
         kernels = recording.kernels
@@ -179,21 +224,25 @@ class Totals:
         launched = kernels["thread"] != UNKNOWN
         rows, phases = owners.owner(kernels["thread"], kernels["launch"])
         rows, phases = np.where(launched, rows, RowTree.UNATTRIBUTED_INDEX), phases * launched
-        self._add_by_phase("cuda", rows, phases, end - start)
-        self.sums.add("launches", rows)
+        when = np.where(launched, kernels["launch"], start)
+        self._add_by_phase("cuda", when, rows, phases, end - start)
+        self._count("launches", when, rows)
         talks = np.array([bool(COMMUNICATION_KERNEL.search(name)) for name in recording.names])
-        self.sums.add("cuda_comm", rows, (end - start) * talks[kernels["name"]])
+        self._count("cuda_comm_ms", when, rows, (end - start) * talks[kernels["name"]])
         self.operators.add_kernels(recording, rows, phases)
         self.timeline["cuda"].add(start, end, rows, phases, device, kernels["stream"])
         for gpu in np.unique(device).tolist():
-            self.gpu_busy_ns[gpu] += IntervalSet(start[device == gpu], end[device == gpu]).length
+            on = np.flatnonzero(device == gpu)
+            on = on[start[on].argsort(kind="stable")]
+            # What each kernel adds to the time that those before it cover.
+            reach = np.maximum.accumulate(end[on])
+            busy = reach - np.maximum(start[on], np.append(start[on][0], reach[:-1]))
+            self.gpu_busy_ns[gpu] += int(busy.sum())
+            self._count("busy_ms", when[on], rows[on], busy)
 
 
 def count_steps(shape: Hierarchy, calls: Any) -> int:
-    """Optimizer steps or, without any, the calls of the most-called outermost module."""
-    optimizers = shape.is_kind("optimizer")
-    if optimizers.any():
-        return int(calls[optimizers].max())
+    """For a run with no step on its own thread: the calls of the most-called outermost module."""
     called = (calls > 0) & shape.is_kind(*schema.MODULE_KINDS)
     return int(calls[shape.outermost(called)].max(initial=0))
 

@@ -58,7 +58,9 @@ def _best(action: Callable[[], object]) -> float:
 @functools.cache
 def _call_cost(wrap: Callable[[CallLog], Wrapper]) -> float:
     module = Probe()
-    wrapper = wrap(CallLog(Models([module], Variables({})), Faults(), lambda thread: None))
+    log = CallLog(Models([module], Variables({})), Faults(), lambda thread: None)
+    log.main.push(log.tree.root)  # A call from outside any row would be counted as a step.
+    wrapper = wrap(log)
     return _best(lambda: wrapper(module)) - _best(module.forward)
 
 

@@ -11,7 +11,16 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 from torch import nn
 
-from nbprof.attribution.recording import WAIT, Events, events, from_columns, join
+from nbprof.attribution.recording import (
+    MAIN_THREAD,
+    MOMENT,
+    WAIT,
+    Events,
+    Recording,
+    events,
+    from_columns,
+    join,
+)
 from nbprof.attribution.rows import classify_range
 from nbprof.capture import clock, torch_state
 from nbprof.capture.guard import came_from_signal
@@ -19,6 +28,7 @@ from nbprof.capture.modules import shapes
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.state_sizes import OptimizerSizes
 from nbprof.capture.modules.structure import PASS, SILENT, LiveRow, source_of
+from nbprof.capture.step_watch import StepWatch
 from nbprof.capture.thread_log import Call, ThreadLog
 from nbprof.capture.threads import Threads
 from nbprof.faults import Faults
@@ -80,6 +90,12 @@ class CallLog:
         self.local = threading.local()
         self.thread_logs: list[ThreadLog] = []
         self.main = self._thread()
+        self.steps = StepWatch()
+        # It remembers no callee, so that every call of a model comes to `before_call`.
+        self._outside = self.tree.root.stand_in(0)
+        self.main.top = (self._outside, 0, 0, None)
+        #: The row and end of each span that was no call after all.
+        self._not_calls: list[tuple[int, float]] = []
 
     def _thread(self) -> ThreadLog:
         thread: ThreadLog | None = getattr(self.local, "log", None)
@@ -107,7 +123,7 @@ class CallLog:
         """
         thread = self._thread()
         caller = thread.top[0]
-        row = caller.callees.get(id(module))
+        row = self._remembering(caller).callees.get(id(module))
         if row is None or row.ref() is not module:
             began = clock.now()
             row = None if caller.opaque else self._resolve(thread, module, args, kwargs)
@@ -115,8 +131,32 @@ class CallLog:
         if row is not None:
             if row.inputs is None:
                 row.inputs = shapes.of(args, kwargs)
+            self.tell_steps(thread, row, args, kwargs)
             self._flush_if_due(thread)
         return row
+
+    def _remembering(self, caller: LiveRow) -> LiveRow:
+        """The row that keeps the callees of this one."""
+        return self.tree.root if caller is self._outside or caller.kind == "optimizer" else caller
+
+    def tell_steps(
+        self, thread: ThreadLog, row: LiveRow, args: Any = None, kwargs: Any = None
+    ) -> None:
+        """Count a call that begins now towards the steps, if it is made outside any module."""
+        if thread is self.main and self._remembering(top := thread.top[0]) is not top:
+            began = clock.now()
+            news = self.steps.began(row, args, kwargs)
+            self.slow_s += clock.now() - began
+            if news:
+                self.steps.on_news(False)
+
+    def _ended(self, thread: ThreadLog | None, row: LiveRow, start: float = 0.0) -> None:
+        if thread is self.main and thread.top[0] is self._outside:
+            self.steps.ended(row, self.tree.rows[row.index], start)
+
+    @_guarded
+    def end_step(self, source: str) -> None:
+        self.steps.end_step(source)
 
     @_guarded
     def after_call(self, row: LiveRow, output: Any) -> None:
@@ -125,6 +165,7 @@ class CallLog:
             row.outputs = shapes.of(output)
             if row.lazy:  # It has only just made its parameters.
                 self.models.structure.read(row, row.ref())
+        self._ended(getattr(self.local, "log", None), row)
 
     def _resolve(
         self, thread: ThreadLog, module: nn.Module, args: Any, kwargs: Any
@@ -142,6 +183,7 @@ class CallLog:
             row = self.models.row_for(module, self.tree.caller(self._around(thread)))
         if row is None:
             return None
+        top = self._remembering(top)
         if top.kind == "root" and row.varies is None:
             if row.inputs is None:
                 return row  # Not remembered, so that the second call comes here too.
@@ -168,12 +210,16 @@ class CallLog:
             return
         thread, row, opened = token
         if isinstance(opened, int):
-            thread.close_section(opened)
+            if section := thread.close_section(opened):
+                self._ended(thread, row, section[1])
             return
+        if not is_call and row.kind == "data":
+            self._not_calls.append((row.index, clock.now()))
         thread.pop(opened)
-        row.uncounted += not is_call and row.kind == "data"
         if row.kind == "optimizer":
             self.optimizers.stepped()
+        if row.ref() is None:  # A module's call ends in `after_call`.
+            self._ended(thread, row)
 
     @_guarded
     def open_module(self, module: nn.Module, args: Any) -> Token | None:
@@ -189,16 +235,22 @@ class CallLog:
             return None
         around = self._around(thread)
         if classify_range(label)[2] == "section":
-            keys = thread.sections_around()
-            sections = [thread.sections[key][0] for key in reversed(keys)]
-            if (row := self.tree.range_row(label, around + sections)) is None:
+            if thread.top[0].opaque:
                 return None
+            keys = thread.sections_around()
+            caller = self.tree.caller(around)
+            sections = [thread.sections[key][0] for key in reversed(keys)]
+            sections = [row for row in sections if self.tree.caller(row.lineage()) is caller]
+            row = self.tree.range_row(label, [*sections, caller])
             self.tasks_overlapped |= len(keys) < len(thread.sections)
+            self.tell_steps(thread, row)
             self._flush_if_due(thread)
             return Token(thread, row, thread.open_section(row))
-        if (row := self.tree.range_row(label, around)) is None:
+        if (row := self.tree.range_row(label, around, self.steps.number_of(optimizer))) is None:
             return None
         self.optimizers.watch(optimizer)
+        if row.kind == "data":
+            self.tell_steps(thread, row)
         return self._open(thread, row.stand_in(0, opaque=True) if thread.top[0].opaque else row)
 
     @_guarded
@@ -237,6 +289,7 @@ class CallLog:
         if row.inputs is None:
             row.inputs = shapes.of(args, kwargs)
         row.kind, row.sealed = "compiled", True
+        self.tell_steps(thread, row, args, kwargs)
         return self._open(thread, row.stand_in(mark, opaque=True))
 
     def _function_row(self, thread: ThreadLog, name: str, function: Any) -> LiveRow | None:
@@ -277,15 +330,33 @@ class CallLog:
         """The logs of the user's other threads, which Kineto does not follow."""
         return [thread for thread in self.thread_logs[1:] if not thread.is_engine]
 
-    def collectives(self, cell: clock.CellClock) -> Events:
-        """Drain the waits for other ranks."""
-        waits = events(WAIT)
-        for thread in self.thread_logs:
-            if thread.waits:
-                start, end = cell.convert(np.reshape(thread.waits, (-1, 2))).T
-                waits = join(waits, from_columns(WAIT, thread=thread.number, start=start, end=end))
-                thread.waits.clear()
-        return waits
+    def drain(self, cell: clock.CellClock, start: int, end: float, final: bool) -> Recording:
+        """All that was logged since the cell's time `start`, up to the reading `end`."""
+        recording = Recording(start, cell.elapsed(end), reducer=self.reducer)
+        waits = [drain_waits(log.waits, cell, log.number) for log in self.thread_logs if log.waits]
+        recording.collectives = join(events(WAIT), *waits)
+        recording.collections = drain_waits(self.steps.collections, cell)
+        recording.calls = self.calls(cell, end, drain=self.thread_logs, final=final)
+        if marks := self.steps.counter.drain():
+            times, steps, inputs = zip(*marks, strict=True)
+            recording.marks = list(
+                zip(cell.convert(np.array(times)).tolist(), steps, inputs, strict=True)
+            )
+        if self._not_calls:
+            rows, times = np.array(self._not_calls).T
+            recording.not_calls = from_columns(MOMENT, row=rows, time=cell.convert(times))
+            self._not_calls.clear()
+        return recording
+
+
+def drain_waits(readings: list[float], cell: clock.CellClock, thread: int = MAIN_THREAD) -> Events:
+    """Take the starts and ends, which come in turn, out of the list."""
+    if not readings:
+        return events(WAIT)
+    taken = readings[:]
+    del readings[: len(taken)]
+    start, end = cell.convert(np.reshape(taken, (-1, 2))).T
+    return from_columns(WAIT, thread=thread, start=start, end=end)
 
 
 def _is_module_or_method(function: Any) -> bool:

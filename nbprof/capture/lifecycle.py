@@ -10,6 +10,7 @@ from typing import Any
 
 from nbprof import schema
 from nbprof.attribution.op_calls import OpEvent, op_calls
+from nbprof.attribution.step_counter import BY_HAND
 from nbprof.capture import torch_state
 from nbprof.capture.guard import undisturbed
 from nbprof.capture.kineto import control
@@ -132,6 +133,14 @@ class Run:
                     "it at the first chance, and the figures cover what ran until then."
                 )
             self.profile._become(result)
+
+
+@torch_state.hidden_from_dynamo
+def end_step() -> None:
+    """End a step of the running capture, if there is one."""
+    for run in _running:
+        if recorder := run.recorder:
+            recorder.log.end_step(BY_HAND)
 
 
 def _nothing_measured(fault: str) -> ProfileData:

@@ -16,6 +16,8 @@ class Options:
     lines: bool = False
     #: The steps to record in full. `None` is all of them.
     steps: range | None = None
+    #: Steps end at `Capture.step`, and not with an optimizer or a model.
+    own_steps: bool = False
     #: Never flush, and keep the one recording.
     whole: bool = False
 

@@ -13,10 +13,11 @@ import numpy as np
 from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.ownership import Ownership
 from nbprof.attribution.recording import Recording
+from nbprof.attribution.step_counter import BY_TRAINER, StepCounter
 from nbprof.attribution.totals import Totals
 from nbprof.capture import calibration, clock, devices, gpus, schedule, torch_state
 from nbprof.capture.audit import Audit
-from nbprof.capture.call_log import CallLog
+from nbprof.capture.call_log import CallLog, drain_waits
 from nbprof.capture.contention import page_faults
 from nbprof.capture.guard import undisturbed
 from nbprof.capture.hooks import install
@@ -24,6 +25,7 @@ from nbprof.capture.kineto import control, quiet
 from nbprof.capture.kineto.adapter import Adapter
 from nbprof.capture.modules.models import Models
 from nbprof.capture.options import Options
+from nbprof.capture.step_gate import StepGate
 from nbprof.capture.thread_log import ThreadLog
 from nbprof.errors import ProfileError
 from nbprof.summary import Progress
@@ -70,6 +72,16 @@ class Recorder:
         self.page_faults: int | None = None
         self._faults_before: int | None = None
         self.place = devices.place_in_job()
+        #: Seconds for which the cell stood still.
+        self.paused_s = 0.0
+        if options.own_steps:
+            self.log.steps.counter = StepCounter(BY_TRAINER)
+        self._gate = options.steps and StepGate(options.steps, self.log.steps.counter)
+        # What the gate wanted of the stretch that is running.
+        self._wanted = self._gate.wants() if self._gate else {True}
+        self._has_recorded = True in self._wanted
+        if self._gate:
+            self.log.steps.on_news = self._on_step
         self.last: tuple[Recording, Ownership] | None = None
 
     @property
@@ -85,6 +97,7 @@ class Recorder:
             if self.memory:
                 quiet.mute_allocator(self._undo)
             self._undo.callback(self._stop_kineto)
+            self.log.steps.time_collections(self._undo)
             self._synchroniser.wait(JOB_PATIENCE_S if self.place else None)
             self._start_kineto()
             with self.faults.contain("audit"):
@@ -104,7 +117,14 @@ class Recorder:
             end = self._wait_for_gpus(JOB_PATIENCE_S if devices.place_in_job() else None)
             with self.faults.contain("audit"):
                 self.audit.stop()
+            counter = self.log.steps.counter
+            # Joined to a recorded step, work that was not recorded would cost it its figures.
+            counter.finish(end, apart=True not in self._wanted and self._wants(counter.step))
             self._flush(end, final=True)
+            self.paused_s += clock.now() - end
+
+    def _wants(self, step: int) -> bool:
+        return self.options.steps is None or step in self.options.steps
 
     def leave_child(self) -> None:
         """Stop recording in a forked child, such as a DataLoader's worker."""
@@ -131,7 +151,13 @@ class Recorder:
         self.log.main.due = -math.inf
 
     def _start_kineto(self) -> None:
+        if True not in self._wanted:
+            return
         self._kineto.start(throwaways=self.adapter.throwaways_needed)
+        if not self._has_recorded:
+            self._has_recorded = True
+            for row in self.totals.tree.rows:
+                row.inputs = row.outputs = None
 
     def _stop_kineto(self) -> None:
         if self._kineto.running:
@@ -154,8 +180,19 @@ class Recorder:
         elif self.can_pause() and not self._synchroniser.is_stuck:
             self.pause()
 
+    def _on_step(self, marked: bool) -> None:
+        """Cut the recording where the steps before and after may not both be wanted."""
+        assert self._gate
+        wanted, before = self._gate.wants(), self._wanted
+        if wanted == before and (len(wanted) == 1 or not marked):
+            return
+        if not marked and True in wanted:
+            self._wanted = wanted
+        elif self.can_pause():
+            self.pause(wanted, marked=marked)
+
     def _step_aside(self) -> None:
-        if not self._kineto.running:
+        if self.cut_short:
             return
         if threading.current_thread() is not self.thread or torch_state.in_backward():
             raise ProfileError(
@@ -175,16 +212,24 @@ class Recorder:
         self._own_waits += (start, clock.now())
         return self._own_waits[-1]
 
-    def pause(self) -> None:
-        """Flush and restart Kineto, unless the GPUs stay busy: their kernels would be lost."""
+    def pause(self, wanted: set[bool] | None = None, *, marked: bool = False) -> None:
+        """Flush and restart Kineto, unless the GPUs stay busy: their kernels would be lost.
+
+        `wanted` is what the gate wants of the next stretch. With `marked`, a step has just ended.
+        """
+        wanted = wanted or self._wanted
         with undisturbed(), self.log.lock:
-            end = self._wait_for_gpus(self._patience_s)
+            recording = True in wanted | self._wanted
+            end = self._wait_for_gpus(self._patience_s) if recording else clock.now()
             if self._synchroniser.is_stuck and not self.cut_short:
                 self._patience_s *= 2
                 return
-            before, counted = self._flushed, self.counts.total()
+            before, events = self._flushed, 0
+            if marked:
+                self.log.steps.counter.postpone(end)
             try:
-                self._flush(end, final=False)
+                events = self._flush(end, final=False)
+                self._wanted = wanted
                 if self.adapter.left_open and not self.cut_short:
                     self.cut_short = "Recording could not go on inside a range opened from C++"
                 if not self.cut_short:
@@ -193,23 +238,20 @@ class Recorder:
                 self.faults.record("rows", error)
                 self.cut_short = "Recording failed part of the way"
             seconds = (self._flushed - before) / 1e9
-            self._schedule.flushed(
-                self.counts.total() - counted, seconds, self.counts["kernels"] > 0
-            )
+            self._schedule.flushed(events, seconds, self.counts["kernels"] > 0)
             self._look_again()
             self._faults_before = page_faults()
-            self._clock.pause(end, clock.now())
+            self._clock.pause(end, resumed := clock.now())
+            self.paused_s += resumed - end
 
-    def _flush(self, end: float, final: bool) -> None:
-        """Add all that happened until the reading `end` to the totals."""
+    def _flush(self, end: float, final: bool) -> int:
+        """Add all that happened until the reading `end` to the totals, and count its events."""
         faults = page_faults()
         if faults is not None and self._faults_before is not None:
             self.page_faults = (self.page_faults or 0) + faults - self._faults_before
-        log, cell = self.log, self._clock
-        recording = Recording(self._flushed, cell.elapsed(end), reducer=log.reducer)
+        recording = self.log.drain(self._clock, self._flushed, end, final)
+        recording.own_syncs = drain_waits(self._own_waits, self._clock)
         self._flushed = recording.end
-        recording.collectives = log.collectives(cell)
-        recording.calls = log.calls(cell, end, drain=log.thread_logs, final=final)
         self.place = self.place or devices.place_in_job()
         if self._kineto.running:
             try:
@@ -217,10 +259,17 @@ class Recorder:
             except Exception as error:
                 self.faults.record("rows", error)
                 self.cut_short = "Kineto's events could not be read"
-        for name in ("calls", "nodes", "ops", "memory", "kernels", "lost"):
-            self.counts[name] += len(getattr(recording, name))
-        owners = self.totals.add(recording)
-        self.last = (recording, owners) if self._whole else None
+        settled = [(recording, True)]
+        if self._gate:
+            settled = self._gate.put(recording, True in self._wanted, final)
+        for stretch, keep in settled:
+            if keep:
+                self.counts.update(stretch.counts())
+                owners = self.totals.add(stretch)
+                self.last = (stretch, owners) if self._whole else None
+            else:
+                self.totals.skip(stretch)
+        return sum(recording.counts().values())
 
     def _read_kineto(self, recording: Recording, final: bool) -> None:
         self.overflowed |= control.gave_up()
@@ -230,9 +279,8 @@ class Recorder:
         self.adapter.fill(
             recording, self._kineto.stop(), self._clock.unix_zero(), threaded=threaded
         )
-        waits = IntervalSet(*self._clock.convert(np.reshape(self._own_waits, (-1, 2))).T)
+        waits = IntervalSet(recording.own_syncs["start"], recording.own_syncs["end"])
         recording.syncs = recording.syncs[~waits.holds(recording.syncs["start"])]
-        self._own_waits.clear()
 
     def _flush_workers(self) -> None:
         """Sum the workers' calls away, which the recorded thread cannot do while it waits for them.
@@ -240,7 +288,7 @@ class Recorder:
         On a GPU the calls must wait for the kernels that they launched.
         """
         began = clock.now()
-        if began < self._workers_due or self._whole:
+        if began < self._workers_due or self._whole or self._gate:
             return
         workers = self.log.workers()
         if (
@@ -268,13 +316,11 @@ class Recorder:
         with self.log.lock:
             end = clock.now()
             calls = self.log.calls(self._clock, end, drain=[])
-            time, steps = self.totals.preview(
-                Recording(self._flushed, self._clock.elapsed(end), calls)
-            )
+            time = self.totals.preview(Recording(self._flushed, self._clock.elapsed(end), calls))
             paths = self.totals.tree.paths()
         hottest = [row for row in np.argsort(-time)[: top + 1].tolist() if row and time[row]]
         return Progress(
             elapsed_s=end - self._clock.origin,
-            steps=steps,
+            steps=self.log.steps.counter.count,
             hottest=[(paths[row], time[row] / NS_PER_MS) for row in hottest[:top]],
         )

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
+from nbprof.attribution.steps import MAX_LISTED, Columns
 from nbprof.attribution.table import Table
 from nbprof.capture import devices, failure, torch_state
 from nbprof.capture.hooks import compiled, wrapper
@@ -11,10 +14,12 @@ from nbprof.capture.recorder import Recorder
 from nbprof.data import ProfileData
 from nbprof.schema import MODULE_KINDS
 from nbprof.summary import Summary
-from nbprof.units import NS_PER_MS, format_ms
+from nbprof.units import NS_PER_MS, format_ms, format_steps
 
 #: Above this share of the cell, the profiler's own cost gets a note.
 OVERHEAD_LIMIT = 0.10
+#: `--steps` is suggested from this many steps, when recording them cost this much and this share.
+MANY_STEPS, COST_MS, COST_LIMIT = 10, 500.0, 0.20
 _NOT_BUILT = " On Linux it is lower if nbprof is installed with a C compiler at hand."
 
 
@@ -27,6 +32,8 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
     summary = Summary(
         missing=_missing(recorder, places),
         overhead_ms=recorder.overhead_ns() / NS_PER_MS,
+        pause_ms=recorder.paused_s * 1e3,
+        step_source=log.steps.counter.source,
         compile_ms=compile_s * 1e3,
         page_faults=() if recorder.page_faults is None else (recorder.page_faults,),
         backward_incomplete=bool(recorder.cut_short) or log.graphs_elsewhere,
@@ -45,9 +52,12 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
         if error is not None and not (isinstance(error, SystemExit) and not error.code):
             summary.failure = failure.locate(error, recorder, table)
             notes.append(failure.note(summary.failure, summary, recorder, table))
-        notes += _model_notes(recorder, table, summary)
+        notes += _step_notes(recorder, summary, frames.get("steps"))
+        notes += (
+            _model_notes(recorder, table, summary) if summary.wall_ms or not summary.covers else ()
+        )
         notes += _recording_notes(recorder, summary, places, threaded=bool(elsewhere.any()))
-        notes += recorder.audit.notes(recorder.totals, summary)
+        notes += [] if recorder.options.steps else recorder.audit.notes(recorder.totals, summary)
     with faults.contain("environment"):
         env = devices.environment()
     return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
@@ -71,6 +81,8 @@ def _missing(recorder: Recorder, places: set[str]) -> dict[str, str]:
             "The GPU tracer's buffers filled up and it stopped early, so CUDA times are missing. "
             "Profile a shorter stretch."
         )
+    if recorder.options.steps and not totals.wall_ns:
+        return dict.fromkeys(("cuda", "memory", "flops"), "No step was recorded in full.")
     if not recorder.memory:
         missing["memory"] = "Memory was not recorded (--no-memory), so its columns are missing."
     elif not (blocks or recorder.cut_short or recorder.audit.nothing_allocated):
@@ -93,6 +105,40 @@ def _missing(recorder: Recorder, places: set[str]) -> dict[str, str]:
 def _listed(names: Iterable[str], most: int = 5) -> str:
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
+def _step_notes(recorder: Recorder, summary: Summary, steps: Columns | None) -> Iterator[str]:
+    """Also sets `summary.covers`."""
+    if steps is None:
+        return
+    wanted, count = recorder.options.steps, int(steps["steps"].sum())
+    if count > len(steps["step"]):
+        yield (
+            f"Past the first {MAX_LISTED:,} steps, one row of `steps` may stand for several. Its "
+            "column `steps` says how many."
+        )
+    if wanted is None:
+        cost = (summary.pause_ms or 0) + (summary.overhead_ms or 0)
+        if count >= MANY_STEPS and cost > max(COST_MS, COST_LIMIT * (summary.wall_ms or 0)):
+            yield (
+                f"Recording all {count:,} steps kept the code waiting for {format_ms(cost)}. "
+                f"--steps ::{MANY_STEPS}, or steps=slice(None, None, {MANY_STEPS}), records every "
+                "tenth and only times the others."
+            )
+        return
+    recorded = steps["step"][~np.isnan(steps["other_ms"])].tolist()
+    if len(recorded) < len(steps["step"]):
+        summary.covers = f"{format_steps(recorded)} of {count:,}"
+        yield (
+            f"The table covers {summary.covers}. The others have only their wall time, in `steps`."
+            if recorded
+            else f"No wanted step was recorded: the code ran {format_steps(range(count))}."
+        )
+    if recorder.totals.parts.steps.partly_recorded:
+        partly = format_steps(recorder.totals.parts.steps.partly_recorded)
+        yield f"The table also has a part of {partly}, whose end showed only later."
+    elif 0 in wanted and 0 not in recorded:
+        yield "Step 0 was not recorded: only at its end did it show that it held several calls."
 
 
 def _model_notes(recorder: Recorder, table: Table, summary: Summary) -> Iterator[str]:
@@ -158,6 +204,6 @@ def _recording_notes(
         share = summary.overhead_ms / summary.wall_ms
         if share > OVERHEAD_LIMIT:
             yield (
-                f"The profiler's own overhead is about {share:.0%} of the measured time, so small "
+                "The profiler's own overhead is a large part of the measured time, so small "
                 "modules and their parents look slower than they are."
             ) + ("" if wrapper.native_class() else _NOT_BUILT)

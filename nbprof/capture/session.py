@@ -9,18 +9,20 @@ from types import TracebackType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from nbprof.attribution.op_calls import OpEvent
+from nbprof.attribution.step_counter import BY_TRAINER
 from nbprof.capture import torch_state
 from nbprof.capture.call_log import Token
-from nbprof.capture.lifecycle import Run
+from nbprof.capture.lifecycle import Run, end_step
 from nbprof.capture.modules.models import GivenModels
 from nbprof.capture.options import Options, wanted_steps
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
 from nbprof.summary import Progress
 
-__all__ = ["Capture", "OpEvent", "profile"]
+__all__ = ["Capture", "OpEvent", "profile", "step"]
 
 
 def profile(
@@ -38,6 +40,16 @@ def profile(
     an exception too. Raises `ProfileError` if another profiler is running.
     """
     return Capture(models, memory=memory, ops=ops, lines=lines, steps=steps)
+
+
+@torch_state.skipped_by_dynamo
+def step() -> None:
+    """End a step here. Once this is called, nothing else ends one.
+
+    It does nothing when no profile is recording, or inside compiled code.
+    """
+    if not is_dynamo_compiling():
+        end_step()
 
 
 class CertainExit:
@@ -63,7 +75,8 @@ class Capture:
 
     `models` may map names to modules. Otherwise they are named from `namespace` or, without one,
     from the caller's variables. `keep_op_calls` fills `op_calls`, at the price of keeping every
-    event until the end. A capture that is dropped while it runs is stopped.
+    event until the end. With `own_steps`, steps end at `step` and not with an optimizer or a model.
+    A capture that is dropped while it runs is stopped.
     """
 
     def __init__(
@@ -76,6 +89,7 @@ class Capture:
         steps: slice | int | None = None,
         namespace: Mapping[str, Any] | None = None,
         keep_op_calls: bool = False,
+        own_steps: bool = False,
     ) -> None:
         for model in models.values() if isinstance(models, Mapping) else models:
             if not isinstance(model, nn.Module):
@@ -85,7 +99,7 @@ class Capture:
         self._run = Run()
         self.profile = self._run.profile
         self._given: tuple[GivenModels, Mapping[str, Any] | None] | None = models, namespace
-        self._options = Options(memory, ops, lines, wanted_steps(steps), whole=keep_op_calls)
+        self._options = Options(memory, ops, lines, wanted_steps(steps), own_steps, keep_op_calls)
         self._run.end_with(self)
 
     @property
@@ -127,6 +141,11 @@ class Capture:
         """Pause now, as a long cell does by itself, if that is safe here."""
         if (recorder := self._run.recorder) and recorder.can_pause():
             recorder.pause()
+
+    def step(self) -> None:
+        """End a step, as a trainer does. The user's own `nbprof.step()` overrides this."""
+        if recorder := self._run.recorder:
+            recorder.log.end_step(BY_TRAINER)
 
     def progress(self) -> Progress:
         """How far the capture has come. Any thread may ask."""

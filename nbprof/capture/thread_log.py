@@ -86,9 +86,10 @@ class ThreadLog:
         self.sections[key] = (row, clock.now(), torch_state.next_seq(), None)
         return key
 
-    def close_section(self, key: int) -> None:
+    def close_section(self, key: int) -> Call | None:
         if section := self.sections.pop(key, None):
             self.append(section)
+        return section
 
     def calls(self, cell: clock.CellClock, end: float, *, drain: bool, final: bool) -> Events:
         """The calls since the last drain, with running ones open or, if `final`, ended."""

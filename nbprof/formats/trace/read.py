@@ -19,6 +19,7 @@ from nbprof.errors import ProfileError
 from nbprof.formats import limits
 from nbprof.formats.trace import cost, document
 from nbprof.formats.trace.events import MODULE_PREFIX, TraceEvents
+from nbprof.formats.trace.steps import mark_steps
 from nbprof.formats.trace.write import is_export
 from nbprof.summary import Summary
 
@@ -31,10 +32,11 @@ def read_trace(path: Path) -> ProfileData:
     recording = parts.recording
     recording.calls = _calls(parts, tree, path)
     cost.check_passes(recording, len(tree.rows), path)
+    source = mark_steps(recording, tree)
     totals = Totals(tree)
     totals.add(recording)
 
-    summary = Summary(source="trace", missing=_missing(recording))
+    summary = Summary(source="trace", missing=_missing(recording), step_source=source)
     if trace.job:
         summary.rank, summary.world_size = trace.job.rank, trace.job.world_size
     table = Table(totals, summary)

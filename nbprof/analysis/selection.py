@@ -1,0 +1,210 @@
+"""The profile of some steps or of a section, put together from a profile's parts."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterable
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.analysis.merge_parts import mean_steps
+from nbprof.analysis.part_table import table_of
+from nbprof.analysis.ranks import mean_of_ranks
+from nbprof.analysis.repeats import mean_of_runs
+from nbprof.attribution.parts import OTHER_STEPS
+from nbprof.attribution.steps import joined
+from nbprof.data import ProfileData
+from nbprof.errors import ProfileError
+from nbprof.units import format_steps
+
+Steps = int | slice | Iterable[int] | None
+_SECTIONS_NAMED = 12
+
+
+def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileData:
+    """Steps count as they do in `profile.steps`, and negative numbers from its end."""
+    if steps is None and section is None:
+        raise ProfileError("select needs steps, a section or both, as in select(steps=3).")
+    if profile.steps.empty:
+        raise ProfileError(
+            "This profile has no steps or sections to select. A CSV has none, and neither has a "
+            "profile that an earlier nbprof made: record it again."
+        )
+    parts, names = profile.parts, []
+    if steps is not None:
+        numbers = _numbers(profile.steps, steps)
+        names.append(format_steps(numbers.tolist()))
+        parts = _of_steps(profile, numbers)
+    if section is not None:
+        paths = _section_paths(profile, section)
+        names.append(f"section {section}")
+        parts = parts[[not paths.isdisjoint(json.loads(text)) for text in parts["sections"]]]
+        if not parts["duration_ms"].any():
+            raise ProfileError(f"Section {section!r} did not run in {names[0]}.")
+    if parts.empty:  # The run is one part.
+        return copy.deepcopy(profile)
+
+    result = _mean(profile, parts)
+    frames = {name: getattr(result, name) for name in ("df", "details", "ops", "runs", "ranks")}
+    frames |= _timelines(profile, parts, paths if section is not None else None)
+    for name in ("parts", "part_rows", "part_ops"):
+        frame = getattr(profile, name)
+        frames[name] = frame[frame["part"].isin(parts["part"])].reset_index(drop=True)
+    listed = profile.steps
+    if section is None:
+        frames["steps"] = listed[listed["step"].isin(numbers)].reset_index(drop=True)
+    elif not (parts["step"] == OTHER_STEPS).any():
+        frames["steps"] = _steps_of(parts)
+    summary = result.summary
+    summary.steps = len(numbers) if section is None else len(frames.get("steps", ()))
+    summary.covers = " in ".join(reversed(names))
+    note = f"This is {summary.covers} alone. Memory still counts from the start of the whole run."
+    notes = [
+        note,
+        *(n for n in profile.notes if not n.startswith(("This is s", "The table covers"))),
+    ]
+    return ProfileData(notes=notes, env=result.env, summary=summary, **frames)
+
+
+def _numbers(listed: pd.DataFrame, steps: Steps) -> Any:
+    """The steps that are asked for, in order. A slice skips those that were only timed."""
+    end = int((listed["step"] + listed["steps"]).max())
+    every = _expanded(listed)
+    if isinstance(steps, slice):
+        try:
+            found = np.intersect1d(
+                np.arange(end)[steps], _expanded(listed.dropna(subset="other_ms"))
+            )
+        except (TypeError, ValueError) as error:
+            raise ProfileError(f"steps={steps!r} is not a slice of steps: {error}.") from None
+        if len(found):
+            return found
+        wanted = np.intersect1d(np.arange(end)[steps], every).tolist()
+    else:
+        wanted = list(steps) if isinstance(steps, Iterable) else [steps]
+    if not all(isinstance(step, Integral) and not isinstance(step, bool) for step in wanted):
+        raise ProfileError(f"steps must be a whole number, a slice or a list of them: {steps!r}.")
+    wanted = [int(step) + end * (step < 0) for step in wanted]
+    if not wanted or not set(wanted) <= set(every.tolist()):
+        raise ProfileError(
+            f"steps={steps!r} is not in this profile, which has {format_steps(every)}."
+        )
+    return np.unique(wanted)
+
+
+def _expanded(listed: pd.DataFrame) -> Any:
+    counts = listed["steps"].to_numpy()
+    return np.arange(counts.sum()) + np.repeat(
+        listed["step"].to_numpy() - counts.cumsum() + counts, counts
+    )
+
+
+def kept_steps(profile: ProfileData) -> list[int]:
+    """The steps that can be selected by themselves."""
+    parts = profile.parts
+    runs = parts.groupby("step")[["rank", "run"]].value_counts().groupby("step").size()
+    whole = runs.index[runs == len(parts.groupby(["rank", "run"]))]
+    recorded = profile.steps.dropna(subset="other_ms")["step"]
+    return list(recorded[recorded.isin(whole) | parts.empty].tolist())
+
+
+def _of_steps(profile: ProfileData, numbers: Any) -> pd.DataFrame:
+    """Their parts. Steps that were not kept can be had only all together."""
+    parts, recorded = profile.parts, _expanded(profile.steps.dropna(subset="other_ms"))
+    servable = np.isin(numbers, recorded).all()
+    wanted = parts["step"].isin(numbers)
+    for _, own in parts.groupby(["rank", "run"]):
+        summed = own["step"] == OTHER_STEPS
+        others = np.isin(np.setdiff1d(recorded, own["step"]), numbers)
+        if summed.any() and others.any():
+            servable &= others.all()
+            wanted[own.index[summed]] = True
+    if not servable or not (wanted.any() or parts.empty):
+        kept = kept_steps(profile)
+        why = (
+            "Only some steps were recorded in full"
+            if len(kept) == len(recorded)
+            else ("Only the first steps, the slowest and an even sample keep their own rows")
+        )
+        rest = "" if len(kept) == len(recorded) else " So can any slice that holds all the others."
+        raise ProfileError(
+            f"{why}, so {format_steps(numbers)} cannot be selected. These can: "
+            f"{format_steps(kept, most=100)}.{rest}"
+        )
+    return parts[wanted]
+
+
+def _section_paths(profile: ProfileData, section: str) -> set[str]:
+    """The section with this path, or else all those with this name."""
+    sections = profile.df[profile.df["kind"] == "section"]
+    timed = {path for text in profile.parts["sections"].unique() for path in json.loads(text)}
+    for column in ("name", "path"):
+        if (paths := set(sections["path"][sections[column] == section])) and paths <= timed:
+            return paths
+    names = list(dict.fromkeys(sections["name"][sections["path"].isin(timed)]))
+    listed = ", ".join(map(repr, names[:_SECTIONS_NAMED])) + ", …" * (len(names) > _SECTIONS_NAMED)
+    why = "This profile has no section"
+    if (sections[["name", "path"]] == section).any(axis=None):
+        why = "Only the first thousand sections of the cell's own thread can be selected, not"
+    others = f"These can be selected: {listed}." if names else "A record_function range makes one."
+    raise ProfileError(f"{why} {section!r}. {others}")
+
+
+def _mean(profile: ProfileData, parts: pd.DataFrame) -> ProfileData:
+    ranks = {}
+    for rank, own in parts.groupby("rank"):
+        runs = [table_of(profile, run) for _, run in own.groupby("run")]
+        ranks[int(str(rank))] = mean_of_runs(runs) if len(profile.runs) else runs[0]
+    result = mean_of_ranks(ranks) if len(profile.ranks) else next(iter(ranks.values()))
+    result.summary = replace(result.summary, timeline_note=profile.summary.timeline_note)
+    return result
+
+
+def _steps_of(parts: pd.DataFrame) -> pd.DataFrame:
+    """The steps, as far as they lie in these parts."""
+    names = [name for name in schema.STEPS if name != "steps"]
+    runs = [
+        pd.DataFrame(joined({name: run[name].to_numpy() for name in names}, run["step"].to_numpy()))
+        for _, run in parts.groupby(["rank", "run"])
+    ]
+    return mean_steps([run.assign(steps=1) for run in runs])
+
+
+def _timelines(
+    profile: ProfileData, parts: pd.DataFrame, sections: set[str] | None
+) -> dict[str, pd.DataFrame]:
+    """What the timelines have of these parts. Only the run that they show has start times."""
+    timed = profile.parts[
+        profile.parts["start_ms"].notna() & (profile.parts["step"] != OTHER_STEPS)
+    ]
+    steps = timed.groupby("step").agg(start=("start_ms", "min"), length=("duration_ms", "sum"))
+    spans = profile.timeline
+    windows = spans[spans["path"].isin(sections or ()) & (spans["phase"] == "forward")]
+
+    def inside(times: Any) -> Any:
+        step = np.append(steps.index, OTHER_STEPS)[
+            _window_of(times, steps["start"], steps["length"])
+        ]
+        wanted = np.isin(step, parts["step"])
+        if sections is not None:
+            wanted &= _window_of(times, windows["start_ms"], windows["duration_ms"]) >= 0
+        return wanted
+
+    spans = spans[inside((spans["start_ms"] + spans["duration_ms"] / 2).to_numpy())]
+    curve = profile.memory_timeline[inside(profile.memory_timeline["time_ms"].to_numpy())]
+    return {
+        "timeline": spans.reset_index(drop=True),
+        "memory_timeline": curve.reset_index(drop=True),
+    }
+
+
+def _window_of(times: Any, start: pd.Series[float], length: pd.Series[float]) -> Any:
+    """The index of the window that holds each time, or -1. The windows are in order."""
+    index = start.to_numpy().searchsorted(times, side="right") - 1
+    return np.where(times < np.append(start + length, -np.inf)[index], index, -1)
