@@ -7,6 +7,7 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -15,7 +16,9 @@ from typing import Any
 from torch import nn
 
 from nbprof.analysis.repeats import mean_of_runs
+from nbprof.capture.guard import signals_held
 from nbprof.capture.session import Capture
+from nbprof.capture.tracebacks import PlainTracebacks
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
 from nbprof.status_line import StatusLine
@@ -70,12 +73,10 @@ def measure_in_turn(
     series = Series(
         [new_capture] * len(functions), warmup, repeat, StatusLine() if progress else None
     )
-    try:
+    with PlainTracebacks(), closing(series):
         for side, capture in series:
             with capture:
                 functions[side]()
-    finally:
-        series.close()
     return series.profiles()
 
 
@@ -173,10 +174,11 @@ class Series:
 def _settle(pauses: random.Random) -> None:
     """Keep the last run from having a say in the next."""
     if gc.isenabled():
-        # Or a run would pay, in one row or another, for clearing up after the last table.
-        gc.collect(1)
-        # That can make a full collection due. Enough new objects have Python make it now, if so.
-        _ = [[] for _ in range(2 * gc.get_threshold()[0])]
+        with signals_held():
+            # Or a run would pay, in one row or another, for clearing up after the last table.
+            gc.collect(1)
+            # That can make a full collection due. Enough new objects have Python make it now.
+            _ = [[] for _ in range(2 * gc.get_threshold()[0])]
     # On a busy machine, equal runs fall into step with the scheduler, which then stalls the same
     # rows every time. Sleeping would not help, as it ends on one of the scheduler's turns.
     end = time.thread_time() + pauses.uniform(0, _TIME_SLICE_S)

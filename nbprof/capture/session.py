@@ -18,6 +18,7 @@ from nbprof.capture.call_log import Token
 from nbprof.capture.lifecycle import Run, end_step
 from nbprof.capture.modules.models import GivenModels
 from nbprof.capture.options import Options, wanted_steps
+from nbprof.capture.tracebacks import PlainTracebacks, drop_own_frames
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
 from nbprof.summary import Progress
@@ -122,7 +123,9 @@ class Capture:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.stop(error)
+        with PlainTracebacks():
+            self.stop(error)
+        drop_own_frames(error)
 
     @torch_state.hidden_from_dynamo
     def start(self) -> None:
