@@ -75,6 +75,16 @@ class ProfileData:
         return self._frame("ops")
 
     @property
+    def lines(self) -> pd.DataFrame:
+        """With `lines=True`, each row's self figures by the line of code that caused them."""
+        return self._frame("lines")
+
+    @property
+    def sources(self) -> pd.DataFrame:
+        """The code around `lines`, and that of the classes that are from a notebook."""
+        return self._frame("sources")
+
+    @property
     def details(self) -> pd.DataFrame:
         """Further facts about each row of `df`, in the same order."""
         return self._frame("details")

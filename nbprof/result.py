@@ -171,7 +171,7 @@ def in_order_of(original: pd.DataFrame, edited: pd.DataFrame) -> pd.DataFrame:
     added = edited.drop(columns=original.columns).rename(columns=str)
     edited = edited[original.columns]
     places = original.columns.intersection(
-        ["path", "parent", "depth", "run", "rank", "step", "part", "start_ms", "time_ms"]
+        ["path", "parent", "depth", "run", "rank", "step", "part", "start_ms", "time_ms", "line"]
     )
     retyped = any(
         (edited[key].dtype.kind in "iuf") != (original[key].dtype.kind in "iuf")

@@ -182,6 +182,9 @@ _OTHERS = (
     *map(_text, ("op", "phase", "device", "lane")),
     *map(_index, ("run", "rank")),
     Column("bytes", "bytes"),
+    *map(_text, ("file", "function", "source")),
+    Column("line", "count", mean=Mean.FIRST),
+    Column("hits", "calls", "Hits", "How often the line began, recomputation aside.", type=int),
 )
 
 #: What a step's time is split into.
@@ -246,6 +249,20 @@ DETAILS = _frame("path", *(column.name for column in _DETAILS))
 #: kernel has `cuda_ms`. Each is listed under the row whose self time it is part of.
 OPS = _frame("path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms", "flops")
 
+#: The figures of `Profile.lines`, where they are without children.
+LINE_FIGURES = tuple(
+    f"{device}_{part}"
+    for device in DEVICES
+    for part in ("fwd_ms", "bwd_ms", "alloc_bytes", "at_peak_bytes", "held_bytes")
+)
+
+#: `Profile.lines`: each row's self figures by line. One entry with no `line` has the rest.
+LINES = _frame("path", "file", "line", "function", "source", "hits", *LINE_FIGURES)
+
+#: `Profile.sources`: passages of code, most of them whole functions, each with its first line
+#: and the first row that ran it.
+SOURCES = _frame("path", "file", "line", "source")
+
 #: `Profile.timeline`: a bounded sample of spans. `lane` names a thread ("main thread",
 #: "thread 2") or a stream ("GPU 0 stream 7"); `device` is "cpu" or "cuda". Spans in a thread's
 #: lane nest. Times count from the start of the cell.
@@ -299,6 +316,8 @@ PART_OPS = _frame("part") | OPS
 FRAMES: dict[str, dict[str, type]] = {
     "df": TABLE,
     "ops": OPS,
+    "lines": LINES,
+    "sources": SOURCES,
     "details": DETAILS,
     "timeline": TIMELINE,
     "memory_timeline": MEMORY_TIMELINE,

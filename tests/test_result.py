@@ -24,6 +24,9 @@ def with_every_frame():
     frames = {name: getattr(data, name) for name in schema.FRAMES} | {
         "ranks": stored("ranks").ranks
     }
+    places = {"path": [schema.ROOT] * 2, "file": ["a.py"] * 2, "line": [1.0, 2.0]}
+    frames["sources"] = places | {"source": ["x = 1", "y = 2"]}
+    frames["lines"] = frames["sources"] | {"function": ["f", "f"], "hits": [1, 2]}
     return nbprof.Profile(notes=data.notes, env=data.env, summary=data.summary, **frames)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.analysis.lines import all_sources, mean_lines
 from nbprof.analysis.merge_parts import mean_steps, stacked_parts
 from nbprof.attribution.recording import Floats
 from nbprof.data import ProfileData
@@ -95,6 +96,10 @@ class Merged:
             frames["details"] = self._mean_frame("details")
         if any(len(profile.ops) for profile in self.profiles):
             frames["ops"] = self._mean_ops()
+        if tables := self._each("lines"):
+            frames["lines"] = mean_lines(tables, self.rows["path"])
+        if tables := self._each("sources"):
+            frames["sources"] = all_sources(tables)
         summary = _mean_summary([profile.summary for profile in self.profiles], typical.summary)
         notes = self._notes()
         for name in ("timeline", "memory_timeline"):
@@ -136,10 +141,15 @@ class Merged:
         return pd.DataFrame(data)
 
     def _mean_ops(self) -> pd.DataFrame:
-        tables = [self._renamed(p.ops, n) for n, p in enumerate(self.profiles) if len(p.ops)]
+        tables = self._each("ops")
         groups = pd.concat(tables).groupby(["path", "op", "phase"], sort=False, dropna=False)
         ops = (groups.sum(min_count=1, numeric_only=True) / len(self.profiles)).reset_index()
         return ops.assign(calls=_whole(ops["calls"].to_numpy(float)))
+
+    def _each(self, name: str) -> list[pd.DataFrame]:
+        """One frame of each profile that has it, with the paths of the union."""
+        frames = (getattr(profile, name) for profile in self.profiles)
+        return [self._renamed(frame, n) for n, frame in enumerate(frames) if len(frame)]
 
     def _renamed(self, frame: pd.DataFrame, number: int) -> pd.DataFrame:
         changed = {old: new for old, new in self._paths[number].items() if old != new}

@@ -25,6 +25,9 @@ from nbprof.units import format_steps
 
 Steps = int | slice | Iterable[int] | None
 _SECTIONS_NAMED = 12
+_NO_LINES = (
+    "Lines are kept for the whole run only. For those of some steps, add --steps to --lines."
+)
 
 
 def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileData:
@@ -63,12 +66,16 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
         frames["steps"] = _steps_of(parts)
     summary = result.summary
     summary.steps = len(numbers) if section is None else len(frames.get("steps", ()))
+    frames["sources"] = profile.sources
+    if len(profile.lines):
+        summary.missing["lines"] = _NO_LINES
     summary.covers = " in ".join(reversed(names))
     note = f"This is {summary.covers} alone. Memory still counts from the start of the whole run."
     notes = [
         note,
         *(n for n in profile.notes if not n.startswith(("This is s", "The table covers"))),
     ]
+    notes += [_NO_LINES] if len(profile.lines) else []
     return ProfileData(notes=notes, env=result.env, summary=summary, **frames)
 
 

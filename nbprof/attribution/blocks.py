@@ -44,6 +44,8 @@ class Blocks:
     call_rises: tuple[Events, Ints]
     #: The moment of the cell's highest level so far, if it is in this recording.
     peak_moment: int | None = None
+    #: By row, the backward pass of this recording at which it held its most so far, or -1.
+    fullest_pass: Ints | None = None
 
     def live_after(self, moment: int) -> Bools:
         """The blocks that are live once this moment's event has happened."""

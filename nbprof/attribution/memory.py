@@ -91,7 +91,7 @@ class MemoryTotals:
             self.at_peak = np.bincount(rows[live], size[live], tree.size).astype(np.float64)
 
         if len(moments):
-            self._add_held(blocks, tree)
+            blocks.fullest_pass = self._add_held(blocks, tree)
             kept = forward & (np.arange(len(size)) < moments[-1]) & (release == NEVER)
             self.lasting = np.bincount(rows[kept], size[kept], tree.size).astype(np.float64)
 
@@ -103,7 +103,8 @@ class MemoryTotals:
 
     def forget(self) -> None:
         """Start again from level 0, after a stretch in which releases went unseen."""
-        self.level, self._live, self._running = 0, self._live[:, :0], {}
+        self.level, self._running = 0, {}
+        self._live[1] = 0  # They keep their places, which followers count on.
 
     def grow(self, size: int) -> None:
         """Make room for new rows."""
@@ -160,12 +161,17 @@ class MemoryTotals:
         np.maximum.at(self.peak, calls["row"], (highest - base).astype(np.float64))
         return calls, highest - base
 
-    def _add_held(self, blocks: Blocks, tree: Hierarchy) -> None:
+    def _add_held(self, blocks: Blocks, tree: Hierarchy) -> Ints:
+        """Returns `Blocks.fullest_pass`."""
+        fullest = np.full(tree.size, -1)
         models = (tree.depth == 1) & tree.is_kind("module", "compiled", "scripted")
-        for _, live in blocks.live_before(blocks.backward_moments, blocks.forward, tree.size):
+        for passes, live in blocks.live_before(blocks.backward_moments, blocks.forward, tree.size):
             held = tree.total(live)
+            higher = held.max(axis=1) > self.held
+            fullest = np.where(higher, passes.start + held.argmax(axis=1), fullest)
             self.held = np.maximum(self.held, held.max(axis=1))
             self.activation_bytes = max(self.activation_bytes, held[models].sum(axis=0).max())
+        return fullest
 
 
 def _thinned(curve: Ints) -> Ints:

@@ -92,24 +92,21 @@ class Ownership:
         """The row and phase of each index into `spans`. -1 is the cell itself."""
         return self._rows[index], self._phases[index]
 
-    def host_time(self, idles: Bools, cuts: Ints) -> tuple[Ints, Ints, Ints]:
-        """Self time in pieces: each piece's index into `spans`, its start and its nanoseconds.
-
-        No piece of the main thread's reaches across any of the times in `cuts`.
+    def host_pieces(self, idles: Bools, *cuts: Ints) -> tuple[Ints, Ints, Ints]:
+        """Self time, also cut at `cuts`: each piece's position, span and nanoseconds.
 
         The main thread's time outside any span is the cell's. It is taken to be waiting while it is
         in a row that `idles` and another thread works, or between backward nodes while a device's
         thread runs some. Threads that both surely work both count.
         """
         width, threads = self.end - self.start, self.spans["thread"]
-        edges = np.append([0, width], cuts - self.start)
         if (threads == MAIN_THREAD).all():
-            start, length = self.intervals.pieces(edges)
-            return self.intervals.at(start), self.start + start, length
+            start, length = self.intervals.pieces(np.array([0, width]), *cuts)
+            return start, self.intervals.at(start), length
         sure_end, likely_end = (
             self.position(threads, t) for t in (self._sure_end, self._likely_end)
         )
-        start, length = self.intervals.pieces(edges, sure_end, likely_end)
+        start, length = self.intervals.pieces(np.array([0, width]), sure_end, likely_end, *cuts)
         index = self.intervals.at(start)
         counted = np.where(index < 0, start < width, start < appended(likely_end, 0)[index])
         start, length, index = start[counted], length[counted], index[counted]
@@ -127,7 +124,7 @@ class Ownership:
         ):
             busy = IntervalSet(begin[working], finish[working])
             length[waiting] -= busy.overlap(begin[waiting], finish[waiting])
-        return index, self.start + begin, length
+        return start, index, length
 
     def _tails(self, nodes: Events, passes: Events, reducer: int | None) -> Events:
         """The rest of each outermost pass after its last node, on every thread that may run it.

@@ -45,6 +45,9 @@ MEMORY = _fields("thread time size address device")
 #: A stretch in which a thread waited.
 WAIT = _fields("thread start end")
 MOMENT = _fields("row time")
+#: A thread comes to a line, which `mark` stands for, when its next autograd node would be numbered
+#: `seq`. `hit` is 1 if the line begins there in a forward pass. They are by thread and time.
+LINE = _fields("thread time seq mark hit")
 
 
 def events(dtype: np.dtype[np.void], values: Any = ()) -> Events:
@@ -101,6 +104,7 @@ class Recording:
     not_calls: Events = field(default_factory=lambda: events(MOMENT))
     #: The time, step and input shapes of each `step_counter.Mark`.
     marks: list[tuple[int, int, str | None]] = field(default_factory=list)
+    lines: Events = field(default_factory=lambda: events(LINE))
     names: list[str] = field(default_factory=list)
     #: The row of the DistributedDataParallel wrapper, which waits for gradients to be reduced
     #: between the last node of a pass and the pass's end.

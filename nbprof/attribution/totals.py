@@ -12,6 +12,7 @@ from nbprof import schema
 from nbprof.attribution.backward_owners import BackwardOwners
 from nbprof.attribution.blocks import Blocks
 from nbprof.attribution.hierarchy import Hierarchy, Sums
+from nbprof.attribution.lines import LineTotals
 from nbprof.attribution.memory import MemoryTotals
 from nbprof.attribution.operators import OperatorTotals
 from nbprof.attribution.ownership import Ownership
@@ -62,6 +63,7 @@ class Totals:
         self.memory = {"cpu": MemoryTotals(False), "cuda": MemoryTotals(True)}
         self.operators = OperatorTotals()
         self.timeline = {device: SpanSample(device) for device in ("cpu", "cuda")}
+        self.lines: LineTotals | None = None
         #: By the name of the part that a fault in them costs.
         self.followers: dict[str, Follower] = {}
         self.parts = PartTotals(tree)
@@ -79,7 +81,7 @@ class Totals:
         sections = spans.compress(owners.is_call & shape.is_kind("section")[spans["row"]])
         segments = self.parts.cut(recording, sections)
 
-        self._add_host_time(owners, shape, segments.end)
+        self._add_host_time(owners, shape, segments.end - recording.start)
         self._add_calls(owners, shape)
         ends = recording.not_calls
         self._count("calls", ends["time"], ends["row"], np.full(len(ends), -1))
@@ -109,6 +111,9 @@ class Totals:
         for part, follower in self.followers.items():
             with self.faults.contain(part):
                 follower.add(recording, owners, shape, blocks)
+        if self.lines:
+            with self.faults.contain("lines"):
+                self.lines.add(recording, owners, shape, self._idles(owners, shape), blocks)
         return owners
 
     def skip(self, recording: Recording) -> None:
@@ -128,15 +133,19 @@ class Totals:
         theirs = np.isin(calls["thread"], threads)
         ended = theirs & (calls["end"] != OPEN)
         before = len(self._amounts)
-        for kept, sign in ((calls, 1), (calls[~ended], -1)):
-            owners = Ownership(replace(recording, calls=kept), BackwardOwners())
-            self._add_host_time(owners, shape, calls["end"][:0], sign)
+        now = Ownership(recording, BackwardOwners())
+        again = Ownership(replace(recording, calls=calls[~ended]), BackwardOwners())
+        self._add_host_time(now, shape)
+        self._add_host_time(again, shape, sign=-1)
+        if self.lines:
+            with self.faults.contain("lines"):
+                self.lines.add_early(recording, threads, now, again, shape, self._idles(now, shape))
         alone = Ownership(replace(recording, calls=calls[theirs]), self._backward_owners)
         self._add_calls(alone, shape, early=True)
         # Until the next `add` tells their steps, only sums are kept, as if all had happened now.
-        now = np.full(shape.size, recording.end - 1)
+        time = np.full(shape.size, recording.end - 1)
         self._amounts[before:] = [
-            Amounts(column, now[rows := np.unique(row)], rows, np.bincount(row, amount)[rows])
+            Amounts(column, time[rows := np.unique(row)], rows, np.bincount(row, amount)[rows])
             for column, _, row, amount in self._amounts[before:]
         ]
         return int(ended.sum())
@@ -144,7 +153,7 @@ class Totals:
     def preview(self, recording: Recording) -> Floats:
         """Each row's forward self time, as if these calls had been added."""
         shape, owners = Hierarchy(self.tree), Ownership(recording, BackwardOwners())
-        index, _, length = owners.host_time(shape.is_kind("root"), owners.spans["end"][:0])
+        _, index, length = owners.host_pieces(shape.is_kind("root"))
         rows, phases = owners.owner_of_span(index)
         time = np.bincount(rows, length * (1 - phases), shape.size)
         return self.sums.own("cpu_fwd_ms", shape.size) + time
@@ -156,16 +165,19 @@ class Totals:
             Amounts(column, time, rows, np.ones_like(rows) if amounts is None else amounts)
         )
 
+    def _idles(self, owners: Ownership, shape: Hierarchy) -> Bools:
+        if (owners.spans["thread"] == MAIN_THREAD).all():
+            return shape.is_kind("root")
+        # A section inside a module works or waits as that module does.
+        hosts = (self.tree.caller(row.lineage()) for row in self.tree.rows)
+        idles = np.array([host.kind == "root" or host.type in _DISPATCHERS for host in hosts])
+        return idles & ~shape.is_kind("optimizer")
+
     def _add_host_time(
-        self, owners: Ownership, shape: Hierarchy, cuts: Ints, sign: int = 1
+        self, owners: Ownership, shape: Hierarchy, *cuts: Ints, sign: int = 1
     ) -> None:
-        idles = shape.is_kind("root", "section")
-        if (owners.spans["thread"] != MAIN_THREAD).any():
-            # A section inside a module works or waits as that module does.
-            hosts = (self.tree.caller(row.lineage()) for row in self.tree.rows)
-            idles = np.array([host.kind == "root" or host.type in _DISPATCHERS for host in hosts])
-            idles &= ~shape.is_kind("optimizer")
-        index, start, length = owners.host_time(idles, cuts)
+        position, index, length = owners.host_pieces(self._idles(owners, shape), *cuts)
+        start = owners.start + position % (owners.end - owners.start + 1)
         self._add_by_phase("cpu", start, *owners.owner_of_span(index), sign * length)
 
     def _add_by_phase(self, device: str, when: Ints, rows: Ints, phases: Ints, time: Ints) -> None:

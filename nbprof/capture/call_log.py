@@ -76,6 +76,8 @@ class CallLog:
         self.threads = Threads()
         self.optimizers = OptimizerSizes()
         self._on_due = on_due
+        #: Called before at least the first call of each row, and the first on each thread.
+        self.on_call: Callable[[], None] = lambda: None
         #: Whoever changes the rows holds it, and so does whoever sums them.
         self.lock = threading.RLock()
         #: Once it is set, calls that other threads are still making change no row.
@@ -131,6 +133,7 @@ class CallLog:
         if row is not None:
             if row.inputs is None:
                 row.inputs = shapes.of(args, kwargs)
+            self.on_call()
             self.tell_steps(thread, row, args, kwargs)
             self._flush_if_due(thread)
         return row

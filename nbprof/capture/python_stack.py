@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import inspect
 import sys
@@ -26,10 +27,18 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     # references are the frame's, ours and the argument; a fourth is the user's own `locals()`.
     code = frame.f_code
     is_copy = type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED
-    if is_copy and sys.getrefcount(snapshot) <= 3 and frame.f_trace is None:
+    if is_copy and sys.getrefcount(snapshot) <= 3 and not _is_debugged(frame):
+        if sys.version_info[:2] == (3, 11) and sys.gettrace():
+            # Until it is written back, the snapshot is filled again before the next traced line.
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             snapshot.pop(name, None)
     return variables
+
+
+def _is_debugged(frame: FrameType) -> bool:
+    tracer = frame.f_trace
+    return tracer is not None and not str(getattr(tracer, "__module__", "")).startswith("nbprof.")
 
 
 def is_users(frame: FrameType) -> bool:

@@ -23,6 +23,7 @@ from nbprof.capture.guard import undisturbed
 from nbprof.capture.hooks import install
 from nbprof.capture.kineto import control, quiet
 from nbprof.capture.kineto.adapter import Adapter
+from nbprof.capture.lines.recorder import LineRecorder
 from nbprof.capture.modules.models import Models
 from nbprof.capture.options import Options
 from nbprof.capture.step_gate import StepGate
@@ -46,6 +47,7 @@ class Recorder:
         self.totals = Totals(models.tree)
         self.faults = self.totals.faults
         self.log = CallLog(models, self.faults, self._on_due)
+        self.lines = LineRecorder(self.log, self.totals, self._on_due) if options.lines else None
         #: Makes the wrapper round module calls. Without one, global hooks are used.
         self.wrap = install.choose_wrapper()
         self._costs = calibration.costs(self.wrap)
@@ -102,6 +104,9 @@ class Recorder:
             self._start_kineto()
             with self.faults.contain("audit"):
                 self.audit.start()
+            if self.lines:
+                self._undo.callback(self.lines.stop)
+            self._trace_lines()
             undo.pop_all()
             self._faults_before = page_faults()
             self._clock, self._schedule = clock.CellClock(), schedule.Schedule()
@@ -158,6 +163,10 @@ class Recorder:
             self._has_recorded = True
             for row in self.totals.tree.rows:
                 row.inputs = row.outputs = None
+
+    def _trace_lines(self) -> None:
+        if self.lines:
+            self.lines.start() if True in self._wanted else self.lines.stop()
 
     def _stop_kineto(self) -> None:
         if self._kineto.running:
@@ -240,6 +249,7 @@ class Recorder:
             seconds = (self._flushed - before) / 1e9
             self._schedule.flushed(events, seconds, self.counts["kernels"] > 0)
             self._look_again()
+            self._trace_lines()
             self._faults_before = page_faults()
             self._clock.pause(end, resumed := clock.now())
             self.paused_s += resumed - end
@@ -249,9 +259,12 @@ class Recorder:
         faults = page_faults()
         if faults is not None and self._faults_before is not None:
             self.page_faults = (self.page_faults or 0) + faults - self._faults_before
+        threads = self.log.thread_logs
         recording = self.log.drain(self._clock, self._flushed, end, final)
         recording.own_syncs = drain_waits(self._own_waits, self._clock)
         self._flushed = recording.end
+        if self.lines:
+            recording.lines = self.lines.read(self._clock, end, drain=threads, final=final)
         self.place = self.place or devices.place_in_job()
         if self._kineto.running:
             try:
@@ -297,6 +310,8 @@ class Recorder:
         ):
             calls = self.log.calls(self._clock, began, drain=workers)
             recording = Recording(self._flushed, self._clock.elapsed(began), calls)
+            if self.lines:
+                recording.lines = self.lines.read(self._clock, began, drain=workers)
             self.counts["calls"] += self.totals.add_early(recording, [w.number for w in workers])
             self.log.slow_s += clock.now() - began
         self._workers_due = clock.now() + schedule.LOOK_S
@@ -309,6 +324,7 @@ class Recorder:
         # Reading a first call's inputs and outputs costs about as much as logging a few calls.
         first_calls = sum(row.inputs is not None for row in self.totals.tree.rows)
         estimate += 4 * first_calls * costs.call + ranges * costs.range + self.log.slow_s * 1e9
+        estimate += self.lines.overhead_ns() if self.lines else 0
         return min(estimate, self.totals.wall_ns)
 
     def progress(self, top: int = 3) -> Progress:

@@ -11,6 +11,7 @@ from nbprof.attribution.table import Table
 from nbprof.capture import devices, failure, torch_state
 from nbprof.capture.hooks import compiled, wrapper
 from nbprof.capture.recorder import Recorder
+from nbprof.capture.sources import Sources
 from nbprof.data import ProfileData
 from nbprof.schema import MODULE_KINDS
 from nbprof.summary import Summary
@@ -45,6 +46,13 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
     elsewhere[0] = 0
     table.unseen = (elsewhere > 0) & (elsewhere == table.total("calls"))
     frames = table.frames(has_params=True)
+    sources = Sources()
+    with faults.contain("sources"):
+        sources.name_cells(frames["details"])
+    if recorder.lines:
+        with faults.contain("lines"):
+            frames["lines"] = recorder.lines.columns(table.paths, frames["df"], sources)
+    frames["sources"] = sources.columns()
     with faults.contain("sizes"):
         log.optimizers.fill(summary.memory, rows, trained=recorder.counts["nodes"] > 0)
     notes, env = [], {}
@@ -57,6 +65,7 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
             _model_notes(recorder, table, summary) if summary.wall_ms or not summary.covers else ()
         )
         notes += _recording_notes(recorder, summary, places, threaded=bool(elsewhere.any()))
+        notes += recorder.lines.notes() if recorder.lines else ()
         notes += [] if recorder.options.steps else recorder.audit.notes(recorder.totals, summary)
     with faults.contain("environment"):
         env = devices.environment()
@@ -93,6 +102,8 @@ def _missing(recorder: Recorder, places: set[str]) -> dict[str, str]:
         )
     if not recorder.ops:
         missing["flops"] = "Operators and FLOPs are recorded only with --ops or ops=True."
+    if recorder.lines and recorder.lines.missing:
+        missing["lines"] = recorder.lines.missing
     if recorder.cut_short:
         reason = (
             f"{recorder.cut_short}. Memory, CUDA times and FLOPs are missing, and from then on "

@@ -19,6 +19,10 @@ from nbprof.capture.modules.structure import PASS, SILENT, LiveRow
 Call = tuple[LiveRow, float, int, Any]
 #: An ended call: its row's code, start, end, and first and next sequence number.
 RECORD = struct.Struct("qddqq")
+#: A change of line: its mark, time and next sequence number, and whether it is a hit.
+LINE_RECORD = struct.Struct("qdqq")
+# Lines cost Kineto nothing, so this many weigh as much as one call.
+_LINES_PER_CALL = 4
 
 # The keys of the sections round the running code. Each asyncio task has its own value.
 _around: ContextVar[tuple[int, ...]] = ContextVar("nbprof_sections", default=())
@@ -36,6 +40,8 @@ class ThreadLog:
         self.top: Call = (base, 0, 0, None)
         #: `RECORD`s, one after another.
         self.records = bytearray()
+        #: `LINE_RECORD`s, with `lines=True`.
+        self.lines = bytearray()
         #: The next call after this time stops to see whether a flush is due.
         self.due = math.inf
         #: Open sections by key. They are apart from the calls, since those of tasks overlap.
@@ -47,8 +53,9 @@ class ThreadLog:
 
     @property
     def backlog(self) -> int:
-        """How many calls have ended since the last drain."""
-        return len(self.records) // RECORD.size
+        """How many calls have ended since the last drain, with lines counted in."""
+        lines = len(self.lines) // LINE_RECORD.size
+        return len(self.records) // RECORD.size + lines // _LINES_PER_CALL
 
     def running(self) -> list[Call]:
         """The running calls, innermost first."""

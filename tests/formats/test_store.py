@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import nbprof
-from nbprof import ProfileError, schema
+from nbprof import ProfileError
 from nbprof.formats import store
 from tests.support.checks import assert_adds_up, rows
 from tests.support.stored import assert_same, rewritten
@@ -57,7 +57,8 @@ def test_the_version_1_file_still_opens():
     assert first.cpu_bwd_ms > 0 and first.flops > 0
     assert profile.summary.runs == profile.runs.run.nunique() == 3
     assert profile.summary.memory["cpu"].peak_bytes > 0
-    assert all(len(getattr(profile, name)) for name in schema.FRAMES if name != "ranks")
+    held = ("df", "ops", "details", "timeline", "memory_timeline", "runs")
+    assert all(len(getattr(profile, name)) for name in held)
     assert "Linear" in str(profile)
 
 

@@ -1,0 +1,42 @@
+"""`Profile.lines` across runs and across rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+
+_FIGURES = ["hits", *schema.LINE_FIGURES]
+
+
+def mean_lines(tables: Sequence[pd.DataFrame], paths: pd.Series[str]) -> pd.DataFrame:
+    """Each figure's mean over the tables that measured it, with rows in the order of `paths`."""
+    groups = pd.concat(tables).groupby(["path", "file", "line"], sort=False, dropna=False)
+    shares = sum(table[_FIGURES].notna().any() for table in tables)
+    figures = groups[_FIGURES].sum(min_count=1) / shares
+    mean = groups[["function", "source"]].first().join(figures).reset_index()
+    if (mean["hits"] % 1 == 0).all():
+        mean["hits"] = mean["hits"].astype(np.int64)
+    mean["place"] = pd.Index(paths).get_indexer(pd.Index(mean["path"]))
+    return mean.sort_values(["place", "file", "line"], ignore_index=True)[list(schema.LINES)]
+
+
+def all_sources(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """The passages of several profiles. Of those that start on one line, the longest is kept."""
+    sources = pd.concat(tables).sort_values(["file", "line", "source"])
+    return sources.drop_duplicates(["file", "line"], keep="last", ignore_index=True)
+
+
+def costliest(lines: pd.DataFrame, columns: Sequence[str], most: int) -> pd.DataFrame:
+    """The lines with the largest sum of `columns`, each totalled over the rows that ran it.
+
+    That sum is `cost`, `rows` counts the rows, and `path` is the one that has the most.
+    """
+    lines = lines.assign(cost=lines[list(columns)].sum(axis=1))
+    lines = lines[lines["cost"] > 0].sort_values("cost", ascending=False, kind="stable")
+    groups = lines.groupby(["file", "line"], sort=False)
+    totals = groups[["cost", *_FIGURES]].sum().join(groups[["path", "source"]].first())
+    return totals.assign(rows=groups.size()).nlargest(most, "cost").reset_index()

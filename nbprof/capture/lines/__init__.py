@@ -1,0 +1,1 @@
+"""Following the lines of Python that run, for `lines=True`."""

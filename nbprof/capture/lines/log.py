@@ -1,0 +1,220 @@
+"""Logs each change of the line that a thread is on."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from nbprof.attribution.line_owners import BACKWARD, NO_LINE, Sites, home_of
+from nbprof.attribution.recording import LINE, Events, events, from_columns, join
+from nbprof.attribution.rows import RowTree
+from nbprof.capture import clock
+from nbprof.capture.call_log import CallLog
+from nbprof.capture.guard import came_from_signal
+from nbprof.capture.lines.scope import Scope
+from nbprof.capture.modules.structure import PASS, LiveRow
+from nbprof.capture.thread_log import LINE_RECORD, Call, ThreadLog
+from nbprof.capture.torch_state import hidden_from_dynamo, in_backward, next_seq, skipped_by_dynamo
+
+#: A loop that calls no module stops to flush once its thread has logged this many bytes.
+CROWDED_BYTES = 2**20
+_RESUMES = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR
+_pack = LINE_RECORD.pack
+
+
+class _Function:
+    """A function as it runs in one row. A muted one, and all that it calls, claims nothing."""
+
+    def __init__(self, code: CodeType, home: int, muted: bool) -> None:
+        self.place = code.co_filename, code.co_name, code.co_firstlineno
+        self.home, self.muted = home, muted
+        #: By line number.
+        self.marks: dict[int, int] = {}
+
+
+class _Frame:
+    """A running function. It knows its frame by `id`, so as to keep no tensor alive."""
+
+    __slots__ = ("call", "function", "id", "is_forward", "mark", "outer")
+
+    @skipped_by_dynamo
+    def __init__(self, frame_id: int, function: Any, call: Call | None, outer: Any) -> None:
+        self.id, self.call = frame_id, call
+        self.function: _Function = function
+        self.outer: _Frame = outer
+        self.is_forward = not in_backward()
+        self.mark: int = outer.mark if outer else NO_LINE
+
+
+class _Stack:
+    """The followed frames of one thread."""
+
+    @skipped_by_dynamo
+    def __init__(self, thread: ThreadLog) -> None:
+        self.thread = thread
+        self.top = _Frame(0, None, None, None)
+
+
+class LineLog:
+    """Receives what a tracer reports. Nothing here may raise into the user's code.
+
+    `on_due` is called, between lines, on a thread that has logged many and is due for a flush.
+    """
+
+    def __init__(self, log: CallLog, sites: Sites, on_due: Callable[[ThreadLog], None]) -> None:
+        self._log, self._sites, self._on_due = log, sites, on_due
+        self.scope = Scope(log.tree)
+        #: How many changes of line have been drained.
+        self.changes = 0
+        self._local = threading.local()
+        # By row code and place. `None` is a function that is not followed there.
+        self._functions: dict[tuple[int, str, str, int], _Function | None] = {}
+        self._ran_forward: set[tuple[str, str, int]] = set()
+
+    def begin(self, running: list[FrameType]) -> None:
+        """Start on the main thread, in these frames of the user's, given outermost first."""
+        self._local = threading.local()
+        stack = self._local.stack = _Stack(self._log.main)
+        for frame in running:
+            function = _Function(frame.f_code, RowTree.ROOT_INDEX, muted=False)
+            stack.top = _Frame(id(frame), function, None, stack.top)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the whole capture is over."""
+        return self._log.ended
+
+    def end(self) -> None:
+        """Follow no thread any longer."""
+        self._local = threading.local()
+        for thread in self._log.thread_logs:
+            if thread.lines:
+                seq = _last(thread)[2] if _is_elsewhere(thread) else next_seq()
+                thread.lines += _pack(NO_LINE, clock.now(), seq, False)
+
+    def disown_last(self) -> None:
+        """Let the main thread's latest line claim nothing from its latest start on."""
+        main = self._log.main
+        if main.lines:
+            main.lines[-LINE_RECORD.size :] = _pack(NO_LINE, *_last(main)[1:3], False)
+
+    @skipped_by_dynamo
+    def enter(self, frame: FrameType) -> bool:
+        """A function starts, or a generator goes on. Returns whether to report its lines."""
+        try:
+            stack: _Stack | None = getattr(self._local, "stack", None)
+            if stack is None:
+                if (thread := getattr(self._log.local, "log", None)) is None:
+                    return False  # It has called no module.
+                stack = self._local.stack = _Stack(thread)
+            call, outer, code = stack.thread.top, stack.top, frame.f_code
+            row = call[0]
+            if row.opaque or (outer.call is call and outer.function.muted):
+                return False
+            if row is self._log.tree.root and stack.thread is not self._log.main:
+                return False  # A worker's time between its calls belongs to no row.
+            key = row.code, code.co_filename, code.co_name, code.co_firstlineno
+            if key not in self._functions:
+                self._functions[key] = self._meet(frame, row)
+            if (function := self._functions[key]) is None:
+                return False
+            stack.top = _Frame(id(frame), function, call, outer)
+            if code.co_flags & _RESUMES and frame.f_lineno != code.co_firstlineno:
+                self.line(frame, frame.f_lineno, is_new=False)
+        except Exception as error:
+            self._fault(error)
+            return False
+        return True
+
+    @skipped_by_dynamo
+    def line(self, frame: FrameType, number: int, is_new: bool = True) -> None:
+        """A line starts or, in a generator, goes on."""
+        try:
+            stack: _Stack | None = getattr(self._local, "stack", None)
+            if stack is None or (top := stack.top).id != id(frame) or top.function.muted:
+                return
+            mark = top.mark = top.function.marks.get(number) or self._mark(top.function, number)
+            thread, time = stack.thread, clock.now()
+            thread.lines += _pack(mark, time, next_seq(), is_new and top.is_forward)
+            if time > thread.due and len(thread.lines) > CROWDED_BYTES:
+                self._flush(thread)
+        except Exception as error:
+            self._fault(error)
+
+    @skipped_by_dynamo
+    def leave(self, frame: FrameType) -> None:
+        """A function returns, yields or raises."""
+        try:
+            stack: _Stack | None = getattr(self._local, "stack", None)
+            if stack is not None and (top := stack.top).id == id(frame):
+                outer = stack.top = top.outer
+                if outer.mark != top.mark:
+                    stack.thread.lines += _pack(outer.mark, clock.now(), next_seq(), False)
+        except Exception as error:
+            self._fault(error)
+
+    @hidden_from_dynamo
+    def _meet(self, frame: FrameType, row: LiveRow) -> _Function | None:
+        code = frame.f_code
+        in_pass = row.code >= PASS
+        # An operator is one line, also where a tensor subclass carries it out in Python.
+        muted = code.co_name == "__torch_dispatch__"
+        function = _Function(code, BACKWARD if in_pass else home_of(row), muted)
+        if in_pass and function.place in self._ran_forward:
+            return function  # It is being recomputed.
+        if not self.scope.includes(frame, row):
+            return None
+        if in_pass:
+            # A custom `backward` or a hook is the work of the forward line that made its node.
+            function.muted = True
+        elif not in_backward():
+            self._ran_forward.add(function.place)
+        return function
+
+    @hidden_from_dynamo
+    def _mark(self, function: _Function, number: int) -> int:
+        with self._log.lock:
+            mark = function.marks[number] = self._sites.mark(*function.place, number, function.home)
+        return mark
+
+    @hidden_from_dynamo
+    def _flush(self, thread: ThreadLog) -> None:
+        with self._log.lock:
+            if not self._log.ended:
+                self._on_due(thread)
+
+    @hidden_from_dynamo
+    def _fault(self, error: Exception) -> None:
+        if came_from_signal(error):
+            raise error
+        self._log.faults.record("lines", error)
+
+    def read(self, cell: clock.CellClock, end: float, *, drain: list[ThreadLog]) -> Events:
+        """Every thread's changes of line. The logs in `drain` then keep only their last."""
+        parts = [events(LINE)]
+        for thread in sorted(self._log.thread_logs, key=lambda thread: thread.number):
+            if not (values := thread.lines[:]):
+                continue
+            if thread in drain:
+                last = LINE_RECORD.unpack_from(values, -LINE_RECORD.size)
+                thread.lines[: len(values)] = _pack(*last[:3], False)
+                self.changes += len(values) // LINE_RECORD.size - 1
+            mark, _, seq, hit = np.frombuffer(values, np.int64).reshape(-1, 4).T
+            time = cell.convert(np.minimum(np.frombuffer(values, np.float64)[1::4], end))
+            parts.append(
+                from_columns(LINE, thread=thread.number, time=time, seq=seq, mark=mark, hit=hit)
+            )
+        return join(*parts)
+
+
+def _last(thread: ThreadLog) -> tuple[Any, ...]:
+    return LINE_RECORD.unpack(thread.lines[-LINE_RECORD.size :])
+
+
+def _is_elsewhere(thread: ThreadLog) -> bool:
+    return thread.python_thread is not threading.current_thread()

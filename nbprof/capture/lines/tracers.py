@@ -1,0 +1,174 @@
+"""The two ways in which Python reports lines. Each passes them on to a `LineLog`."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from nbprof.capture.lines.log import LineLog
+from nbprof.capture.python_stack import local_variables, outward
+from nbprof.capture.torch_state import skipped_by_dynamo
+
+#: `sys.monitoring`, from Python 3.12 on.
+monitoring: Any = getattr(sys, "monitoring", None)
+# The tool numbers that Python does not set aside for debuggers, coverage, cProfile or optimizers.
+_FREE_TOOLS = (4, 3)
+
+
+class Monitor:
+    """Uses `sys.monitoring`, which serves several tools and costs other code nothing."""
+
+    TAKEN = "other tools hold all of sys.monitoring's free places"
+
+    def __init__(self, log: LineLog) -> None:
+        self._log = log
+        self._tool: int | None = None
+        # By `id`, since equal code from two files compares equal.
+        self._watched = weakref.WeakValueDictionary[int, CodeType]()
+
+    def start(self, running: list[FrameType]) -> bool:
+        """Returns whether it could."""
+        self._tool = next((tool for tool in _FREE_TOOLS if monitoring.get_tool(tool) is None), None)
+        if self._tool is None:
+            return False
+        monitoring.use_tool_id(self._tool, "nbprof")
+        for event, callback in self._callbacks().items():
+            monitoring.register_callback(self._tool, event, callback)
+        self._log.begin(running)
+        for frame in running:
+            self._watch(frame.f_code)
+        events = monitoring.events
+        starts = events.PY_START | events.PY_RESUME | events.PY_THROW
+        monitoring.set_events(self._tool, starts | events.PY_UNWIND)
+        self.reconsider()
+        return True
+
+    def reconsider(self) -> None:
+        """Hear again of the functions that were ignored."""
+        monitoring.restart_events()
+
+    def join(self) -> None:
+        """Report this thread too."""
+
+    def was_displaced(self) -> bool:
+        """Whether something else has ended the main thread's reports."""
+        return False
+
+    def stop(self) -> None:
+        monitoring.set_events(self._tool, 0)
+        while self._watched:
+            monitoring.set_local_events(self._tool, self._watched.popitem()[1], 0)
+        for event in self._callbacks():
+            monitoring.register_callback(self._tool, event, None)
+        monitoring.free_tool_id(self._tool)
+
+    def _callbacks(self) -> dict[int, Callable[..., Any]]:
+        events = monitoring.events
+        return {
+            events.PY_START: self._on_start,
+            events.PY_RESUME: self._on_start,
+            events.PY_THROW: self._on_throw,
+            events.LINE: self._on_line,
+            events.PY_RETURN: self._on_end,
+            events.PY_YIELD: self._on_end,
+            events.PY_UNWIND: self._on_end,
+        }
+
+    @skipped_by_dynamo
+    def _watch(self, code: CodeType) -> None:
+        events = monitoring.events
+        if not monitoring.get_local_events(self._tool, code):
+            self._watched[id(code)] = code
+            wanted = events.LINE | events.PY_RETURN | events.PY_YIELD
+            monitoring.set_local_events(self._tool, code, wanted)
+
+    @skipped_by_dynamo
+    def _on_start(self, code: CodeType, _offset: int) -> Any:
+        if code.co_filename in self._log.scope.ignored:
+            return monitoring.DISABLE
+        if self._log.enter(sys._getframe(1)):
+            self._watch(code)
+        return None
+
+    @skipped_by_dynamo
+    def _on_throw(self, code: CodeType, _offset: int, _error: BaseException) -> None:
+        if code.co_filename not in self._log.scope.ignored and self._log.enter(sys._getframe(1)):
+            self._watch(code)
+
+    @skipped_by_dynamo
+    def _on_line(self, _code: CodeType, number: int) -> None:
+        self._log.line(sys._getframe(1), number)
+
+    @skipped_by_dynamo
+    def _on_end(self, _code: CodeType, _offset: int, _value: object) -> None:
+        self._log.leave(sys._getframe(1))
+
+
+class Trace:
+    """Uses `sys.settrace`, which hears of every call, and serves one tool on each thread."""
+
+    TAKEN = "a debugger or a coverage tool was tracing, and before Python 3.12 only one tool can"
+
+    def __init__(self, log: LineLog) -> None:
+        self._log, self._ignored = log, log.scope.ignored
+        self._running = False
+
+    def start(self, running: list[FrameType]) -> bool:
+        if sys.gettrace() is not None:
+            return False
+        running = [frame for frame in running if _is_safe_to_trace(frame.f_code)]
+        self._log.begin(running)
+        for frame in running:
+            frame.f_trace = self._on_event
+        self._running = True
+        self.join()
+        return True
+
+    def reconsider(self) -> None:
+        pass
+
+    def join(self) -> None:
+        if sys.gettrace() is None:
+            sys.settrace(self._on_call)
+
+    def was_displaced(self) -> bool:
+        return sys.gettrace() != self._on_call
+
+    def stop(self) -> None:
+        self._running = False
+        if not self.was_displaced():
+            sys.settrace(None)
+        for frame in outward(sys._getframe(1)):
+            if frame.f_trace == self._on_event:
+                frame.f_trace = None
+                local_variables(frame)  # Drops the copy that Python 3.10 makes at each line.
+
+    @skipped_by_dynamo
+    def _on_call(self, frame: FrameType, _event: str, _arg: object) -> Any:
+        if not self._running:
+            if self._log.has_ended:
+                sys.settrace(None)  # Only a thread itself can do this.
+        elif (code := frame.f_code).co_filename not in self._ignored:
+            return self._on_event if _is_safe_to_trace(code) and self._log.enter(frame) else None
+        return None
+
+    @skipped_by_dynamo
+    def _on_event(self, frame: FrameType, event: str, _arg: object) -> Any:
+        if event == "line":
+            self._log.line(frame, frame.f_lineno)
+        elif event == "return":
+            frame.f_trace = None  # A generator or a traceback may outlive the capture.
+            self._log.leave(frame)
+
+
+@skipped_by_dynamo
+def _is_safe_to_trace(code: CodeType) -> bool:
+    """A traced line would change the dictionary that `locals()` has returned."""
+    return "locals" not in code.co_names
+
+
+def tracer_for(log: LineLog) -> Monitor | Trace:
+    return Monitor(log) if monitoring else Trace(log)

@@ -1,0 +1,100 @@
+"""The source code that a profile carries, and the names of the notebook cells that it is from."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+import re
+import sys
+import tokenize
+from collections import defaultdict
+from functools import lru_cache
+from typing import Any
+
+from nbprof.tree import unused_path
+
+# The files that stand for cells in ipykernel, and in plain IPython or Colab.
+_CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\]|ipython-input-")
+
+
+class Sources:
+    """Collects passages of code, for `Profile.sources`."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}
+        self._read: dict[str, list[str]] = {}
+        self._passages: dict[tuple[str, int], tuple[str, str]] = {}
+
+    def name(self, file: str) -> str:
+        """What to call a file: "Cell In[3]" for a notebook's cell, and otherwise its path."""
+        if file not in self._names:
+            cell = _cell_name(file)
+            # Cells that ran outside the history share a number.
+            self._names[file] = unused_path(cell, self._names.values()) if cell else file
+        return self._names[file]
+
+    def text(self, file: str, line: int) -> str | None:
+        """One line without its indentation, or `None` if the source cannot be found."""
+        return "".join(self._lines(file)[line - 1 : line]).strip() or None
+
+    def _lines(self, file: str) -> list[str]:
+        if file not in self._read:
+            linecache.checkcache(file)
+            self._read[file] = linecache.getlines(file)
+        return self._read[file]
+
+    def keep_function(self, path: str, file: str, first: int) -> None:
+        """Carry the function that starts on this line, for the row at `path`."""
+        if (key := (self.name(file), first)) not in self._passages:
+            self._passages[key] = path, _function_at(tuple(self._lines(file)[first - 1 :]))
+
+    def keep_range(self, path: str, file: str, first: int, last: int) -> None:
+        """Carry these lines, in place of a function that they start with."""
+        self._passages[self.name(file), first] = path, "".join(self._lines(file)[first - 1 : last])
+
+    def name_cells(self, details: dict[str, Any]) -> None:
+        """Name the cells in the details' `source_file`, and carry their classes' code."""
+        files = details["source_file"]
+        for at, file in enumerate(files.tolist()):
+            if file is not None and self.name(file) != file:
+                self.keep_function(details["path"][at], file, int(details["source_line"][at]))
+                files[at] = self.name(file)
+
+    def columns(self) -> dict[str, Any]:
+        """Those of `Profile.sources`."""
+        columns: dict[str, list[Any]] = defaultdict(list)
+        for (file, line), (path, text) in sorted(self._passages.items()):
+            entry = {"path": path, "file": file, "line": float(line), "source": text.rstrip()}
+            for name, value in entry.items() if text else ():
+                columns[name].append(value)
+        return columns
+
+
+@lru_cache(maxsize=128)
+def _function_at(lines: tuple[str, ...]) -> str:
+    """The function that the lines begin with. A file that was edited since may have none there."""
+    try:
+        return "".join(inspect.getblock(list(lines)))
+    except (SyntaxError, tokenize.TokenError):
+        return ""
+
+
+def _cell_name(file: str) -> str | None:
+    if match := re.search(r"__marimo__cell_(\w+?)_", file):
+        return f"Cell {match[1]}"
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is None:
+        return None
+    if hasattr(shell.compile, "format_code_name"):
+        return " ".join(shell.compile.format_code_name(file) or ()) or None
+    return _cell_in_history(file, shell.history_manager) if _CELL_FILE.search(file) else None
+
+
+def _cell_in_history(file: str, history: Any) -> str:
+    """Older IPython, as on Colab, does not remember which cell a file stands for."""
+    code = "".join(linecache.getlines(file)).strip().removeprefix("# %%modprof")
+    cells = list(enumerate(zip(history.input_hist_raw, history.input_hist_parsed, strict=True)))
+    for number, forms in reversed(cells):
+        if any(form.rstrip().endswith(code) for form in forms):
+            return f"Cell In[{number}]"
+    return "Cell"
