@@ -76,8 +76,9 @@ def unedited():
 def test_rearranged_frames_change_no_view_or_file(edit, unedited, tmp_path):
     original, page, comparison = unedited
     profile = with_every_frame()
-    for name in schema.FRAMES:
-        REARRANGED[edit](getattr(profile, name))
+    for frame in (getattr(profile, name) for name in schema.FRAMES):
+        if len(frame):
+            REARRANGED[edit](frame)
     table = profile.df.copy()
 
     profile.save(tmp_path / "run.nbprof")

@@ -25,9 +25,7 @@ from nbprof.units import format_steps
 
 Steps = int | slice | Iterable[int] | None
 _SECTIONS_NAMED = 12
-_NO_LINES = (
-    "Lines are kept for the whole run only. For those of some steps, add --steps to --lines."
-)
+_NO_LINES = "Lines are kept for the whole run. For those of some steps, add --steps to --lines."
 
 
 def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileData:

@@ -170,7 +170,9 @@ class Totals:
             return shape.is_kind("root")
         # A section inside a module works or waits as that module does.
         hosts = (self.tree.caller(row.lineage()) for row in self.tree.rows)
-        idles = np.array([host.kind == "root" or host.type in _DISPATCHERS for host in hosts])
+        idles: Bools = np.array(
+            [host.kind == "root" or host.type in _DISPATCHERS for host in hosts]
+        )
         return idles & ~shape.is_kind("optimizer")
 
     def _add_host_time(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 import msgspec
@@ -39,6 +40,8 @@ def checked(profile: ProfileData, path: Path) -> ProfileData:
             limits.FRAME_ROWS.check(frames[name][key].nunique() * len(df), path)
             frames[name] = _tables_in_order(frames[name], key, df)
 
+    _check_steps(profile, path)
+
     devices = {*profile.summary.memory}
     for name in ("timeline", "memory_timeline"):
         frame = frames[name]
@@ -50,6 +53,25 @@ def checked(profile: ProfileData, path: Path) -> ProfileData:
     if not devices <= set(schema.DEVICES):
         raise ValueError("it names an unknown kind of device")
     return ProfileData(notes=profile.notes, env=profile.env, summary=profile.summary, **frames)
+
+
+def _check_steps(profile: ProfileData, path: Path) -> None:
+    steps, parts = profile.steps, profile.parts
+    numbers = [
+        steps["step"],
+        steps["steps"],
+        *(parts[key] for key in ("part", "rank", "run", "step")),
+    ]
+    if any(len(column) and column.dtype.kind != "i" for column in numbers):
+        raise ValueError("its steps are not numbered")
+    ends = steps["step"].astype(float) + steps["steps"]
+    if (steps["step"] < ends.shift(fill_value=0)).any() or (steps["steps"] < 1).any():
+        raise ValueError("its steps are out of order")
+    limits.STEPS.check(int(ends.max()) if len(ends) else 0, path)
+    if not parts["part"].is_unique or parts["sections"].hasnans:
+        raise ValueError("its parts are repeated or have no sections")
+    for text in parts["sections"].unique():
+        msgspec.convert(json.loads(text), list[str])
 
 
 def _in_tree_order(df: pd.DataFrame, details: pd.DataFrame) -> pd.DataFrame:

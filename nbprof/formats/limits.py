@@ -55,6 +55,7 @@ class Limit:
 
 ROWS = Limit(500_000, "rows in the table")
 FRAME_ROWS = Limit(2_000_000, "rows in a frame")
+STEPS = Limit(50_000_000, "steps")
 DEPTH = Limit(5_000, "levels of nesting")
 
 CSV_BYTES = Limit(128 * _MIB, "bytes for a CSV")

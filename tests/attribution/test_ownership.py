@@ -22,7 +22,8 @@ def charged(nodes, launches=(), reducer=None):
     totals = Totals(tree)
     totals.add(recording)
     return [
-        totals.sums.own(name, 5).take([0, 2, 3, 4]).tolist() for name in ("cpu_bwd", "cuda_bwd")
+        totals.sums.own(name, 5).take([0, 2, 3, 4]).tolist()
+        for name in ("cpu_bwd_ms", "cuda_bwd_ms")
     ]
 
 

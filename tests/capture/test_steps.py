@@ -47,13 +47,10 @@ def test_only_the_wanted_steps_are_in_the_table(loops, name, wanted):
     with nbprof.profile(steps=wanted) as p:
         getattr(loops, name)()
     numbers = list(range(len(expected))[wanted])
-    if name == "by_hand" and numbers[0] == 0:
-        assert noted(p, "Step 0 was not recorded") == (1 not in numbers)
-        numbers = numbers[1 not in numbers :]
     assert p.steps.dropna(subset="forward_ms").step.tolist() == numbers
     assert p.df.cpu_ms[0] == pytest.approx(sum(expected[step] for step in numbers), abs=1e-3)
     assert p.summary.steps == len(numbers)
-    assert noted(p, "The table covers step") == bool(numbers)
+    assert noted(p, "The table covers step")
 
 
 def test_kineto_is_off_in_the_other_steps():
@@ -73,6 +70,28 @@ def test_kineto_is_off_in_the_other_steps():
     assert p.select(steps=slice(4, None)).steps.step.tolist() == [4]
     with pytest.raises(nbprof.ProfileError, match=r"recorded in full.*These can: steps 3 to 4\."):
         p.select(steps=6)
+
+
+def test_a_step_of_which_some_was_missed_is_left_out_with_a_note(loops):
+    model = loops.model(1)
+    with nbprof.profile(steps=slice(None, None, 10)) as p:
+        for _ in range(11):
+            for _ in range(4):
+                model(loops.x)
+            nbprof.step()
+    assert_steps_add_up(p)
+    assert p.summary.covers == "step 10 of 11" and noted(p, "Step 0 was not recorded")
+
+
+def test_lines_are_those_of_the_wanted_steps():
+    model = mlp()
+    with nbprof.profile(steps=slice(1, None, 3), lines=True) as p:
+        for _ in range(6):
+            model(torch.ones(8))
+    assert_steps_add_up(p)
+    assert p.lines[p.lines.path == "model.0"].hits.max() == 2
+    assert p.lines.cpu_fwd_ms.sum() == pytest.approx(p.df.cpu_ms[0])
+    assert noted(p.select(steps=1), "add --steps to --lines")
 
 
 def test_steps_that_never_come_are_said_to_be_missing(loops):

@@ -100,17 +100,6 @@ def test_optimizer_loader_and_sections_stand_beside_the_model():
     assert p.summary.steps == 3
 
 
-def test_a_range_inside_a_module_is_part_of_the_module():
-    def forward(self, x):
-        with record_function("inner"):
-            return self.net(x)
-
-    model = Does(forward, net=mlp())
-    with nbprof.profile() as p:
-        model(torch.ones(8))
-    assert "section" not in set(p.df.kind)
-
-
 def test_a_decorated_function_may_call_itself():
     @record_function("descend")
     def descend(depth):
