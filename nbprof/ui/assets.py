@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gzip
 import re
+from base64 import b64encode
 from functools import cache
 from importlib.resources import files
 
@@ -45,6 +46,11 @@ def style(host: str) -> str:
     sheets = "".join(map(_read, ["explorer.css", *added, f"{host}.css"]))
     variables = "".join(f"--nbprof-{key}: {value}; " for key, value in colours.NAMED.items())
     return f".nbprof {{ {variables}}}\n{sheets}"
+
+
+def embedded(name: str, data: bytes) -> str:
+    """A resource as an element for web/embedded.js. In base64, no name in it can close the tag."""
+    return f'<script type="application/gzip" id="nbprof-{name}">{b64encode(data).decode()}</script>'
 
 
 @cache

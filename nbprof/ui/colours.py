@@ -21,6 +21,8 @@ CLASSES = (
     "#e7b5dc",
     "#bdd99c",
 )
+#: Forward and backward spans outside the selection.
+DIMMED = ("#d3e1f1", "#f3e2cf")
 OTHER_CLASSES = "#d5dae0"
 INK = "#1c2128"
 

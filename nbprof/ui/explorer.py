@@ -69,6 +69,7 @@ class Explorer(anywidget.AnyWidget):
             if self.selected in model.outline.position:
                 opened[model.outline.ancestors(model.outline.position[self.selected])] = True
             frame, rows = model.df, model.outline.visible(opened)
+            rows = rows if model.metrics(self.view) else []
         return frame.take(rows).reset_index(drop=True)
 
     def _view_model_of(self, rank: int | None) -> ViewModel:

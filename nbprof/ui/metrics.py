@@ -57,7 +57,7 @@ _STATUS = Heading(
 )
 
 #: How readily a memory column gives up its space, by its label.
-_MEMORY_SPARE = {"At peak": 0, "Held": 0, "Allocated": 1, "Peak": 1}
+_MEMORY_SPARE = {"At peak": 1, "Held": 1, "Allocated": 3, "Peak": 2}
 
 
 def time_metrics(device: str) -> list[Metric]:
@@ -84,27 +84,31 @@ def time_metrics(device: str) -> list[Metric]:
 
 def memory_metrics(device: str) -> list[Metric]:
     headings = {
-        name: _heading(name, _MEMORY_SPARE.get(schema.COLUMNS[name].label, 3))
+        name: _heading(name, _MEMORY_SPARE.get(schema.COLUMNS[name].label, 4))
         for name in schema.MEMORY_COLUMNS
         if name.startswith(device)
     }
-    columns = (CLASS, *headings.values(), _heading("param_bytes", spare=4))
-    # Peaks of different calls do not add up, so they make no bars.
-    drawn = [headings[f"{device}_{part}_bytes"] for part in ("at_peak", "held", "alloc")]
-    title = f"{DEVICE_NAMES[device]} memory"
-    return [
-        Metric(
+    params = _heading("param_bytes", spare=4)
+
+    def drawn(total: Heading) -> Metric:
+        word = total.label.lower()
+        explanation = f"{total.label}, without children: what the row's own code allocated."
+        own = Heading(_own(total.key), f"Self {word}", "bytes", explanation)
+        columns = (CLASS, *(replace(h, spare=0) if h is total else h for h in headings.values()))
+        title = f"{DEVICE_NAMES[device]} memory {word}"
+        return Metric(
             "memory",
             device,
-            h.label,
-            f"{title} {h.label.lower()}",
+            total.label,
+            title,
             "bytes",
-            h.key,
-            _own(h.key),
-            columns,
+            total.key,
+            own.key,
+            (*columns, own, params),
         )
-        for h in drawn
-    ]
+
+    # Peaks of different calls do not add up, so they make no bars.
+    return [drawn(headings[f"{device}_{part}_bytes"]) for part in ("at_peak", "held", "alloc")]
 
 
 def _own(key: str) -> str:
@@ -117,10 +121,10 @@ def compared(metric: Metric, *, with_interval: bool) -> Metric:
     measure, unit, title = metric.measure, metric.unit, metric.title
     columns: tuple[Heading, ...] = (
         replace(CLASS, spare=3),
-        Heading(f"{measure}_before", "Before", unit, f"{title} before, with children.", spare=1),
+        Heading(f"{measure}_before", "Before", unit, f"{title} before, with children.", spare=2),
         Heading(f"{measure}_after", "After", unit, f"{title} after, with children."),
         Heading(f"{measure}_delta", "Change", unit, "After minus before.", signed=True),
-        Heading(f"{measure}_percent", "%", "percent", "The change as a share of before.", True, 2),
+        Heading(f"{measure}_percent", "%", "percent", "The change as a share of before.", True, 1),
         Heading(f"{metric.own}_delta", "Self", unit, "The change without children.", True, 4),
     )
     if with_interval and measure == f"{metric.device}_ms":

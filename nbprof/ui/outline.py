@@ -87,6 +87,20 @@ class Outline:
             shown.append(parent < 0 or (shown[parent] and bool(opened[parent])))
         return [row for row, is_shown in enumerate(shown) if is_shown]
 
+    def trimmed(self, opened: Bools, weights: Floats, limit: int) -> list[int]:
+        """At most `limit` visible rows, in tree order. The longest lists of children are cut first.
+
+        Each list keeps its open rows, and then its heaviest.
+        """
+        visible = self.visible(opened)
+        place = {0: 0}
+        for row in visible:
+            if opened[row]:
+                ranked = sorted(self.children[row], key=lambda c: (not opened[c], -weights[c]))
+                # No row outlasts its parent.
+                place |= {child: max(at, place[row]) for at, child in enumerate(ranked)}
+        return sorted(sorted(visible, key=place.__getitem__)[:limit])
+
     def largest(self, weights: Floats, limit: int, among: Iterable[int] | None = None) -> list[int]:
         """The `limit` heaviest rows, in tree order. With covering weights they form a tree."""
         rows = np.arange(len(weights)) if among is None else np.fromiter(among, dtype=np.int64)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from base64 import b64encode
 
 from nbprof.formats.atomic import replacing
 from nbprof.ui import assets, payload
@@ -40,11 +39,7 @@ def write_page(result: Result, path: str | os.PathLike[str]) -> None:
             style=assets.style("page"),
             view=view,
             static=render_html(model, view, None),
-            # In base64, no name in the profile can close the script element.
-            resources="\n".join(
-                f'<script type="application/gzip" id="{name}">{b64encode(data).decode()}</script>'
-                for name, data in packed.items()
-            ),
+            resources="\n".join(assets.embedded(name, data) for name, data in packed.items()),
             script=assets.script("page.js"),
         )
         file.write(page.encode(errors="backslashreplace"))

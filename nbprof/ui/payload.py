@@ -46,6 +46,8 @@ def main(model: ViewModel, depth: int | None) -> bytes:
             "table": packing.table(model),
             "details": packing.frame(profile.details),
             "ops": _ops(model),
+            "whyNoClasses": model.why_no_classes(),
+            "moduleKinds": schema.MODULE_KINDS,
             "whyNoOps": profile.summary.missing.get("flops"),
             "chartStyle": {
                 "layout": base.figure("", [])["layout"],
@@ -58,6 +60,7 @@ def main(model: ViewModel, depth: int | None) -> bytes:
                 "icicleLevels": of_rows.ICICLE_LEVELS,
                 "topRows": of_rows.TOP_ROWS,
                 "labelLength": of_rows.LABEL_LENGTH,
+                "amountRoom": of_rows.AMOUNT_ROOM,
             },
         }
     )
@@ -96,8 +99,8 @@ def _ops(model: ViewModel) -> dict[str, Any]:
     """
     ops = model.profile.ops
     if isinstance(model.result, ComparisonData):
-        deltas = {f"{name}_delta": name for name in schema.OPS}
-        ops = op_changes(model.result).rename(columns=deltas)[list(schema.OPS)]
+        ops = op_changes(model.result).rename(columns=lambda name: name.removesuffix("_delta"))
+    ops = ops[["path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms"]]
     if len(ops) > MAX_OPS:
         cost = ops[["cpu_self_ms", "cuda_ms"]].abs().sum(axis=1)
         ops = ops.iloc[np.argsort(-cost.to_numpy())[:MAX_OPS]]

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import math
+import shutil
+import sys
+import textwrap
 import unicodedata
+from collections import Counter
+from itertools import accumulate
 
 from nbprof.ui import features, header
 from nbprof.ui.feature import Listing
@@ -11,10 +16,17 @@ from nbprof.ui.metrics import Metric
 from nbprof.ui.outline import check_depth
 from nbprof.ui.view_model import Result, ViewModel, format_value
 
-#: Without a depth, a larger table is cut down to its largest rows.
+#: A notebook's copy of the text is cut down to its largest rows, whatever the depth.
 MAX_ROWS = 400
+#: Without a depth, a larger table shows only its hottest path, in about this many lines.
+FITTING_ROWS = 36
+#: The width where there is no terminal to ask. With a depth, a log gets every column.
+COLUMNS = 100
 _BAR_WIDTH = 10
 _NAME_WIDTH = 60
+_LEAST_NAME_WIDTH = 24
+_CLASS_WIDTH = 28
+_SEPARATOR = "  ·  "
 
 
 def render(result: Result, view: str | None = None, depth: int | None = None) -> str:
@@ -25,68 +37,116 @@ def render(result: Result, view: str | None = None, depth: int | None = None) ->
 def render_model(
     model: ViewModel, view: str | None, depth: int | None, *, capped: bool = False
 ) -> str:
-    """With `capped`, the limit on rows also holds when a depth is given."""
+    """With `capped`, the rows are limited to `MAX_ROWS` even when a depth is given."""
     view = model.resolve(view)
     check_depth(depth)
+    terminal = shutil.get_terminal_size((0, 0)).columns
+    width = terminal or (COLUMNS if depth is None else sys.maxsize)
+
+    def sentence(text: str) -> str:
+        # In a log, a remark stays on one line, so that it can be searched for.
+        line = prose(text)
+        return textwrap.fill(line, terminal, subsequent_indent="  ") if terminal else line
+
     lines = [
-        prose(str(header.banner(model) or "")),
-        _printable("  ·  ".join(fact.text for fact in features.facts(model))),
+        sentence(str(header.banner(model) or "")),
+        *_joined([fact.text for fact in features.facts(model)], width),
     ]
     if metrics := model.metrics(view):
         if view == "memory":
-            lines.append(header.budget_line(model, metrics[0].device))
-        lines += _table(model, metrics[0], depth, capped or depth is None)
+            lines += _joined(header.budget_line(model, metrics[0].device).split(_SEPARATOR), width)
+        lines += _table(model, metrics[0], depth, capped, width)
     else:
-        lines.append(prose(model.why_empty(view)))
+        lines.append(sentence(model.why_empty(view)))
     remarks = [
         f"Finding: {finding} This {header.saving(finding)}." for finding in model.findings
     ] + [f"Note: {note}" for note in header.notes(model, view)]
-    listings = map(_listing, features.listings(model, view))
-    blocks = ["\n".join(filter(None, lines)), *listings, "\n".join(map(prose, remarks))]
+    listings = (_listing(listing, width) for listing in features.listings(model, view))
+    blocks = ["\n".join(filter(None, lines)), *listings, "\n".join(map(sentence, remarks))]
     return "\n\n".join(filter(None, blocks))
 
 
-def _table(model: ViewModel, metric: Metric, depth: int | None, capped: bool) -> list[str]:
-    depths = model.outline.depths
-    wanted = [row for row in range(len(depths)) if depth is None or depths[row] <= depth]
-    rows = model.outline.largest(model.weights(metric), MAX_ROWS, wanted) if capped else wanted
-
-    columns = [_aligned(["Module", *_branches(model, rows)], left=True)]
-    for column in metric.columns:
-        cells = [_clipped(cell) for cell in model.cells(column, rows)]
-        columns.append(_aligned([column.label, *cells], left=column.unit == "text"))
-    bars = _change_bars if model.is_comparison else _share_bars
-    legend = " (█ forward ▒ backward)" if metric.parts else ""
-    columns.append([metric.title + legend, *bars(model, metric, rows)])
-
-    lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-    if len(rows) < len(wanted):
-        lines.append(f"These are the largest {len(rows):,} of {len(wanted):,} rows; .df has all.")
+def _joined(items: list[str], width: int) -> list[str]:
+    """The items in as few lines as hold them."""
+    lines: list[str] = []
+    for item in map(_printable, items):
+        if lines and _width(lines[-1] + _SEPARATOR + item) <= width:
+            lines[-1] += _SEPARATOR + item
+        else:
+            lines.append(item)
     return lines
 
 
-def _listing(listing: Listing) -> str:
+def _table(
+    model: ViewModel, metric: Metric, depth: int | None, capped: bool, width: int
+) -> list[str]:
+    outline, weights = model.outline, model.weights(metric)
+    rows = [row for row, level in enumerate(outline.depths) if depth is None or level <= depth]
+    ending = []
+    if depth is None and len(rows) > FITTING_ROWS:
+        rows = outline.trimmed(model.opened(metric.view, None), weights, FITTING_ROWS)
+        ending = [
+            f"{len(rows):,} of {len(model.df):,} rows. to_text(depth=N) or --depth N opens more."
+        ]
+    elif capped and len(rows) > MAX_ROWS:
+        ending = [f"These are the largest {MAX_ROWS} of {len(rows):,} rows; .df has all."]
+        rows = outline.largest(weights, MAX_ROWS, rows)
+
+    names = ["Module", *_branches(model, rows)]
+    bars = _change_bars if model.is_comparison else _share_bars
+    legend = " █fwd ▒bwd" if metric.parts else ""
+    last = [metric.title + legend, *bars(model, metric, rows)]
+    columns = {
+        column: _aligned(
+            [column.label, *(_clipped(cell, _CLASS_WIDTH) for cell in model.cells(column, rows))],
+            left=column.unit == "text",
+        )
+        for column in metric.columns
+    }
+
+    def room() -> int:
+        return width - sum(2 + max(map(_width, cells)) for cells in (*columns.values(), last))
+
+    for spare in (4, 3, 2, 1):
+        if room() < max(map(_width, names)):
+            columns = {column: cells for column, cells in columns.items() if column.spare != spare}
+    names = _aligned([_clipped(name, max(room(), _LEAST_NAME_WIDTH)) for name in names], left=True)
+    table = zip(names, *columns.values(), last, strict=True)
+    return ["  ".join(cells).rstrip() for cells in table] + ending
+
+
+def _listing(listing: Listing, width: int) -> str:
+    """Where the listing is too wide, its widest column is clipped."""
     columns = [
-        _aligned([_clipped(cell) for cell in cells], left=cells[0] not in listing.numbers)
-        for cells in zip(listing.headings, *listing.rows, strict=True)
+        list(map(_printable, cells)) for cells in zip(listing.headings, *listing.rows, strict=True)
+    ]
+    widths = [max(map(_width, cells)) for cells in columns]
+    excess = sum(widths) + 2 * (len(widths) - 1) - width
+    longest = max(max(widths) - excess, _LEAST_NAME_WIDTH)
+    columns = [
+        _aligned([_clipped(cell, longest) for cell in cells], left=cells[0] not in listing.numbers)
+        for cells in columns
     ]
     lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
     return "\n".join([prose(listing.title), *lines])
 
 
 def _branches(model: ViewModel, rows: list[int]) -> list[str]:
-    """Each row's name behind the lines that tie it to its parent."""
-    parents, names = model.outline.parents, features.marked_names(model)
-    last_child = {parents[row]: row for row in rows}
+    """Each name behind the lines that tie it to its parent. One that hides children says so."""
+    outline, names = model.outline, features.marked_names(model)
+    last_child = {outline.parents[row]: row for row in rows}
+    shown = Counter(outline.parents[row] for row in rows)
     indents: dict[int, str] = {}
     labels = []
     for row in rows:
-        parent = parents[row]
+        parent = outline.parents[row]
         is_last = last_child[parent] == row
         branch, trunk = ("", "") if parent < 0 else ("└─ ", "   ") if is_last else ("├─ ", "│  ")
         indent = indents.get(parent, "")
         indents[row] = indent + trunk
-        labels.append(indent + branch + _clipped(names[row]))
+        children = len(outline.children[row])
+        some = f" ({shown[row]:,} of {children:,})" if 0 < shown[row] < children else ""
+        labels.append(indent + branch + _clipped(names[row], _NAME_WIDTH) + some)
     return labels
 
 
@@ -118,6 +178,8 @@ def _aligned(cells: list[str], *, left: bool) -> list[str]:
 
 def _width(text: str) -> int:
     """Columns on a terminal, where East Asian characters take two."""
+    if text.isascii():
+        return len(text)
     return sum(
         0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF")
         for char in text
@@ -129,11 +191,14 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _clipped(text: str) -> str:
+def _clipped(text: str, width: int) -> str:
     text = _printable(text)
-    return text if len(text) <= _NAME_WIDTH else text[: _NAME_WIDTH - 1] + "…"
+    if _width(text) <= width:
+        return text
+    ends = accumulate(map(_width, text))
+    return text[: sum(end < width for end in ends)] + "…"
 
 
 def prose(text: str) -> str:
-    """One line for each remark, so that a log can be searched for it."""
+    """`text` on one line."""
     return _printable(" ".join(text.split()))

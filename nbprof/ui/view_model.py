@@ -46,6 +46,8 @@ def format_value(value: float, unit: str, *, signed: bool = False) -> str:
         text = units.format_ms(value)
     elif unit == "bytes":
         text = units.format_bytes(value)
+    elif unit == "percent" and signed and value >= 9999.5:
+        return f"{1 + value / 100:,.0f}×"
     elif unit == "percent":
         text = f"{value:.1f}%" if 0 < abs(value) < 9.95 else f"{value:.0f}%"
     else:
@@ -211,6 +213,13 @@ class ViewModel:
     def why_empty(self, view: str) -> str:
         reasons = (profile.summary.missing.get(view) for profile in self.profiles)
         return next(filter(None, reasons), _UNMEASURED[view])
+
+    def why_no_classes(self) -> str:
+        if self.profile.summary.source == "trace":
+            return "This trace has no module events, so its time cannot be split by class."
+        has_modules = self.df["kind"].isin(schema.MODULE_KINDS).any()
+        known = self.profile.summary.source == "live" and not has_modules
+        return "No module ran." if known else "This table names no module's class."
 
     def sizes(self, metric: Metric) -> Floats:
         """Each row's area in a chart: its figure, or the larger of before and after."""

@@ -72,8 +72,8 @@ def jupyter_environment(folder):
 
 
 class Lab:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, app):
+        self.folder, self.app = folder, app
         self.port = free_port()
         self.origin = f"http://127.0.0.1:{self.port}"
         self.token = secrets.token_hex(16)
@@ -99,14 +99,16 @@ class Lab:
         nbformat.write(notebook, self.folder / name)
 
     def open(self, page, name):
-        workspace = secrets.token_hex(4)
+        in_lab = self.app == "jupyterlab"
+        route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if in_lab else "notebooks"
         page.set_default_timeout(TIMEOUT_MS)
-        page.goto(f"{self.origin}/lab/workspaces/{workspace}/tree/{name}?token={self.token}")
+        page.goto(f"{self.origin}/{route}/{name}?token={self.token}")
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
             "?.status === 'idle'"
         )
-        page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
+        if in_lab:
+            page.evaluate("jupyterapp.restored.then(() => jupyterapp.shell.collapseLeft())")
         return Notebook(page)
 
 
@@ -145,7 +147,7 @@ class Notebook:
 @contextmanager
 def jupyter_lab(folder, app="jupyterlab"):
     """Serve `folder`/notebooks until the block ends."""
-    lab = Lab(folder / "notebooks")
+    lab = Lab(folder / "notebooks", app)
     lab.folder.mkdir(exist_ok=True)
     for plugin, values in _SETTINGS.items():
         file = folder / "config" / "lab" / "user-settings" / f"{plugin}.jupyterlab-settings"
@@ -156,6 +158,7 @@ def jupyter_lab(folder, app="jupyterlab"):
         *("--ip=127.0.0.1", f"--port={lab.port}", "--ServerApp.port_retries=0"),
         f"--IdentityProvider.token={lab.token}",
         "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
     ]
     with serving(arguments, lab.port, folder, jupyter_environment(folder)):

@@ -77,9 +77,11 @@ def test_backward_nodes_join_into_nested_module_spans():
 
 
 def test_memory_marks_the_peak_and_its_owners():
-    (label,) = samples.decoder().plot("memory").layout.annotations
-    assert (label.x, label.y) == (28, 60)
-    assert label.text.startswith("<b>Peak 60.0 MiB</b> in model.head<br>30.0 MiB  model.embed")
+    layout = samples.decoder().plot("memory").layout
+    assert (layout.shapes[0].x1, layout.shapes[0].y1, layout.xaxis.range[0]) == (28, 60, 0)
+    assert layout.annotations[0].text.startswith(
+        "<b>Peak 60.0 MiB</b> in model.head<br>model.embed: self 30.0 MiB, total 30.0 MiB"
+    )
 
 
 def test_thinning_memory_keeps_the_peak():

@@ -1,7 +1,9 @@
-"""The widget in real JupyterLab, and what a saved notebook shows without it."""
+"""The widget in real JupyterLab and Notebook 7, and what a saved notebook shows without it."""
 
 import json
 import time
+from contextlib import ExitStack
+from functools import cache
 
 import pytest
 
@@ -17,10 +19,28 @@ WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
 COUNT_WIDGETS = "len(__import__('ipywidgets').Widget.get_manager_state()['state'])"
 
 
+in_both = pytest.mark.parametrize("app", ["jupyterlab", "notebook"])
+
+
 @pytest.fixture(scope="module")
-def server(browser, tmp_path_factory):
-    with lab.jupyter_lab(tmp_path_factory.mktemp("lab")) as running:
-        yield running
+def servers(browser, tmp_path_factory):
+    """Starts each app when a test first needs it."""
+    with ExitStack() as running:
+        yield cache(
+            lambda app: running.enter_context(lab.jupyter_lab(tmp_path_factory.mktemp(app), app))
+        )
+
+
+@pytest.fixture
+def app():
+    return "jupyterlab"
+
+
+@pytest.fixture
+def server(servers, app):
+    if app == "notebook":
+        pytest.importorskip("notebook", "7")
+    return servers(app)
 
 
 @pytest.fixture
@@ -44,6 +64,7 @@ def eventually(notebook, expression, expected):
     assert value == expected
 
 
+@in_both
 def test_the_magic_shows_a_tree_to_expand_switch_and_export(server, session):
     page, problems = session
     notebook = start(
@@ -72,6 +93,7 @@ def test_the_magic_shows_a_tree_to_expand_switch_and_export(server, session):
     assert problems == []
 
 
+@in_both
 def test_python_and_the_screen_follow_each_other(server, session):
     page, problems = session
     notebook = start(
@@ -164,6 +186,49 @@ def test_a_copy_keeps_its_static_tree_beside_the_live_original(server, session):
     page.evaluate("() => { jupyterapp.commands.execute('docmanager:open', {path: 'copy.ipynb'}) }")
     copy = page.locator(".nbprof-static:has(style)").nth(1)
     expect(copy.get_by_text("AdamW.step")).to_be_visible()
+
+
+def test_beside_the_file_browser_all_is_in_sight_and_a_restart_is_explained(server, session):
+    page, problems = session
+    page.set_viewport_size({"width": 1280, "height": 720})
+    notebook = start(server, page, "restart.ipynb", SET_UP, "samples.decoder(layers=12)")
+    notebook.command("filebrowser:toggle-main")
+    notebook.run(0)
+    cell = notebook.run(1)
+    row(cell, "model.embed").click()
+    cell.get_by_role("tab", name="Icicle").click()
+    chart(cell, "CPU time")
+    cell.locator(".nbprof-live").evaluate("live => live.scrollIntoView()")
+    for part in ("header", "grid", "charts", "details"):
+        expect(cell.locator(f".nbprof-{part}")).to_be_in_viewport(ratio=0.99)
+
+    page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    cell.get_by_role("tab", name="Timeline").click()
+    expect(cell.locator(".nbprof-charts")).to_contain_text("run the cell again")
+    row(cell, "model.layers").click()
+    cell.get_by_role("tab", name="Top rows").click()
+    chart(cell, "Self CPU time in model.layers")
+    assert [problem for problem in problems if "Cannot send" in problem] == []
+
+
+def test_charts_outlast_nbconvert_execute(browser, tmp_path, monkeypatch):
+    for name, value in lab.jupyter_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    sources = (
+        "from tests.ui import samples",
+        "samples.hostile().plot()",
+        "samples.decoder().plot('memory').show()",
+    )
+    lab.Lab(tmp_path, "nbconvert").create("charts.ipynb", sources)
+    exporter = nbconvert.HTMLExporter()
+    exporter.register_preprocessor(nbconvert.preprocessors.ExecutePreprocessor, enabled=True)
+    html = tmp_path / "charts.html"
+    html.write_text(exporter.from_filename(str(tmp_path / "charts.ipynb"))[0], encoding="utf-8")
+    page, _ = lab.new_page(browser, html.as_uri())
+    page.goto(html.as_uri())
+    expect(page.locator(".gtitle")).to_contain_text(["CPU time of", "CPU tensor memory"])
+    assert page.locator("img").count() == 0
+    page.context.close()
 
 
 def trust(notebook):

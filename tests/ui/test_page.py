@@ -144,6 +144,7 @@ def test_the_keyboard_walks_the_tree(open_page):
 
 def test_repeats_fold_into_one_row_and_an_outlier_stands_out(open_page):
     profile = samples.decoder(layers=32, slow=17)
+    profile.df["cpu_ms_std"] = 1.0
     page = open_page(profile)
     folded = cells(page, "model.layers.0")
     assert folded["Module"] == "0…31×3217: 2.0×"
@@ -156,7 +157,6 @@ def test_repeats_fold_into_one_row_and_an_outlier_stands_out(open_page):
     expect(selected(page)).to_have_attribute("data-path", "model.layers.17")
     expect(selected(page)).to_contain_text("2.0× median")
     expect(row(page, "model.layers.16")).not_to_contain_text("median")
-    press(page, "Fold repeats")
     press(page, "Fold repeats")
     assert "model.layers.16" not in paths(page)
 
@@ -228,13 +228,13 @@ def test_the_csv_matches_pythons_on_awkward_names_and_numbers(open_page, name):
 def test_numbers_are_formatted_as_in_python(open_page):
     values = [0, 0.125, 2.5, 62.5, 9.995, 99.95, 999.5, 1000, 1023, 1024, -12.25, 1e-7, 1e19]
     values += (10 ** np.random.default_rng(0).uniform(-7, 13, 300)).tolist()
-    cases = [(value, unit) for value in values for unit in ("ms", "bytes", "calls")]
-    cases += [(value, "percent") for value in values if value < 999]
+    cases = [(value, unit, False) for value in values for unit in ("ms", "bytes", "calls")]
+    cases += [(value, "percent", True) for value in values if value < 1e9]
     script = (
         f"cases => {{ {assets.script('format.js')}; return cases.map(c => formatValue(...c)) }}"
     )
     formatted = open_page(samples.decoder()).evaluate(script, [list(case) for case in cases])
-    assert formatted == [format_value(*case) for case in cases]
+    assert formatted == [format_value(*case, signed=signed) for *case, signed in cases]
 
 
 @pytest.mark.parametrize("compare", [False, True])

@@ -7,7 +7,7 @@ import pytest
 import nbprof
 from nbprof import schema
 from nbprof.summary import Failure
-from nbprof.ui.text import MAX_ROWS, render
+from nbprof.ui.text import COLUMNS, FITTING_ROWS, render
 from tests.ui import samples
 from tests.ui.lab import REPOSITORY
 
@@ -19,8 +19,7 @@ def line_of(text, name):
 def test_the_tree_has_branch_lines_scaled_units_and_a_header():
     assert render(samples.decoder(), depth=2).splitlines() == [
         "80.0 ms  ·  peak 60.0 MiB  ·  CPU, 4 threads  ·  torch 2.5.0  ·  overhead about 2%",
-        "Module         Class       Calls    Total     Self  Forward  Backward"
-        "  CPU time (█ forward ▒ backward)",
+        "Module         Class       Calls    Total     Self  Forward  Backward  CPU time █fwd ▒bwd",
         "(cell)                         1  80.0 ms  1.00 ms  43.0 ms   37.0 ms   100% █████▒▒▒▒▒",
         "├─ model       Decoder         1  64.0 ms        0  27.0 ms   37.0 ms    80% ███▒▒▒▒▒",
         "│  ├─ embed    Embedding       1  2.00 ms  2.00 ms  1.00 ms   1.00 ms   2.5%",
@@ -44,10 +43,11 @@ def test_a_routine_note_shows_only_in_the_view_that_it_explains():
 
 
 def test_the_memory_view_sets_the_peak_beside_its_usual_owners():
-    text = render(samples.decoder(), "memory")
+    text = render(samples.decoder(), "memory", depth=2)
     assert "Peak 60.0 MiB  ·  Parameters 8.00 MiB  ·  Gradients 8.00 MiB" in text
     assert "Optimizer state –  ·  Activations 30.0 MiB" in text
-    assert "120 MiB  90.0 MiB  60.0 MiB  30.0 MiB  15.0 MiB" in line_of(text, "embed")
+    assert "Peak   At peak      Held  Self at peak" in text
+    assert "60.0 MiB  30.0 MiB  15.0 MiB      30.0 MiB" in line_of(text, "embed")
 
 
 def test_running_out_of_memory_names_the_row_and_those_that_held_most():
@@ -84,12 +84,31 @@ def test_a_missing_figure_is_not_zero():
     assert line_of(str(profile), "head").split()[5:8] == ["12.0", "ms", "–"]
 
 
-def test_a_large_table_keeps_its_largest_rows_and_says_so():
-    profile = samples.wide(1000)
-    lines = render(profile, "cpu").splitlines()
-    assert len(lines) == MAX_ROWS + 3
-    assert lines[-1].startswith(f"These are the largest {MAX_ROWS} of 1,000 rows")
-    assert len(render(profile, depth=99).splitlines()) == 1002
+def test_a_large_table_shows_its_hottest_path_and_says_what_it_leaves_out():
+    profile = samples.decoder(layers=80, slow=71)
+    lines = str(profile).splitlines()
+    assert len(lines) == FITTING_ROWS + 3
+    assert lines[-1].startswith(f"{FITTING_ROWS} of 486 rows. to_text(depth=N)")
+    assert "layers (26 of 80)" in lines[5]
+    for name in ("embed", "71", "mlp", "fc", "head", "AdamW.step"):
+        assert line_of(str(profile), name)
+    assert len(render(profile, depth=99).splitlines()) == 488
+
+
+@pytest.mark.parametrize("columns", [None, 72, 160])
+@pytest.mark.parametrize("view", ["cpu", "memory"])
+def test_the_text_fits_the_terminal(monkeypatch, columns, view):
+    monkeypatch.setenv("COLUMNS", str(columns or ""))
+    monkeypatch.setattr("sys.__stdout__", None)
+    tree = samples.node("lora_A" * 6, "Linear", fwd=1, bwd=1, mib=1)
+    for level in range(9):
+        tree = samples.node(f"level{level}", "PeftModelForCausalLanguageModelling", tree, fwd=1)
+    profile = samples.profile_of(samples.table(tree), ["Long. " * 40] if columns else [])
+    for result in (profile, nbprof.compare(profile, profile)):
+        lines = render(result, view).splitlines()
+        table = [line for line in lines if columns or not line.startswith(("Note", "Finding"))]
+        assert max(map(len, table)) <= (columns or COLUMNS)
+    assert ("Class" in render(profile, view)) == (columns == 160)
 
 
 def test_names_cannot_break_lines_or_steer_the_terminal():

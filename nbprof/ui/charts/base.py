@@ -16,11 +16,21 @@ def plain(text: str) -> str:
     return escape(text, quote=False).replace("$", "&#36;")
 
 
+def wrapped(text: str, width: int) -> str:
+    return "<br>".join(plain(line) for line in textwrap.wrap(text, width))
+
+
+def tail(path: str, length: int) -> str:
+    """At most `length` characters of a path, whose end says the most."""
+    return plain(path if len(path) <= length else "…" + path[1 - length :])
+
+
 def figure(title: str, traces: list[Spec], **layout: Any) -> Spec:
+    corner = {"x": 0, "xanchor": "left", "y": 1, "yanchor": "top", "pad": {"l": 8, "t": 8}}
     base = {
-        "title": {"text": plain(title), "font": {"size": 12}, "x": 0.01, "xanchor": "left"},
+        "title": {"text": plain(title), "font": {"size": 12}, **corner},
         "height": 340,
-        "margin": {"l": 8, "r": 8, "t": 34, "b": 8},
+        "margin": {"l": 8, "r": 8, "t": 28, "b": 8},
         "font": {"size": 11},
         "legend": {"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
         "hoverlabel": {"align": "left"},
@@ -30,7 +40,7 @@ def figure(title: str, traces: list[Spec], **layout: Any) -> Spec:
 
 def blank(reason: str) -> Spec:
     """A chart that says why there is nothing to draw."""
-    text = "<br>".join(plain(line) for line in textwrap.wrap(reason, 90))
+    text = wrapped(reason, 70)
     note = {"text": text, "showarrow": False, "xref": "paper", "yref": "paper", "x": 0.5, "y": 0.5}
     hidden = {"visible": False}
     return figure("", [], annotations=[note], xaxis=hidden, yaxis=hidden, height=120)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbprof.ui import colours
-from nbprof.ui.charts.base import Spec, axis, blank, figure, plain
+from nbprof.ui.charts.base import Spec, axis, blank, figure, plain, tail
 from nbprof.ui.metrics import Metric
 from nbprof.ui.view_model import ViewModel, format_value
 
@@ -17,6 +17,8 @@ ICICLE_ROWS = 200
 ICICLE_LEVELS = 7
 TOP_ROWS = 15
 LABEL_LENGTH = 44
+#: The room beside the longest bar for its amount, as a share of the bars' range.
+AMOUNT_ROOM = 0.35
 
 
 def icicle(model: ViewModel, metric: Metric, focus: int, limit: int = ICICLE_ROWS) -> Spec:
@@ -64,7 +66,7 @@ def icicle(model: ViewModel, metric: Metric, focus: int, limit: int = ICICLE_ROW
         "sort": False,
         "tiling": {"orientation": "v"},
     }
-    margin = {"l": 8, "r": 8, "t": 54 if focus else 34, "b": 8}
+    margin = {"l": 8, "r": 8, "t": 48 if focus else 28, "b": 8}
     return figure(title, [trace], margin=margin, uniformtext={"minsize": 10, "mode": "hide"})
 
 
@@ -81,6 +83,9 @@ def top(model: ViewModel, metric: Metric, focus: int, limit: int = TOP_ROWS) -> 
     colour: str | list[str] = colours.of_bar(metric.measure)
     if model.is_comparison:
         colour = [colours.NAMED["worse" if own[row] > 0 else "better"] for row in rows]
+    low, high = min(0, own[rows].min() / size), max(0, own[rows].max() / size)
+    room = AMOUNT_ROOM * (high - low)
+    xaxis |= {"range": [low and low - room, high and high + room], "visible": False}
     places = list(range(len(rows)))
     trace = {
         "type": "bar",
@@ -92,22 +97,20 @@ def top(model: ViewModel, metric: Metric, focus: int, limit: int = TOP_ROWS) -> 
         "hovertext": _hovers(model, metric, rows),
         "hoverinfo": "text",
         "marker": {"color": colour},
+        "textposition": "outside",
+        "cliponaxis": False,
         "constraintext": "none",
     }
     yaxis = {
         "tickvals": places,
-        "ticktext": [plain(_tail(paths[row])) for row in rows],
-        "autorange": "reversed",
+        "ticktext": [tail(paths[row], LABEL_LENGTH) for row in rows],
+        "range": [max(len(rows), 6) - 0.5, -0.5],
         "automargin": True,
         "showgrid": False,
         "zeroline": False,
     }
     title = f"{what} in {paths[focus]}: the largest {len(rows):,} of {len(within):,} rows"
-    return figure(title, [trace], xaxis=xaxis, yaxis=yaxis, height=70 + 18 * max(len(rows), 3))
-
-
-def _tail(path: str) -> str:
-    return path if len(path) <= LABEL_LENGTH else "…" + path[1 - LABEL_LENGTH :]
+    return figure(title, [trace], xaxis=xaxis, yaxis=yaxis, height=40 + 18 * max(len(rows), 6))
 
 
 def _amounts(model: ViewModel, metric: Metric, figure: str, rows: list[int]) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof.ui import colours
-from nbprof.ui.charts.base import Spec, axis, blank, figure, plain
+from nbprof.ui.charts.base import Spec, axis, blank, figure, plain, tail, wrapped
 from nbprof.ui.charts.spans import nest_backward, stack
 from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel
@@ -43,6 +43,7 @@ def timeline(model: ViewModel, view: str, limit: int = TIMELINE_SPANS) -> Spec:
     levels, lanes = stack(shown)
     end = float((shown["start_ms"] + shown["duration_ms"]).max())
     size, xaxis = axis("ms", end)
+    xaxis["range"] = [0, end / size]
     names = dict(zip(model.texts("path"), model.texts("name"), strict=True))
     traces = [
         _span_trace(str(phase), group, names, size, end)
@@ -53,7 +54,7 @@ def timeline(model: ViewModel, view: str, limit: int = TIMELINE_SPANS) -> Spec:
     if len(shown) < len(spans):
         title += f": the longest {len(shown):,} of {len(spans):,} spans"
     if note := profile.summary.timeline_note:
-        xaxis["title"] = {"text": plain(note), "font": {"size": 10}}
+        xaxis["title"] = {"text": wrapped(note, 80), "font": {"size": 10}}
     yaxis = {
         "tickvals": list(lanes.values()),
         "ticktext": [plain(lane) for lane in lanes],
@@ -110,7 +111,11 @@ def _span_trace(
             },
         },
         "selected": {"marker": {"color": colours.NAMED["backward" if is_backward else "forward"]}},
-        "unselected": {"marker": {"opacity": 0.5}},
+        # A paler fill, where a see-through one would hide its label on a dark page.
+        "unselected": {
+            "marker": {"color": colours.DIMMED[is_backward], "opacity": 1},
+            "textfont": {"color": colours.INK},
+        },
     }
 
 
@@ -126,8 +131,9 @@ def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
         return blank(reason or f"This profile has no {DEVICE_NAMES[device]} memory over time.")
 
     peak = points.iloc[int(points["bytes"].to_numpy().argmax())]
-    end = float(points["time_ms"].max())
+    end = max(float(curve["time_ms"].max()) for curve in curves if not curve.empty)
     time_size, xaxis = axis("ms", end)
+    xaxis["range"] = [0, 1.01 * end / time_size]
     size, yaxis = axis("bytes", float(peak["bytes"]))
 
     def line(curve: pd.DataFrame, name: str, colour: str) -> Spec:
@@ -160,30 +166,37 @@ def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
         *(line(curve, "before", colours.NAMED["neutral"]) for curve in curves[1:]),
     ]
 
-    where = f" in {plain(peak['path'])}" if isinstance(peak["path"], str) else ""
-    owners = ViewModel(model.profile).owners(device, _OWNERS_SHOWN)
-    lines = [f"<b>Peak {format_bytes(peak['bytes'])}</b>{where}"]
-    lines += [f"{format_bytes(held)}  {plain(path)}" for path, held in owners]
-    late = bool(peak["time_ms"] > end / 2)
-    label = {
-        "x": float(peak["time_ms"] / time_size),
-        "y": float(peak["bytes"] / size),
-        "text": "<br>".join(lines),
-        "align": "left",
-        "xanchor": "right" if late else "left",
-        "yanchor": "bottom",
-        "ax": -14 if late else 14,
-        "ay": -8,
-        "arrowhead": 6,
-        "arrowwidth": 1.2,
-        "arrowcolor": colours.NAMED["worse"],
-    }
+    text, paths = _peak_label(ViewModel(model.profile), device, peak["bytes"], peak["path"])
+    # Below the axis, the label covers no part of the curve, however small the chart.
+    corner = {"xref": "paper", "x": 0, "xanchor": "left", "yref": "paper", "y": 0, "yanchor": "top"}
+    label = {"text": text, "align": "left", "showarrow": False, "yshift": -20, **corner}
+    at = float(peak["time_ms"] / time_size)
+    mark = {"type": "line", "x0": at, "x1": at, "y0": 0, "y1": float(peak["bytes"] / size)}
     title = f"{DEVICE_NAMES[device]} tensor memory above its starting level"
     if len(shown) < len(points):
         title += f": {len(shown):,} of {len(points):,} points"
     return figure(
-        title, traces, xaxis=xaxis, yaxis=yaxis, annotations=[label], showlegend=model.is_comparison
+        title,
+        traces,
+        xaxis=xaxis,
+        yaxis=yaxis,
+        annotations=[label | {"captureevents": True}],
+        shapes=[mark | {"line": {"color": colours.NAMED["worse"], "width": 1.2, "dash": "dot"}}],
+        margin={"l": 8, "r": 8, "t": 28, "b": 26 + 15 * len(paths)},
+        meta={"labelPaths": paths},
+        showlegend=model.is_comparison,
     )
+
+
+def _peak_label(model: ViewModel, device: str, peak: float, path: object) -> tuple[str, list[str]]:
+    """The peak and its largest owners as lines of text, and the path that each line names."""
+    running = path if isinstance(path, str) else ""
+    lines = [f"<b>Peak {format_bytes(peak)}</b>" + (running and f" in {tail(running, 40)}")]
+    owners, totals = model.owners(device, _OWNERS_SHOWN), model.values(f"{device}_at_peak_bytes")
+    for owner, own in owners:
+        total = format_bytes(totals[model.outline.position[owner]])
+        lines.append(f"{tail(owner, 28)}: self {format_bytes(own)}, total {total}")
+    return "<br>".join(lines), [running, *(owner for owner, _ in owners)]
 
 
 def _thinned(curve: pd.DataFrame, limit: int) -> pd.DataFrame:

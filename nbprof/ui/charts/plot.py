@@ -11,6 +11,7 @@ from plotly.graph_objects import Figure
 from nbprof.errors import ProfileError
 from nbprof.ui.charts import of_rows, over_time
 from nbprof.ui.charts.base import Spec, blank, highlight
+from nbprof.ui.charts.unattended import Chart
 from nbprof.ui.view_model import Result, ViewModel
 
 
@@ -63,4 +64,4 @@ def plot(
         view = "memory"
     focus = 0 if path is None else model.outline.find(path)
     spec = KINDS[kind](model, model.resolve(view), focus, *([] if limit is None else [limit]))
-    return Figure(spec).update_layout(template="plotly_white")
+    return Chart(spec).update_layout(template="plotly_white")

@@ -7,6 +7,11 @@ import { TABS } from "./tabs.js";
 const THEME_ATTRIBUTES = ["data-jp-theme-name", "data-vscode-theme-name", "data-theme", "theme"];
 const PLOTLY_CONFIG = { displayModeBar: false, typesetMath: false, showTips: false };
 
+// After this long, a chart says what it is waiting for.
+const PATIENCE_MS = 1500;
+// In a narrower chart, the legend goes on a line below the title.
+const TITLE_AND_LEGEND = 720;
+
 export class Charts {
   #store;
   /** The open tab, if any. */
@@ -19,8 +24,7 @@ export class Charts {
   #resets = 0;
   #plotly = null;
   #width = 0;
-  #isDrawing = false;
-  #isStale = false;
+  #turns = 0;
   #sizeObserver = new ResizeObserver(() => this.#resized());
   #themeObserver = new MutationObserver(() => this.#refresh());
   #scheme = matchMedia("(prefers-color-scheme: dark)");
@@ -61,6 +65,7 @@ export class Charts {
 
   destroy() {
     this.#tab = null;
+    this.#turns += 1;
     this.#sizeObserver.disconnect();
     this.#themeObserver.disconnect();
     this.#scheme.removeEventListener("change", this.#onScheme);
@@ -73,7 +78,7 @@ export class Charts {
     for (const button of this.#tabs.children) {
       button.setAttribute("aria-selected", button.dataset.kind === tab?.kind);
     }
-    this.#say(tab?.figure && !this.#plotly ? "Loading the chart…" : null);
+    this.#say(tab?.figure ? "Loading the chart…" : null);
     this.#refresh();
   }
 
@@ -96,56 +101,61 @@ export class Charts {
     this.#refresh();
   }
 
-  // One drawing at a time, after the tree has painted. Changes that come meanwhile make one more.
+  // The figure is made after the tree has painted, and only for the latest of several changes.
   async #refresh() {
-    if (this.#tab?.element && this.#store.metric) fill(this.#panel, this.#tab.element(this.#store));
-    this.#isStale = true;
-    if (this.#isDrawing) return;
-    this.#isDrawing = true;
-    while (this.#isStale && this.#tab) {
-      await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
-      this.#isStale = false;
-      try {
-        await this.#draw();
-      } catch (error) {
-        this.#say(`The chart could not be drawn: ${error.message}`);
-      }
+    const [store, tab, turn] = [this.#store, this.#tab, ++this.#turns];
+    if (!tab || !store.metric) return;
+    if (tab.element) return fill(this.#panel, tab.element(store));
+    const isLatest = () => turn === this.#turns;
+    await new Promise((resolve) => requestAnimationFrame(() => setTimeout(resolve)));
+    if (!isLatest() || !this.#width) return;
+    const late = setTimeout(() => isLatest() && this.#say(store.resources.waiting), PATIENCE_MS);
+    try {
+      this.#plotly ??= await store.resources.plotly();
+      const figure = isLatest() && (await tab.figure(store, getComputedStyle(this.element)));
+      clearTimeout(late);
+      if (isLatest()) await (typeof figure === "string" ? this.#say(figure) : this.#draw(figure));
+    } catch (error) {
+      clearTimeout(late);
+      if (isLatest()) this.#say(`The chart could not be drawn. ${error.message}`);
     }
-    this.#isDrawing = false;
   }
 
-  async #draw() {
+  async #draw(figure) {
     const [store, tab] = [this.#store, this.#tab];
-    if (!tab?.figure || !store.metric || !this.#width) return;
-    this.#plotly ??= await store.resources.plotly();
-    const style = getComputedStyle(this.element);
-    let figure = store.metric && (await tab.figure(store, style));
-    if (tab !== this.#tab || !store.metric) return;
-    if (typeof figure === "string") return this.#say(figure);
     for (const { overlay } of store.features) figure = overlay?.(store, tab.kind, figure) ?? figure;
     this.#say(null);
-
-    const isNew = !this.#plot.on;
     const layout = {
-      ...themed(figure.layout, style),
+      ...fitted(themed(figure.layout, getComputedStyle(this.element)), this.#width),
       ...(tab.onRange && { dragmode: "select", selectdirection: "h" }),
-      width: this.#width,
       height: Math.max(this.element.clientHeight, figure.layout.meta?.leastHeight ?? 0),
       // A zoom outlasts a change of selection.
       uirevision: `${tab.kind} ${store.metric.device} ${this.#resets}`,
     };
-    await this.#plotly.react(this.#plot, this.#highlighted(figure.data), layout, PLOTLY_CONFIG);
-    if (!isNew) return;
-    const click = ({ points: [point] }) => {
-      if (this.#tab.onClick) this.#tab.onClick(store, point);
-      else if (point?.customdata) store.selectPath(point.customdata);
+    const isNew = !this.#plot.on;
+    const traces = this.#highlighted(figure.data);
+    const drawing = this.#plotly.react(this.#plot, traces, layout, PLOTLY_CONFIG);
+    if (isNew) this.#listen();
+    await drawing;
+  }
+
+  #listen() {
+    const [store, plot] = [this.#store, this.#plot];
+    const click = ({ points }) => {
+      const point = points.find(({ customdata }) => customdata);
+      if (this.#tab.onClick) this.#tab.onClick(store, point ?? points[0]);
+      else if (point) store.selectPath(point.customdata);
       // The selection zooms the icicle, so plotly must not do so as well.
       return false;
     };
-    this.#plot.on("plotly_icicleclick", click);
-    this.#plot.on("plotly_click", (event) => this.#tab.kind !== "icicle" && click(event));
-    this.#plot.on("plotly_selected", (event) => {
-      if (event?.range?.x) this.#tab.onRange?.(store, event.range.x);
+    plot.on("plotly_icicleclick", click);
+    plot.on("plotly_click", (event) => this.#tab.kind !== "icicle" && click(event));
+    plot.on("plotly_selected", (event) => event?.range?.x && this.#tab.onRange?.(store, event.range.x));
+    plot.on("plotly_clickannotation", ({ index, event }) => {
+      const paths = (index === 0 && plot.layout.meta?.labelPaths) || [];
+      const { top, height } = plot.querySelector(".annotation-text").getBoundingClientRect();
+      const path = paths[Math.floor((paths.length * (event.clientY - top)) / height)];
+      if (path) store.selectPath(path);
     });
   }
 
@@ -160,6 +170,19 @@ export class Charts {
       return { selectedpoints: points?.length ? points : null, ...trace, visible };
     });
   }
+}
+
+function fitted(layout, width) {
+  // By characters, with an entity as one. A title's middle is a path, and its ends say the rest.
+  const [title, room] = [layout.title?.text?.match(/&[#\w]+;|./gu) ?? [], Math.floor(width / 13)];
+  if (title.length > 2 * room) title.splice(room, title.length - 2 * room, "…");
+  const top = layout.margin?.t + (layout.showlegend && width < TITLE_AND_LEGEND ? 18 : 0);
+  return {
+    ...layout,
+    width,
+    title: { ...layout.title, text: title.join("") },
+    margin: { ...layout.margin, t: top },
+  };
 }
 
 function themed(layout, { color, fontFamily, backgroundColor }) {

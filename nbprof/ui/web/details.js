@@ -122,7 +122,11 @@ function figureFacts(node) {
         peak: "peak",
         at_peak: "at peak",
         held: "held",
-      }).map(([part, label]) => labelled(label, `${device}_${part}_bytes`, asSize)),
+      }).map(([part, label]) => {
+        const total = labelled(label, `${device}_${part}_bytes`, asSize);
+        const own = node.children.length ? node.value(`${device}_self_${part}_bytes`) : NaN;
+        return total && (own >= 0 ? `${total} (self ${asSize(own)})` : total);
+      }),
     );
   const [params, flops] = [node.value("params"), node.value("flops")];
   const seconds = (node.value("cuda_ms") || node.value("cpu_ms")) / 1000;

@@ -25,14 +25,15 @@ export function downloadButton(store) {
     menu.hidden = !shown;
     more.setAttribute("aria-expanded", shown);
   };
-  const item = (label, rows) => {
+  const item = (label, rows, lines = rows.length) => {
     const onclick = () => {
       saveCsv(store, rows);
       more.focus();
       show(false);
     };
-    const text = `${label} (${formatCount(rows.length)})`;
-    return h("button", { role: "menuitem", type: "button", onclick }, text);
+    const unfolded = lines < rows.length ? `, unfolded to ${formatCount(rows.length)}` : "";
+    const attributes = { role: "menuitem", type: "button", disabled: !lines && "", onclick };
+    return h("button", attributes, `${label} (${formatCount(lines)}${unfolded})`);
   };
   const more = h("button", {
     class: "more",
@@ -41,7 +42,8 @@ export function downloadButton(store) {
     "aria-haspopup": "menu",
     "aria-expanded": "false",
     onclick: () => {
-      fill(menu, item("All rows", allRows(store)), item("Rows on screen", store.rowsOnScreen()));
+      const onScreen = item("Rows on screen", store.rowsOnScreen(), store.lines.length);
+      fill(menu, item("All rows", allRows(store)), onScreen);
       show(menu.hidden);
       menu.firstChild.focus();
     },

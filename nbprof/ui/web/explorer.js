@@ -6,6 +6,7 @@ import {
   headerLine,
   memoryBudget,
   noteList,
+  outsideClasses,
   statusLine,
 } from "./header.js";
 import { Charts } from "./charts.js";
@@ -34,6 +35,7 @@ export function mount(parent, store, kind = null) {
     toolbar(store),
     memoryBudget(store),
     store.features.map((feature) => feature.strip?.(store)),
+    outsideClasses(store),
     statusLine(store),
     grid.element,
     h("div", { class: "dock" }, charts.bar, charts.element, detailsPanel(store)),
@@ -42,6 +44,11 @@ export function mount(parent, store, kind = null) {
   const height = window === window.top ? "100vh" : `${outerHeight - 130}px`;
   const attributes = { class: "live", style: `--window:${height}`, onkeydown: keepPlainKeys };
   const element = h("div", attributes, screen, noteList(store));
+  // A link or a button may be gone once it has done its work. The tree then takes the keyboard.
+  element.addEventListener("click", ({ target }) => {
+    const isGone = !target.isConnected || target.hidden;
+    if (isGone && target.closest("button")) grid.element.focus({ preventScroll: true });
+  });
   element.classList.add("nbprof", "tex2jax_ignore", "mathjax_ignore");
   parent.replaceChildren(element);
   return () => {

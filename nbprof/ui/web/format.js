@@ -30,7 +30,10 @@ export function formatValue(value, unit, signed = false) {
   if (!Number.isFinite(value)) return MISSING;
   const sign = signed && value > 0 ? "+" : "";
   if (unit === "calls") return sign + fixed(value, Number.isInteger(value) ? 0 : 1);
-  if (unit === "percent") return `${sign}${fixed(value, value && Math.abs(value) < 9.95 ? 1 : 0)}%`;
+  if (unit === "percent") {
+    if (signed && value >= 9999.5) return `${fixed(1 + value / 100, 0)}×`;
+    return `${sign}${fixed(value, value && Math.abs(value) < 9.95 ? 1 : 0).replace(",", "")}%`;
+  }
   if (value === 0) return "0";
   const scale = SCALES[unit];
   const step = scale.find(([, size]) => Math.abs(value) / size < 999.5) ?? scale.at(-1);

@@ -1,8 +1,9 @@
 // The tree grid. Rows have a fixed height, and only those near the viewport are in the DOM.
 
 import { fill, h, watch } from "./dom.js";
+import { formatCount } from "./format.js";
 import { pressKey } from "./keyboard.js";
-import { rowCells, SPREAD_COLUMN } from "./row.js";
+import { INDENT, rowCells, SPREAD_COLUMN } from "./row.js";
 
 const ROW_HEIGHT = 22;
 const VISIBLE_LINES = 22;
@@ -13,17 +14,20 @@ const WIDTHS = {
   name: 160,
   bar: 104,
   type: 96,
-  status: 68,
+  status: 76,
   spread: 122,
   interval: 136,
   calls: 54,
-  percent: 62,
-  signed: 80,
-  other: 72,
+  percent: 68,
+  signed: 84,
+  other: 76,
 };
+// About the width of a digit or a letter.
+const CHARACTER = 8;
+// Other columns give way to long names, until those have this share of the width.
+const NAME_SHARE = 0.4;
 
-const widthOf = ({ key, unit, signed }) =>
-  WIDTHS[key] ?? WIDTHS[unit] ?? WIDTHS[signed ? "signed" : "other"];
+const largestOf = (values = []) => values.reduce((most, value) => Math.max(most, Math.abs(value)), 0);
 const uniqueId = () => `nbprof-${Math.random().toString(36).slice(2)}`;
 
 export class Grid {
@@ -34,6 +38,8 @@ export class Grid {
   #columns = [];
   #whole = 1;
   #squeeze = 1;
+  #longestName;
+  #mostCalls;
   #width = 0;
   /** Kept here because reading it from the element forces a layout. */
   #scrollTop = 0;
@@ -57,6 +63,11 @@ export class Grid {
       h("div", { role: "rowgroup", class: "sticky" }, this.#head),
       this.#body,
     );
+    const { nodes, depths, frame, classFrame } = store.table;
+    const widths = nodes.map(({ name }, row) => depths[row] * INDENT + name.length * CHARACTER);
+    // With room for the twisty and a count of repeats.
+    this.#longestName = largestOf(widths) + 40;
+    this.#mostCalls = Math.max(largestOf(frame.columns.calls), largestOf(classFrame.columns.calls));
     this.#body.addEventListener("click", (event) => this.#click(event));
     this.#observer.observe(this.element);
     watch(
@@ -111,36 +122,48 @@ export class Grid {
     fill(this.#body);
     if (!store.metric) return;
 
-    const figures = store.table.frame.columns[store.keyOf(store.metric.measure)] ?? [];
-    this.#whole = figures.reduce((most, value) => Math.max(most, Math.abs(value)), 0) || 1;
+    this.#whole = largestOf(store.table.frame.columns[store.keyOf(store.metric.measure)]) || 1;
     const deepest = store.lines.reduce((most, { level }) => Math.max(most, level), 0);
     this.#squeeze = Math.min(1, (this.#width > 900 ? 14 : 8) / (deepest || 1));
     this.#columns = this.#fittingColumns();
     const widths = this.#columns.map((column) => {
-      const width = widthOf(column);
+      const width = this.#widthOf(column);
       return column.key === "type" ? `minmax(${width}px,3fr)` : `${width}px`;
     });
-    const template = `minmax(${WIDTHS.name}px,5fr) ${widths.join(" ")} minmax(${WIDTHS.bar}px,3fr)`;
+    const left = this.#width - this.#widthBesideName(this.#columns);
+    const name = Math.max(WIDTHS.name, Math.min(this.#longestName, left));
+    const template = `minmax(${name}px,5fr) ${widths.join(" ")} minmax(${WIDTHS.bar}px,3fr)`;
     this.element.style.setProperty("--nbprof-columns", template);
     this.element.setAttribute("aria-rowcount", store.lines.length + 1);
     this.#body.style.height = `${Math.max(1, store.lines.length) * ROW_HEIGHT}px`;
     if (!store.lines.length) {
-      const why = store.query ? "No name or class matches the filter." : "No module ran.";
+      const why = store.query ? "No name or class matches the filter." : store.data.whyNoClasses;
       fill(this.#body, h("div", { class: "nothing" }, why));
     }
     this.#drawHead();
     this.#drawRows();
   }
 
+  #widthOf({ key, label, unit, signed }) {
+    const usual = WIDTHS[key] ?? WIDTHS[unit] ?? WIDTHS[signed ? "signed" : "other"];
+    const longest = unit === "calls" ? `${formatCount(this.#mostCalls)}.0` : label;
+    return Math.max(usual, longest.length * CHARACTER);
+  }
+
+  #widthBesideName(columns) {
+    return columns.reduce((sum, column) => sum + this.#widthOf(column), WIDTHS.bar);
+  }
+
   #fittingColumns() {
     const store = this.#store;
     let columns = store.columns;
     if (store.lines.some(({ node }) => node.members)) columns = [...columns, SPREAD_COLUMN];
-    const needed = () => columns.reduce((sum, c) => sum + widthOf(c), WIDTHS.name + WIDTHS.bar);
+    const name = Math.max(WIDTHS.name, Math.min(this.#longestName, NAME_SHARE * this.#width));
     // The least useful columns go well before the names would be squeezed.
-    const room = (spare) => this.#width - (spare === 4 ? 160 : 0);
+    const room = (spare) => this.#width - name - (spare === 4 ? 80 : 0);
     const inUse = [store.sort?.key, store.metric.measure];
-    for (let spare = 4; spare > 0 && this.#width && needed() > room(spare); spare--) {
+    for (let spare = 4; spare > 0 && this.#width; spare--) {
+      if (this.#widthBesideName(columns) <= room(spare)) break;
       columns = columns.filter((c) => c.spare !== spare || inUse.includes(c.key));
     }
     return columns;
@@ -169,7 +192,8 @@ export class Grid {
       ];
       help = `The change in ${metric.title}, against the largest change.`;
     }
-    const bar = { key: store.keyOf(metric.measure), label: legend, unit: "bar", help };
+    const drawn = store.columns.find(({ key }) => key === store.keyOf(metric.measure));
+    const bar = { ...drawn, legend, unit: "bar", help };
     const focused = [...this.#head.children].indexOf(this.#head.getRootNode().activeElement);
     fill(
       this.#head,
@@ -199,7 +223,7 @@ export class Grid {
         onclick: () => store.cycleSort(column),
         onkeydown,
       },
-      label,
+      column.legend ?? label,
     );
   }
 

@@ -4,6 +4,7 @@ import { fill, h, meter, pathLink, watch } from "./dom.js";
 import { formatValue } from "./format.js";
 
 const NOTES_SHOWN = 3;
+const OUTSIDERS_SHOWN = 4;
 
 export function headerLine({ data }) {
   const fact = ({ text, help, lead }) =>
@@ -24,9 +25,13 @@ export function failureBanner(store) {
   );
 }
 
+/** One finding at a time gives its evidence, so that the tree stays on the first screen. */
 export function findingList(store) {
-  const item = (finding) => {
+  const item = (finding, at) => {
     const onclick = () => {
+      for (const other of list.querySelectorAll("button")) {
+        other.setAttribute("aria-expanded", other === button);
+      }
       if (finding.saving_ms === null && store.table.views.memory.metrics.length) {
         store.setView("memory");
       }
@@ -34,7 +39,7 @@ export function findingList(store) {
     };
     const button = h(
       "button",
-      { class: "finding", type: "button", onclick },
+      { class: "finding", type: "button", "aria-expanded": String(at === 0), onclick },
       h("b", {}, finding.title),
       h("span", { class: "where" }, h("bdi", {}, finding.path)),
       h("span", { class: "saving" }, finding.saving),
@@ -49,8 +54,8 @@ export function findingList(store) {
     return h("li", {}, button);
   };
   const { findings } = store.data;
-  if (!findings.length) return null;
-  return h("ol", { class: "findings", "aria-label": "Findings" }, findings.map(item));
+  const list = h("ol", { class: "findings", "aria-label": "Findings" }, findings.map(item));
+  return list;
 }
 
 /** In the memory view, the cell's peak beside the usual owners of memory, on one scale. */
@@ -73,6 +78,40 @@ export function memoryBudget(store) {
         );
       fill(element, shares.map(tile));
     },
+  );
+  return element;
+}
+
+/** With the totals by class, the rows that belong to no module, such as the optimizer's. */
+export function outsideClasses(store) {
+  const element = h("div", { class: "outside" });
+  const describe = () => {
+    const { metric, table, data } = store;
+    const own = (node) => node.value(store.keyOf(metric.own));
+    const isModule = (node) => data.moduleKinds.includes(node.text("kind"));
+    const rows = table.nodes
+      .filter((node) => !isModule(node) && own(node) && !node.ancestors().some(isModule))
+      .sort((a, b) => Math.abs(own(b)) - Math.abs(own(a)));
+    const amount = (nodes) => {
+      const sum = nodes.reduce((total, node) => total + own(node), 0);
+      const share = formatValue((100 * sum) / table.root.value(metric.measure), "percent");
+      return formatValue(sum, metric.unit, data.isComparison) + (data.isComparison ? "" : ` (${share})`);
+    };
+    const part = (name, nodes) => h("span", { class: "part" }, name, " ", amount(nodes));
+    const rest = rows.splice(OUTSIDERS_SHOWN);
+    const link = (row) => pathLink(store, row.path, row.parent ? row.name : "the cell's own code");
+    return (
+      rows.length > 0 && [
+        "Outside any module: ",
+        rows.map((row) => part(link(row), [row])),
+        rest.length > 0 && part(`${rest.length} more`, rest),
+      ]
+    );
+  };
+  watch(
+    store,
+    () => [store.byClass, store.metric],
+    () => fill(element, store.byClass && store.metric && describe()),
   );
   return element;
 }

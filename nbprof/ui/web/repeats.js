@@ -7,6 +7,9 @@ const FEWEST_REPEATS = 3;
 const OUTLIER_RATIO = 1.25;
 const OUTLIER_DEVIATIONS = 5;
 const OUTLIER_SHARE = 0.002;
+// Where noise cannot be told apart, only a gross one is pointed out, and not as certain.
+const GROSS_RATIO = 2;
+const GROSS_SHARE = 0.02;
 
 const stem = (name) => name.replace(/\d+/g, "");
 const repeatGroups = new WeakMap();
@@ -46,8 +49,11 @@ function median(values) {
   return (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2;
 }
 
-/** How the column `key` varies over `members`. `outliers` maps each to its ratio to the median. */
-export function spreadOf(members, key, whole) {
+/**
+ * How the column `key` varies over `members`. `outliers` maps each to its `ratio` to the median, and
+ * whether it `isCertain`. `doubt(member)` is how far its figure may be off, or NaN if unknown.
+ */
+export function spreadOf(members, key, whole, doubt) {
   const values = members.map((member) => member.value(key));
   const known = values.filter(Number.isFinite);
   const middle = median(known);
@@ -57,10 +63,15 @@ export function spreadOf(members, key, whole) {
     middle + OUTLIER_DEVIATIONS * deviation,
     middle + OUTLIER_SHARE * whole,
   );
-  const outliers = members
-    .map((member, at) => [member, values[at] / middle])
-    .filter((_, at) => middle > 0 && values[at] > threshold)
-    .sort((a, b) => b[1] - a[1]);
+  const gross = Math.max(threshold, GROSS_RATIO * middle, middle + GROSS_SHARE * whole);
+  const outliers = [];
+  members.forEach((member, at) => {
+    const isCertain = values[at] - doubt(member) > threshold;
+    const isGross = Number.isNaN(doubt(member)) && values[at] >= gross;
+    const ratio = values[at] / middle;
+    if (middle > 0 && (isCertain || isGross)) outliers.push([member, { ratio, isCertain }]);
+  });
+  outliers.sort((a, b) => b[1].ratio - a[1].ratio);
   return {
     values,
     median: middle,
@@ -83,6 +94,17 @@ export function folded(node, kept) {
     .filter((child) => !groupOf.has(child) || groupOf.get(child)[0] === child)
     .map((child) => (groupOf.has(child) ? merged(groupOf.get(child)) : child));
   return copy.adopt(children.map((child) => folded(child, kept)));
+}
+
+/** The rows that match while some of the repeats folded with them do not, and their ancestors. */
+export function matchedApart(foldedRoot, matches) {
+  const apart = new Set();
+  for (const { members } of foldedRoot.subtree()) {
+    const matching = members?.filter((member) => matches[member.rows[0]]);
+    if (!matching || matching.length === members.length) continue;
+    for (let node of matching) for (; node && !apart.has(node); node = node.parent) apart.add(node);
+  }
+  return apart;
 }
 
 // Children pair up by their place among those of the same kind, because a trace numbers its

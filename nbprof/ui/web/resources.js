@@ -6,32 +6,40 @@ function unzipped(bytes) {
 
 export const unpack = (bytes) => unzipped(bytes).json();
 
-/** Loads each of a host's resources once. `fetchBytes(name)` gives a promise of the packed form. */
+/**
+ * Loads each of a host's resources once. `fetchBytes(name)` gives a promise of the packed form,
+ * and `waiting` is what to say while that takes long.
+ */
 export class Resources {
   #fetchBytes;
   #loaded = new Map();
 
-  constructor(fetchBytes) {
+  constructor(fetchBytes, waiting = "Loading…") {
+    this.waiting = waiting;
     this.#fetchBytes = fetchBytes;
   }
 
-  json(name) {
+  #once(name, read) {
     if (!this.#loaded.has(name)) {
-      const loading = this.#fetchBytes(name).then(unpack);
+      const loading = this.#fetchBytes(name).then(read);
       loading.catch(() => this.#loaded.delete(name));
       this.#loaded.set(name, loading);
     }
     return this.#loaded.get(name);
   }
 
+  json(name) {
+    return this.#once(name, unpack);
+  }
+
   /** plotly.js, which every explorer on the page shares once one of them has it. */
   async plotly() {
     const shared = Symbol.for("nbprof.plotly");
-    if (!globalThis[shared]) {
-      const source = await unzipped(await this.#fetchBytes("plotly")).text();
-      globalThis[shared] ??= importBundle(source);
-    }
-    return globalThis[shared];
+    const read = async (bytes) => {
+      const source = await unzipped(bytes).text();
+      return (globalThis[shared] ??= importBundle(source));
+    };
+    return globalThis[shared] ?? this.#once("plotly", read);
   }
 }
 

@@ -26,7 +26,7 @@ function hoverOf(store, node) {
 }
 
 /** The selected row or, for one with no children, its parent. Folded repeats give theirs. */
-function focusOf({ table, selection }) {
+function focusOf(table, selection) {
   let node = selection?.path ? selection : table.root;
   while (node.parent && (node.members || !node.children.length)) node = node.parent;
   return table.nodes[node.rows[0]];
@@ -65,7 +65,7 @@ function icicleMarker({ metric, data }, nodes) {
 export function icicleFigure(store, { color: foreground, backgroundColor: background }) {
   const { metric, data } = store;
   const { icicleRows, icicleLevels, ink } = data.chartStyle;
-  const [focus, sizes] = [focusOf(store), areas(store)];
+  const [focus, sizes] = [focusOf(store.table, store.selection), areas(store)];
   const within = focus.subtree().filter((node) => sizes.get(node) > 0);
   if (!within.length) return `${focus.path} has no ${metric.title}.`;
   const largest = new Set(
@@ -103,17 +103,17 @@ export function icicleFigure(store, { color: foreground, backgroundColor: backgr
   };
   let title = `${data.isComparison ? "Change in " : ""}${metric.title} of ${focus.path}`;
   if (drawn.length < within.length) title += `: ${outOf(drawn, within)}`;
-  const margin = { ...data.chartStyle.layout.margin, t: focus.parent ? 54 : 34 };
+  const margin = { ...data.chartStyle.layout.margin, t: focus.parent ? 48 : 28 };
   return figure(store, title, trace, { margin, uniformtext: { minsize: 10, mode: "hide" } });
 }
 
-export function topFigure(store) {
-  const { metric, data } = store;
-  const { topRows, labelLength, named } = data.chartStyle;
-  const focus = focusOf(store);
+export function topFigure(store, { color, width }) {
+  const { metric, data, table, scope: selection } = store;
+  const { topRows, amountRoom, named } = data.chartStyle;
+  const labelLength = Math.min(data.chartStyle.labelLength, Math.floor(parseFloat(width) / 16));
+  const focus = focusOf(table, selection);
   const own = (node) => node.value(store.keyOf(metric.own)) || 0;
   // A class or folded repeats stand for rows all over the tree.
-  const { selection, table } = store;
   const scattered =
     selection && (selection.members || !selection.path) && table.pathsWithin(selection);
   const within = (
@@ -124,7 +124,7 @@ export function topFigure(store) {
   if (!within.length) return `${what}: nothing to draw.`;
   const nodes = within.toSorted((a, b) => Math.abs(own(b)) - Math.abs(own(a))).slice(0, topRows);
 
-  const [unit, size] = axisUnit(metric.unit, Math.abs(own(nodes[0])));
+  const [, size] = axisUnit(metric.unit, Math.abs(own(nodes[0])));
   const colourOf = (node) =>
     data.isComparison ? named[own(node) > 0 ? "worse" : "better"] : metric.colour;
   const tail = (path) => (path.length <= labelLength ? path : `…${path.slice(1 - labelLength)}`);
@@ -138,19 +138,26 @@ export function topFigure(store) {
     hovertext: nodes.map((node) => hoverOf(store, node)),
     hoverinfo: "text",
     marker: { color: nodes.map(colourOf) },
+    textposition: "outside",
+    cliponaxis: false,
     constraintext: "none",
-    unselected: { marker: { opacity: 0.4 } },
+    unselected: { marker: { opacity: 0.4 }, textfont: { color } },
   };
+  const [low, high] = [Math.min(0, ...trace.x), Math.max(0, ...trace.x)];
+  const room = amountRoom * (high - low) * (low && high ? 2 : 1);
   return figure(store, `${what}: ${outOf(nodes, within)}`, trace, {
-    xaxis: { ticksuffix: ` ${unit}`, automargin: true, zeroline: false },
+    xaxis: { range: [low && low - room, high && high + room], visible: false, fixedrange: true },
     yaxis: {
       tickvals: trace.y,
       ticktext: nodes.map((node) => plain(tail(node.path))),
-      autorange: "reversed",
+      range: [Math.max(nodes.length, 6) - 0.5, -0.5],
+      fixedrange: true,
       automargin: true,
       showgrid: false,
       zeroline: false,
     },
-    height: 70 + 18 * Math.max(nodes.length, 3),
+    // A short bar is as easy to hit as a long one.
+    hovermode: "y",
+    hoverdistance: -1,
   });
 }

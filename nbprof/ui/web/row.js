@@ -3,14 +3,15 @@
 import { h, pathLink } from "./dom.js";
 import { formatCount, formatInterval, formatValue } from "./format.js";
 
-const INDENT = 14;
+export const INDENT = 14;
 const SPARK_BARS = 32;
 
 export const SPREAD_COLUMN = {
   key: "spread",
   label: "Each",
   unit: "spread",
-  help: "Folded repeats one by one, in order, and their median. An outlier is red.",
+  help: "Folded repeats one by one, in order, and their median. An outlier beyond noise is red.",
+  spare: 2,
 };
 
 const times = (ratio) => `${ratio.toFixed(ratio < 9.95 ? 1 : 0)}×`;
@@ -39,7 +40,12 @@ function nameCell(store, { node, level, open }, squeeze) {
     h("span", { class: "label" }, node.name),
   );
   name.style.paddingLeft = `${level * INDENT * squeeze}px`;
-  name.append(...badges(store, node).filter(Boolean));
+  if (node.members) {
+    const title = "The sum of this many repeats";
+    name.append(h("span", { class: "badge", title }, `×${formatCount(node.members.length)}`));
+  }
+  const found = badges(store, node).filter(Boolean);
+  if (found.length) name.append(h("span", { class: "badges" }, found));
   return name;
 }
 
@@ -50,29 +56,31 @@ export function marksOf(store, node) {
 }
 
 function badges(store, node) {
-  const ratio = store.outlierRatio(node);
   const failed = node.path && node.path === store.data.banner?.path;
   const kind = node.text("kind");
-  const found = [
-    ratio &&
-      h("span", { class: "badge alert", title: "Against its repeats" }, `${times(ratio)} median`),
+  return [
     failed && h("span", { class: "badge alert" }, "stopped here"),
+    ...store.features.flatMap((feature) => feature.marks?.(store, node) ?? []),
     ["compiled", "scripted"].includes(kind) && h("span", { class: "badge" }, kind),
     ...marksOf(store, node).map(({ text, help, alert }) =>
       h("span", { class: alert ? "badge alert" : "badge", title: help }, text),
     ),
-    ...store.features.flatMap((feature) => feature.marks?.(store, node) ?? []),
+    outlierBadge(store, node),
   ];
-  if (!node.members) return found;
-  found.push(h("span", { class: "badge" }, `×${formatCount(node.members.length)}`));
-  const [worst] = store.spread(node.members).outliers;
-  if (worst && !node.parent.members) {
-    const [{ path, name }, worstRatio] = worst;
-    const link = pathLink(store, path, `${name}: ${times(worstRatio)}`);
-    link.tabIndex = -1;
-    found.push(h("span", { class: "badge alert" }, link));
-  }
-  return found;
+}
+
+/** On an outlier, or on the outermost folded row that holds one. */
+function outlierBadge(store, node) {
+  const [worst] = node.members && !node.parent.members ? store.spread(node.members).outliers : [];
+  const [row, outlier] = worst ?? [null, store.outlier(node)];
+  if (!outlier) return null;
+  const ratio = times(outlier.ratio);
+  const content = row ? pathLink(store, row.path, `${row.name}: ${ratio}`) : `${ratio} median`;
+  if (row) content.tabIndex = -1;
+  const title = outlier.isCertain
+    ? "Against its repeats"
+    : "Against its repeats, in one run. This may be noise: --repeat tells.";
+  return h("span", { class: outlier.isCertain ? "badge alert" : "badge", title }, content);
 }
 
 function valueCell(store, node, { key, unit, signed }) {
@@ -106,7 +114,7 @@ export function sparkline(members, { values, most, outliers }, limit) {
     let at = start;
     for (let next = start; next < start + step; next++) if (values[next] > values[at]) at = next;
     const style = `height:${(100 * values[at]) / most || 0}%`;
-    const name = outliers.has(members[at]) ? "outlier" : "";
+    const name = outliers.get(members[at])?.isCertain ? "outlier" : "";
     bars.push(h("span", { class: name, style, "data-path": members[at].path }));
   }
   return h("span", { class: "spark" }, bars);

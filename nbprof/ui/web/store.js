@@ -3,16 +3,18 @@
 import { featuresOf } from "./features.js";
 import { flatten, search, sorter } from "./lines.js";
 import { Table } from "./nodes.js";
-import { folded, repeatsIn, spreadOf } from "./repeats.js";
+import { folded, matchedApart, repeatsIn, spreadOf } from "./repeats.js";
 
 // A run of repeats this long would fill the screen, so it starts folded.
 const FOLD_AT_START = 16;
 
 const MODULES = { key: "modules", label: "Modules", unit: "calls", help: "Rows of this class." };
 
+// The sort stays with its heading: Self on the CPU becomes Self on CUDA, or Self at peak.
+const headingOf = ({ key, label, unit }) => (unit === "text" ? key : label.replace(/^Self .*/, "Self"));
+
 export class Store {
   query = "";
-  sort = null;
   byClass = false;
   rank = null;
   /** The part of the profile that the tree is narrowed to, if any. See `setPart`. */
@@ -21,6 +23,8 @@ export class Store {
   choices = {};
   /** The selected node. */
   selection = null;
+  /** The node that Top rows ranks within: the selection, unless that came from the ranking. */
+  scope = null;
   /** Counts requests to scroll to the selection. */
   reveals = 0;
   /** A sentence about something that is loading or failed to. */
@@ -31,9 +35,12 @@ export class Store {
   #metricLabels = new Map();
   #mean;
   #wantedRank = null;
+  #roots;
   #folded = null;
-  /** Nodes whose repeats stay unfolded, so that a row inside can be seen. */
-  #kept = new Set();
+  /** The one row that the user selected, which `selection` may only hold while it is folded. */
+  #chosenPath = null;
+  /** The heading to sort by, kept while the columns on screen lack it. */
+  #wantedSort = null;
   #open = new Set();
   #openInSearch = new Set();
   #found = null;
@@ -53,6 +60,7 @@ export class Store {
     const opened = [...this.#open].map((row) => this.table.nodes[row]);
     this.fold =
       data.depth === null && !data.banner && opened.some((node) => repeatsIn(node).some(isLong));
+    this.#reshape();
     this.#changed();
   }
 
@@ -74,6 +82,14 @@ export class Store {
     const columns = this.metric?.columns ?? [];
     if (!this.byClass) return columns;
     return [MODULES, ...columns.filter((column) => !["text", "interval"].includes(column.unit))];
+  }
+
+  get sort() {
+    const wanted = this.#wantedSort;
+    if (!wanted) return null;
+    const column = this.columns.find((other) => headingOf(other) === wanted.heading);
+    const key = wanted.heading === "name" ? "name" : column?.key;
+    return key ? { ...wanted, key } : null;
   }
 
   /** The column that holds `figure`: in a comparison, its change. */
@@ -99,65 +115,74 @@ export class Store {
   /** How the metric's figure varies over a set of repeats. */
   spread(members) {
     if (!this.#spreads.has(members)) {
-      const key = this.data.isComparison ? `${this.metric.measure}_after` : this.metric.measure;
-      this.#spreads.set(members, spreadOf(members, key, this.table.root.value(key)));
+      const { measure, view } = this.metric;
+      const key = this.data.isComparison ? `${measure}_after` : measure;
+      // Bytes are exact, and a GPU times its own kernels. The host's time needs repeats.
+      const noise = (row) => row.value(`${view}_ms_std`);
+      const doubt = view === "cpu" ? noise : (row) => noise(row) || 0;
+      this.#spreads.set(members, spreadOf(members, key, this.table.root.value(key), doubt));
     }
     return this.#spreads.get(members);
   }
 
-  /** How many times the median of its repeats a row is, if that makes it an outlier. */
-  outlierRatio(node) {
+  /** How a row stands out from its repeats, if it does. */
+  outlier(node) {
     if (node.members || !node.parent) return undefined;
     const row = this.table.nodes[node.rows[0]];
-    const ratios = repeatsIn(row.parent).map((group) => this.spread(group).outliers.get(row));
-    return ratios.find(Boolean);
+    const found = repeatsIn(row.parent).map((group) => this.spread(group).outliers.get(row));
+    return found.find(Boolean);
   }
 
   setView(view) {
     if (view === this.view) return;
-    this.#keepingSort(() => (this.view = view));
+    this.view = view;
+    this.#spreads = new WeakMap();
     if (this.#untouched && this.depth === null) this.#openTo(null);
     this.#changed();
   }
 
   setMetric(label) {
-    this.#keepingSort(() => this.#metricLabels.set(this.view === "memory", label));
+    this.#metricLabels.set(this.view === "memory", label);
+    this.#spreads = new WeakMap();
     this.#changed();
   }
 
   /** Sort by `column`, then the other way, then not at all. Numbers start with the largest. */
-  cycleSort({ key, unit }) {
-    const isText = unit === "text";
-    if (this.sort?.key !== key) this.sort = { key, isText, descending: !isText };
-    else if (this.sort.descending !== isText) this.sort = { key, isText, descending: isText };
-    else this.sort = null;
+  cycleSort(column) {
+    const [heading, isText, now] = [headingOf(column), column.unit === "text", this.sort];
+    if (now?.heading !== heading) this.#wantedSort = { heading, isText, descending: !isText };
+    else if (now.descending !== isText) this.#wantedSort = { ...now, descending: isText };
+    else this.#wantedSort = null;
     this.#changed();
   }
 
+  /** Once the filter is cleared, the selected row stays in sight. */
   setQuery(text) {
     this.query = text.trim().toLowerCase();
-    this.#search();
+    this.#reshape();
+    if (!this.query && this.selection) this.#uncover();
     this.#changed();
   }
 
-  /** Open the tree to `depth`, or along the hottest path for null. */
+  /** Open the tree to `depth`, or along the hottest path for null. A filter's matches stay. */
   setDepth(depth) {
     this.#openTo(depth);
-    if (this.#found) this.#openInSearch = new Set(this.#open);
+    this.#openToMatches();
+    if (this.#found && depth !== null) for (const row of this.#open) this.#openInSearch.add(row);
     this.#changed();
   }
 
   setFold(fold) {
     this.fold = fold;
-    this.#kept.clear();
     this.#reshape();
+    if (this.selection?.members) this.#chosenPath = null;
     this.#changed();
   }
 
   setByClass(byClass) {
     this.byClass = byClass;
-    this.sort = null;
     this.#reshape();
+    if (this.selection && !this.query) this.#uncover();
     this.#changed();
   }
 
@@ -167,12 +192,12 @@ export class Store {
     let table = this.#mean;
     try {
       if (rank !== null) {
-        this.#report(`Loading rank ${rank}, once the kernel is free…`);
+        this.#report(`Rank ${rank}: ${this.resources.waiting}`);
         table = new Table(await this.resources.json(`rank:${rank}`));
       }
     } catch (error) {
       this.#wantedRank = this.rank;
-      return this.#report(`Rank ${rank} could not be loaded: ${error.message}`);
+      return this.#report(`Rank ${rank} could not be loaded. ${error.message}`);
     }
     if (rank !== this.#wantedRank) return;
     Object.assign(this, { rank, part: null, status: null });
@@ -199,7 +224,7 @@ export class Store {
     this.#open = new Set(moved.filter(Boolean).map((node) => node.rows[0]));
     this.table = table;
     this.#spreads = new WeakMap();
-    this.#kept.clear();
+    this.#folded = null;
     this.#reshape();
     this.#changed();
   }
@@ -214,43 +239,45 @@ export class Store {
 
   /** Select a node that is on screen, or nothing. */
   select(node) {
-    this.selection = node;
+    this.selection = this.scope = node;
+    this.#chosenPath = (!node?.members && node?.path) || null;
     this.#notify();
   }
 
   /** Select the row at `path`, and undo whatever hides it. */
-  selectPath(path) {
-    const row = this.table.byPath.get(path);
-    if (!row) return this.select(null);
-    if (this.byClass) this.sort = null;
+  selectPath(path, { keepScope = false } = {}) {
+    if (!this.table.byPath.has(path)) return this.select(null);
+    const { scope } = this;
     this.byClass = false;
-    for (const node of [row, ...row.ancestors()]) this.#kept.add(node);
-    for (const node of row.ancestors()) this.#open.add(node.rows[0]);
-    this.selection = row;
+    this.#chosenPath = path;
     this.#reshape();
-    this.#layOut();
-    if (!this.lines.some(({ node }) => this.isSelected(node))) {
+    this.#uncover();
+    if (this.query) this.#layOut();
+    if (this.query && !this.lines.some(({ node }) => this.isSelected(node))) {
       this.query = "";
-      this.#search();
+      this.#reshape();
+      this.#uncover();
     }
-    this.#untouched = false;
-    this.reveals += 1;
+    this.scope = keepScope ? scope : this.selection;
     this.#changed();
+  }
+
+  // Open the way to the selection. One of several repeats can only be seen unfolded.
+  #uncover() {
+    if (this.#chosenPath && this.selection.members) {
+      this.fold = false;
+      this.#reshape();
+    }
+    for (const node of this.selection.ancestors()) {
+      if (!this.#open.has(node.rows[0])) this.#untouched = false;
+      this.#open.add(node.rows[0]);
+    }
+    this.reveals += 1;
   }
 
   #report(status) {
     this.status = status;
     this.#notify();
-  }
-
-  // The sort stays with its heading: Self on the CPU becomes Self on CUDA.
-  #keepingSort(change) {
-    const label = this.columns.find(({ key }) => key === this.sort?.key)?.label;
-    change();
-    this.#spreads = new WeakMap();
-    if (!label) return;
-    const column = this.columns.find((other) => other.label === label);
-    this.sort = column ? { ...this.sort, key: column.key } : null;
   }
 
   #openTo(depth) {
@@ -273,35 +300,38 @@ export class Store {
     return node.members ? node.rows.some((row) => rows.has(row)) : rows.has(node.rows[0]);
   }
 
-  #roots() {
-    if (this.byClass) return this.table.classes;
-    if (!this.fold) return [this.table.root];
-    return [(this.#folded ??= folded(this.table.root, this.#kept))];
-  }
-
-  // The nodes are about to be different ones, so find the selection among them again.
+  // The nodes may be about to be different ones, so find the selection among them again.
   #reshape() {
-    this.#folded = null;
-    const { selection, table } = this;
+    const { selection, table, query } = this;
+    this.#roots = this.byClass ? table.classes : [table.root];
+    this.#found = query ? search(this.#roots, query) : null;
+    if (this.fold && !this.byClass) {
+      this.#folded ??= folded(table.root, new Set());
+      // A sum over repeats would not be the figure of the few that the filter matches.
+      const apart = this.#found && matchedApart(this.#folded, this.#found.matches);
+      this.#roots = [apart?.size ? folded(table.root, apart) : this.#folded];
+      this.#found &&= search(this.#roots, query);
+    }
+    this.#openToMatches();
+
     if (this.byClass) {
       this.selection = table.classes.find((node) => node.type === selection?.type) ?? null;
     } else {
-      const row = table.byPath.get(selection?.path);
+      const row = table.byPath.get(this.#chosenPath ?? selection?.path);
       const holds = (node) => node.rows.includes(row.rows[0]);
-      this.selection = (row && this.fold ? this.#roots()[0].subtree().find(holds) : row) ?? null;
+      this.selection = (row && this.fold ? this.#roots[0].subtree().find(holds) : row) ?? null;
     }
-    this.#search();
+    if (this.selection !== selection || this.scope?.frame !== table.frame) this.scope = this.selection;
   }
 
-  #search() {
-    this.#found = this.query ? search(this.#roots(), this.query) : null;
+  #openToMatches() {
     this.#openInSearch = new Set();
     this.#found?.leading.forEach((leads, row) => leads && this.#openInSearch.add(row));
   }
 
   #layOut() {
     const byMeasure = this.metric && { key: this.keyOf(this.metric.measure), descending: true };
-    this.lines = flatten(this.#roots(), {
+    this.lines = flatten(this.metric ? this.#roots : [], {
       isOpen: (node) => this.#isOpen(node),
       order: sorter(this.sort ?? (this.byClass ? byMeasure : null)),
       found: this.#found,

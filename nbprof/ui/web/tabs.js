@@ -4,13 +4,35 @@
 //   element(store)          an element, for a tab that needs no plotly
 //
 // A figure is fitted to the panel, down to its `layout.meta.leastHeight`. A point with a row's path
-// as `customdata` is highlighted with the selection, and a click on it selects. A tab may add:
+// as `customdata` is highlighted with the selection, and a click on it selects. So does one on line n of
+// an annotation, for the path at `layout.meta.labelPaths[n]`. A tab may add:
 //
 //   onClick(store, point)   in place of that
 //   onRange(store, [a, b])  for a drag along the x axis, which then does not zoom
 //   onReset(store)          for the Reset button, beside undoing a zoom
 
 import { icicleFigure, topFigure } from "./row-charts.js";
+
+// plotly points at the nearest corner of a curve. With each level's far end as a hidden point, it
+// points at the level that is under the pointer.
+function levelled({ data: [curve, ...others], layout }) {
+  if (!curve) return { data: [], layout };
+  const twice = (values) => values.flatMap((value) => [value, value]);
+  const levels = {
+    type: "scatter",
+    mode: "none",
+    showlegend: false,
+    hoverinfo: "text",
+    x: curve.x.flatMap((x, at) => [x, x + 0.999 * ((curve.x[at + 1] ?? x) - x)]),
+    y: twice(curve.y),
+    hovertext: twice(curve.hovertext),
+    customdata: twice(curve.customdata),
+  };
+  return {
+    data: [{ ...curve, hoverinfo: "skip" }, ...others, levels],
+    layout: { ...layout, hovermode: "x", hoverdistance: -1 },
+  };
+}
 
 export const TABS = [
   {
@@ -19,7 +41,13 @@ export const TABS = [
     figure: icicleFigure,
     onReset: (store) => store.select(null),
   },
-  { kind: "top", label: "Top rows", figure: topFigure, onReset: (store) => store.select(null) },
+  {
+    kind: "top",
+    label: "Top rows",
+    figure: topFigure,
+    onClick: (store, point) => store.selectPath(point.customdata, { keepScope: true }),
+    onReset: (store) => store.select(null),
+  },
   {
     kind: "timeline",
     label: "Timeline",
@@ -28,6 +56,6 @@ export const TABS = [
   {
     kind: "memory",
     label: "Peak over time",
-    figure: ({ resources, metric }) => resources.json(`memory:${metric.device}`),
+    figure: ({ resources, metric }) => resources.json(`memory:${metric.device}`).then(levelled),
   },
 ];

@@ -9,6 +9,20 @@ import { Store } from "./store.js";
 const LONG_REPORT = 1000;
 const LONG_REPORT_DELAY_MS = 200;
 
+// A busy kernel and one that is gone can look the same from here.
+const WAITING = "Waiting for the kernel. If it has restarted, run the cell again.";
+const GONE = "The kernel no longer has this profile: run the cell again.";
+
+/** Whether `send` worked. After a restart it throws, and the tree must go on without the kernel. */
+function reachesKernel(send) {
+  try {
+    send();
+    return true;
+  } catch {
+    return false;
+  }
+}
+
 function askKernel(model, name) {
   return new Promise((resolve, reject) => {
     const onMessage = (message, buffers) => {
@@ -18,7 +32,7 @@ function askKernel(model, name) {
       else resolve(buffers[0]);
     };
     model.on("msg:custom", onMessage);
-    model.send({ resource: name });
+    if (!reachesKernel(() => model.send({ resource: name }))) onMessage({ resource: name, error: GONE });
   });
 }
 
@@ -31,7 +45,7 @@ function link(model, store, trait, read, write) {
     last = read();
     if (model.get(trait) === last) return;
     model.set(trait, last);
-    model.save_changes();
+    reachesKernel(() => model.save_changes());
   });
   model.on(`change:${trait}`, pull);
   pull();
@@ -39,7 +53,8 @@ function link(model, store, trait, read, write) {
 
 async function render({ model, el }) {
   const data = await unpack(model.get("_payload"));
-  const store = new Store(data, new Resources((name) => askKernel(model, name)), model.get("view"));
+  const resources = new Resources((name) => askKernel(model, name), WAITING);
+  const store = new Store(data, resources, model.get("view"));
   const unmount = mount(el, store);
   // The static tree is another output, which reads this variable. See static.py.
   const hideStatic = h("style", {}, `:root { ${model.get("_pair")}: none }`);
@@ -70,7 +85,7 @@ async function render({ model, el }) {
   let timer;
   const report = () => {
     const { rank, byClass } = store;
-    model.send({ onScreen: { rank, byClass, rows: store.rowsOnScreen() } });
+    reachesKernel(() => model.send({ onScreen: { rank, byClass, rows: store.rowsOnScreen() } }));
   };
   watch(
     store,
