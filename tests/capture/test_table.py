@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 import nbprof
 from nbprof import schema
-from nbprof.capture.modules import structure
+from nbprof.capture.modules import weights
 from nbprof.capture.session import Capture
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, Sleeper, calls, mlp, noted
@@ -178,7 +178,7 @@ def test_tiny_modules_get_an_overhead_note_and_slow_ones_do_not(ms, warned, fake
 
 @pytest.mark.parametrize("device", ["mps", "xpu", "cuda"])
 def test_a_model_on_a_device_that_reports_nothing(device, monkeypatch):
-    monkeypatch.setattr(structure, "_sizes", lambda parameters: ((1, 1, 4, device),))
+    monkeypatch.setattr(weights, "of_module", lambda *_: [(1, 1, (0, 4, ()), device, None)])
     with nbprof.profile() as p:
         mlp()(torch.ones(8))
     assert p.df.filter(like="cuda").isna().all().all()

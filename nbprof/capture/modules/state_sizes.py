@@ -2,79 +2,110 @@
 
 from __future__ import annotations
 
+import math
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from nbprof.capture import torch_state
-from nbprof.capture.modules.structure import parameters_of
+from nbprof.capture.classes import container_lister
+from nbprof.capture.modules import storage
+from nbprof.capture.modules.extents import Extent, total_size
+from nbprof.capture.modules.weights import parameters_of
 from nbprof.summary import MemoryBudget
 
+#: Bytes by kind of device. NaN where some tensor's size cannot be told.
+Sizes = dict[str, float]
+_MAX_DEPTH = 4
 
-def _bytes(tensors: Iterable[Any]) -> Counter[str]:
-    sizes: dict[str, int] = defaultdict(int)
+
+def _bytes(tensors: Iterable[Any]) -> Sizes:
+    extents: dict[str, list[Extent]] = defaultdict(list)
     with torch_state.unobserved():
-        for tensor in {id(t): t for t in tensors if isinstance(t, torch.Tensor)}.values():
-            if tensor.is_sparse:
-                tensor = torch_state.sparse_values(tensor)
-            sizes[tensor.device.type] += tensor.nbytes
-    return Counter(sizes)
+        for tensor in {id(t): t for t in tensors if t is not None}.values():
+            if not storage.is_imaginary(tensor):
+                extents[tensor.device.type] += storage.extents(tensor)
+    return {device: total_size(found) for device, found in extents.items()}
 
 
-def _gradient_bytes(parameters: Iterable[Any]) -> Counter[str]:
-    with torch_state.unobserved():
-        return _bytes([p.grad for p in parameters if p is not None and p.is_leaf])
+def _gradient_bytes(parameters: Iterable[Any]) -> Sizes:
+    return _bytes(p.grad for p in parameters if p is not None and p.is_leaf)
 
 
-def _state_bytes(optimizer: torch.optim.Optimizer) -> Counter[str]:
-    entries = [entry for entry in optimizer.state.values() if isinstance(entry, dict)]
-    values = [value for entry in entries for value in entry.values()]
-    return _bytes(t for value in values for t in (value if isinstance(value, list) else [value]))
+def _tensors_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and (lister := container_lister(type(value))):
+        for _, member in lister(value):
+            yield from _tensors_in(member, depth - 1)
+
+
+def _raise_to(sizes: Sizes, found: Sizes) -> None:
+    for device, size in found.items():
+        sizes[device] = size if math.isnan(size) else max(sizes.get(device, 0), size)
 
 
 class OptimizerSizes:
-    """Measures each optimizer after its first step, when its state and the gradients both exist."""
+    """Measures each optimizer after its first step, when its state and the gradients both exist.
+
+    One that steps inside a backward pass is measured when the cell ends.
+    """
 
     def __init__(self) -> None:
         self._seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._pending = False
-        self._state: Counter[str] = Counter()
-        self._gradients: Counter[str] = Counter()
+        self._unmeasured: list[weakref.ref[torch.optim.Optimizer]] = []
+        #: Whether an optimizer was gone before it could be measured.
+        self._missed = False
+        self._state: Sizes = {}
+        self._gradients: Sizes = {}
 
     def watch(self, optimizer: object) -> None:
         """Take note of an optimizer that is about to step."""
         if isinstance(optimizer, torch.optim.Optimizer) and optimizer not in self._seen:
             self._seen.add(optimizer)
-            self._pending = True
+            self._unmeasured.append(weakref.ref(optimizer))
 
     def stepped(self) -> None:
-        """Measure, if a new optimizer has just made its first step."""
-        if not self._pending:
+        """Measure, if a new optimizer has made its first step."""
+        if not self._unmeasured:
             return
-        self._pending = False
-        optimizers = [o for o in self._seen if hasattr(o, "state") and hasattr(o, "param_groups")]
-        self._state |= sum(map(_state_bytes, optimizers), Counter())
+        self._missed |= any(ref() is None for ref in self._unmeasured)
+        self._unmeasured.clear()
+        optimizers = self._measure_state()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        self._gradients |= _gradient_bytes(p for group in groups for p in group["params"])
+        _raise_to(self._gradients, _gradient_bytes(p for group in groups for p in group["params"]))
+
+    def _measure_state(self) -> list[torch.optim.Optimizer]:
+        optimizers = [o for o in self._seen if hasattr(o, "state") and hasattr(o, "param_groups")]
+        _raise_to(self._state, _bytes(t for o in optimizers for t in _tensors_in(o.state)))
+        return optimizers
 
     def fill(self, budgets: dict[str, MemoryBudget], rows: list[Any], trained: bool) -> None:
         """Set the sizes in each device's budget. Gradients are looked for only if `trained`."""
         if not budgets:
             return
-        parameters: dict[str, int] = defaultdict(int)
+        self.stepped()
+        # A parameter gets its state at the first step in which it has a gradient.
+        self._measure_state()
+        parameters: Sizes = defaultdict(float)
         for _, _, size, device in {param for row in rows for param in row.params}:
             parameters[device] += size
-        gradients = self._gradients
+        gradients, state = self._gradients, self._state
         if trained and not gradients:
-            held = [(row.ref(), row.facts) for row in rows if row.params]
-            alive = (parameters_of(module, facts) for module, facts in held if module is not None)
+            held = [(row.ref(), bool(row.facts.sealed_kind)) for row in rows if row.params]
+            alive = (parameters_of(module, whole) for module, whole in held if module is not None)
             gradients = _gradient_bytes(p for parameters in alive for p in parameters)
+        has_gradients = bool(gradients) or not trained
+        has_state = (bool(state) or has_gradients) and not self._missed
         for device, budget in budgets.items():
-            budget.parameter_bytes = float(parameters[device])
-            budget.gradient_bytes = float(gradients[device]) if gradients or not trained else None
-            budget.optimizer_bytes = (
-                float(self._state[device]) if self._state or gradients or not trained else None
-            )
+            budget.parameter_bytes = _known(parameters, device)
+            budget.gradient_bytes = _known(gradients, device) if has_gradients else None
+            budget.optimizer_bytes = _known(state, device) if has_state else None
+
+
+def _known(sizes: Sizes, device: str) -> float | None:
+    size = float(sizes.get(device, 0))
+    return None if math.isnan(size) else size

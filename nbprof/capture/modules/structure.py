@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 from nbprof.attribution.rows import Row, RowTree
 from nbprof.capture import torch_state
 from nbprof.capture.classes import per_class
-from nbprof.capture.modules import shapes
+from nbprof.capture.modules import shapes, weights
 
 #: Added to a row's index in the log to mark a backward pass, or a call that is not logged.
 PASS, SILENT = 1 << 32, 2 << 32
@@ -31,6 +31,10 @@ class ClassFacts:
         self.sealed_kind = torch_state.sealed_kind(cls)
         self.is_reducer = issubclass(cls, nn.parallel.DistributedDataParallel)
         self.is_lazy = issubclass(cls, nn.modules.lazy.LazyModuleMixin)
+        #: Whether it may hold packed weights, as torch's quantised modules and their scripts do.
+        self.may_pack = bool(self.sealed_kind) or any(
+            base.__module__.startswith("torch.ao.nn.") for base in cls.__mro__
+        )
         self.is_special = bool(self.sealed_kind or self.is_reducer or self.is_lazy)
         # A ScriptModule's class raises when asked for `forward`.
         forward = getattr(cls, "forward", None)
@@ -52,6 +56,8 @@ class LiveRow(Row):
     varies: bool | None = None
     #: The next row that stands for the same module, or for a dead one with the same `id`.
     twin: LiveRow | None = None
+    #: What `params` are made from when the capture ends.
+    weights: Sequence[weights.Weight] = ()
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
         super().__init__(index, parent, name, type_name, kind)
@@ -89,6 +95,7 @@ class Structure:
         self._latest: dict[int, LiveRow] = {}
         #: Rows of DistributedDataParallel wrappers.
         self.reducers: list[LiveRow] = []
+        self._ended = False
 
     @cached_property
     def paths(self) -> dict[int, str]:
@@ -130,8 +137,11 @@ class Structure:
             row.facts, row.type = facts, facts.name
             if facts.is_special:
                 self._take_role(row, module, facts)
-        row.params = _sizes(parameters_of(module, facts))
-        if facts.sealed_kind or not (children := torch_state.submodules(module)):
+        whole = bool(facts.sealed_kind)
+        row.weights = weights.of_module(module, whole, self._ended)
+        if facts.may_pack:
+            row.weights += weights.of_packed(module, whole, self._ended)
+        if whole or not (children := torch_state.submodules(module)):
             return
 
         above.add(key)
@@ -160,7 +170,7 @@ class Structure:
         for replaced in known.values():
             replaced.guest = True
             for gone in replaced.subtree():
-                gone.params = ()
+                gone.weights = ()
 
     def _take_role(self, row: LiveRow, module: nn.Module, facts: ClassFacts) -> None:
         row.lazy = facts.is_lazy
@@ -192,10 +202,11 @@ class Structure:
 
     def finish(self) -> None:
         """Read the models that are still alive once more, and describe their modules."""
-        root = self.tree.root
+        root, self._ended = self.tree.root, True
         for row in [row for row in self.tree.rows if row.parent is root or row.guest]:
             if (module := row.ref()) is not None:
                 self.read(row, module)
+        weights.settle(self.tree.rows)
         for row in self.tree.rows:
             if row.inputs is not None:
                 row.input_text, row.output_text = map(shapes.as_text, (row.inputs, row.outputs))
@@ -204,9 +215,6 @@ class Structure:
             row.source = row.facts.source
             module = row.ref()
             if module is None:
-                # Later parameters may have been given the ids of these.
-                model = list(row.lineage())[-2].index
-                row.params = tuple(((model, param[0]), *param[1:]) for param in row.params)
                 continue
             if row.sealed:
                 module = torch_state.unwrapped(module)
@@ -215,16 +223,6 @@ class Structure:
                 row.extra_repr = module.extra_repr()[:_MAX_REPR] or None
             except Exception:  # It is the user's code, and only a label.
                 row.extra_repr = None
-
-
-def parameters_of(module: nn.Module, facts: ClassFacts) -> list[Any]:
-    """The parameters that count for the module's own row: all of them, if it has no rows below."""
-    parts = torch_state.named_modules(module) if facts.sealed_kind else [("", module)]
-    return list({id(p): p for _, part in parts for p in torch_state.own_parameters(part)}.values())
-
-
-def _sizes(parameters: list[Any]) -> tuple[tuple[int, int, int, str], ...]:
-    return tuple((id(p), p.numel(), p.numel() * p.itemsize, p.device.type) for p in parameters)
 
 
 def source_of(function: Any) -> tuple[str, int] | None:
