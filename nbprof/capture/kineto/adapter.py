@@ -12,7 +12,6 @@ from nbprof.attribution.recording import (
     MAIN_THREAD,
     MEMORY,
     NODE,
-    OP,
     UNKNOWN,
     WAIT,
     Events,
@@ -22,10 +21,12 @@ from nbprof.attribution.recording import (
     events,
     join,
 )
+from nbprof.attribution.work import nesting
 from nbprof.capture.kineto import gpu_blocks
 from nbprof.capture.kineto.control import Result
 from nbprof.capture.kineto.device_events import DeviceEvents
 from nbprof.capture.kineto.host_events import HostEvents
+from nbprof.capture.kineto.op_inputs import OpInputs
 from nbprof.capture.threads import Threads
 from nbprof.faults import Faults
 
@@ -59,12 +60,11 @@ class Adapter:
         """
         names = Names()
         host = HostEvents(result.events, names, ops=self._ops)
-        self.uncounted |= host.uncounted
         self.left_open = host.left_open
         nodes, memory, ops = (
             events(NODE, host.nodes),
             events(MEMORY, host.memory),
-            events(OP, host.ops),
+            events(nesting.SPAN, host.ops),
         )
         nodes["forward_thread"] = MAIN_THREAD
         self._threaded |= threaded or host.has_others
@@ -80,7 +80,12 @@ class Adapter:
         for part in (nodes, memory, ops):
             part["thread"] = _mapped(part["thread"], self._of_kineto)
             _shift(part, zero)
-        recording.nodes, recording.ops, recording.names = nodes, ops, list(names)
+        if len(ops):
+            with self._faults.contain("flops"):
+                recording.ops = nesting.count(ops, names, OpInputs(host.op_events, result.events))
+                left_out = recording.ops["name"][recording.ops["flops"] == -1]
+                self.uncounted.update(np.array(list(names))[left_out].tolist())
+        recording.nodes, recording.names = nodes, list(names)
         recording.memory = join(recording.memory, memory)
 
     def _fill_device(

@@ -20,6 +20,7 @@ _profiler: Any = torch._C._profiler
 TreeEvent = _profiler._ProfilerEvent
 Allocation = _profiler._ExtraFields_Allocation
 Operator = _profiler._ExtraFields_TorchOp
+TensorMetadata = _profiler._TensorMetadata
 
 #: The name of the operator that `Kineto.mark` records.
 MARK = "nbprof: is a range open?"

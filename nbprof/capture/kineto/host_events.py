@@ -7,7 +7,6 @@ reads as few as it can, and builds no Python object per event.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ def _getters(cls: type, *names: str) -> list[Callable[[Any], Any]]:
 
 
 class HostEvents:
-    """Flat lists of the fields of `NODE`, `MEMORY` and `OP`, with Kineto's times and thread ids.
+    """Flat lists of the fields of `NODE`, `MEMORY` and `SPAN`, with Kineto's times and thread ids.
 
     The tree hangs a backward node under whatever is open on its forward's thread, so a parent says
     nothing of an event's thread. It also leaves out most GPU blocks, so only the host's are read.
@@ -33,13 +32,12 @@ class HostEvents:
         self.nodes: list[int] = []
         self.memory: list[int] = []
         self.ops: list[int] = []
-        #: Heavy operators whose FLOPs are not in the count.
-        self.uncounted: set[str] = set()
+        #: Kineto's event for each of `ops`.
+        self.op_events: list[Any] = []
         #: Whether a range was open round `Kineto.mark`.
         self.left_open = False
         #: Whether there were events of neither kind, such as calls of a GPU's runtime.
         self.has_others = False
-        self._result = result
         self._read(result.experimental_event_tree(), names, ops)
 
     def _read(self, tree: list[Any], names: Names, with_ops: bool) -> None:
@@ -50,24 +48,16 @@ class HostEvents:
         )
         size_of, address_of, device_of = _getters(allocation, "alloc_size", "ptr", "device")
         add_node, add_memory, add_op = self.nodes.extend, self.memory.extend, self.ops.extend
-        if with_ops:
-            from nbprof.capture.kineto.flops import formula, may_be_heavy
-        # Most operators are ATen's and have no FLOPs. Their name alone tells what they are.
-        light: dict[str, int] = {}
-
-        def walk(events: list[Any], outer_thread: int | None, in_counted: bool) -> bool:
-            """Return whether anything in `events` was counted or reported as uncounted."""
-            any_counted = False
-            for event in events:
+        add_op_event = self.op_events.append
+        # The siblings that are left at each level, and whether a range is open round them.
+        pending = [(iter(tree), False)]
+        while pending:
+            siblings, in_range = pending[-1]
+            for event in siblings:
                 name, thread = name_of(event) if with_ops else NODE_PREFIX, thread_of(event)
-                counted = in_counted and thread == outer_thread
-                if name in light:
-                    add_op((thread, start_of(event), end_of(event), light[name], 0))
-                    if inner := children_of(event):
-                        any_counted |= walk(inner, thread, counted)
-                    continue
-                fields = fields_of(event)
-                kind = type(fields)
+                # Most operators are ATen's, and their name alone tells what they are.
+                fields = None if name.startswith("aten::") else fields_of(event)
+                kind = operator if fields is None else type(fields)
                 if kind is allocation:
                     if device_of(fields) == _CPU:
                         time = start_of(event)
@@ -75,56 +65,16 @@ class HostEvents:
                     continue
                 if kind is not operator:
                     self.has_others = True
-                    walk(children_of(event), outer_thread, in_counted)
-                    continue
-                if name == control.MARK:
-                    self.left_open = outer_thread is not None
-                    continue
-                if name.startswith(NODE_PREFIX):
+                elif name == control.MARK:
+                    self.left_open = in_range
+                elif fields is not None and name.startswith(NODE_PREFIX):
                     seq = fields.sequence_number
                     add_node((thread, start_of(event), end_of(event), seq, UNKNOWN))
-                    if inner := children_of(event):
-                        any_counted |= walk(inner, thread, counted)
-                    continue
-                if name.startswith("aten::") and not (formula(name) or may_be_heavy(name)):
-                    light[name] = names[name]
-                # An operator with a formula stands for all that it calls.
-                flops = None if counted or not formula(name) else self._flops(name, event, fields)
-                add_op((thread, start_of(event), end_of(event), names[name], flops or 0))
-                inner = children_of(event)
-                done = flops is not None
-                done |= bool(inner) and walk(inner, thread, counted or done)
-                if not (done or counted) and may_be_heavy(name):
-                    self.uncounted.add(name)
-                    done = True
-                any_counted |= done
-            return any_counted
-
-        walk(tree, None, False)
-        # `walk` refers to itself and to this object, which would keep Kineto's events for the
-        # garbage collector.
-        self._result = None
-        self.__dict__.pop("_flat_events", None)
-
-    def _flops(self, name: str, event: Any, fields: Any) -> int | None:
-        from nbprof.capture.kineto.flops import formula, needs_lists
-
-        try:
-            args = [_shape(value) for value in fields.inputs]
-            if needs_lists(name):
-                lists = self._flat_events[event.correlation_id].concrete_inputs()
-                args = [b if a is None else a for a, b in zip(args, lists, strict=True)]
-            count = formula(name)(args)  # type: ignore[misc]
-        except (AssertionError, LookupError, TypeError, ValueError):
-            return None  # A nested tensor has no shape.
-        return count if 0 <= count < 2**63 else None
-
-    @cached_property
-    def _flat_events(self) -> dict[int, Any]:
-        return {e.correlation_id(): e for e in self._result.events() if "convolution" in e.name()}
-
-
-def _shape(value: Any) -> Any:
-    if isinstance(value, list):
-        return [item.sizes for item in value]
-    return getattr(value, "sizes", value) if value is not None else None
+                else:
+                    add_op((thread, start_of(event), end_of(event), names[name]))
+                    add_op_event(event)
+                if inner := children_of(event):
+                    pending.append((iter(inner), in_range or kind is operator))
+                    break
+            else:
+                pending.pop()

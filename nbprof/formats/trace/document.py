@@ -30,7 +30,12 @@ _ARGUMENTS = {
     "address": "Addr",
     "device_type": "Device Type",
     "device_id": "Device Id",
+    "shapes": "Input Dims",
+    "types": "Input type",
+    "strides": "Input Strides",
+    "values": "Concrete Inputs",
 }
+_ABSENT = msgspec.Raw()
 
 
 class Arguments(msgspec.Struct, rename=_ARGUMENTS, frozen=True, gc=False):
@@ -43,6 +48,11 @@ class Arguments(msgspec.Struct, rename=_ARGUMENTS, frozen=True, gc=False):
     address: int | None = None
     device_type: int | None = None
     device_id: int | None = None
+    # An operator's inputs, which are decoded only where they are needed.
+    shapes: msgspec.Raw = _ABSENT
+    types: msgspec.Raw = _ABSENT
+    strides: msgspec.Raw = _ABSENT
+    values: msgspec.Raw = _ABSENT
 
 
 class Event(msgspec.Struct, gc=False):

@@ -17,7 +17,6 @@ from nbprof.attribution.recording import (
     MEMORY,
     NODE,
     NODE_PREFIX,
-    OP,
     SYNC_CALL,
     UNKNOWN,
     WAIT,
@@ -27,7 +26,9 @@ from nbprof.attribution.recording import (
     Recording,
     from_columns,
 )
+from nbprof.attribution.work import nesting
 from nbprof.formats.trace.document import Event
+from nbprof.formats.trace.op_inputs import OpInputs
 
 MODULE_PREFIX = "nn.Module: "
 _GROUPS = {
@@ -67,7 +68,9 @@ class TraceEvents:
 
         names = Names()
         ops = groups["ops"]
-        recording.ops = self._spans(OP, ops, name=[names[e.name] for e in ops], flops=0)
+        recording.ops = self._spans(nesting.SPAN, ops, name=[names[e.name] for e in ops])
+        #: Whether it was recorded with `record_shapes=True`.
+        self.has_shapes = any(e.args.shapes for e in ops)
         check_sweeps(len(self._threads) + len({e.args.forward_thread for e in groups["nodes"]}))
         #: For each thread, the sequence numbers of forward operators, and when each was used.
         self.births = self._births()
@@ -78,6 +81,8 @@ class TraceEvents:
         collectives = self._spans(WAIT, groups["collectives"])
         computing = np.append(recording.nodes["thread"], 0)
         recording.collectives = collectives[np.isin(collectives["thread"], computing)]
+        inputs = OpInputs(ops) if self.has_shapes else None
+        recording.ops = nesting.count(recording.ops, names, inputs)
         recording.names = list(names)
         #: Module calls and named ranges, with their labels.
         self.ranges = self._spans(WAIT, groups["ranges"])

@@ -8,7 +8,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nbprof
 from nbprof import schema
-from nbprof.capture.kineto.flops import formula
 from tests.support.checks import rows
 from tests.support.models import Does, mlp, noted
 
@@ -111,11 +110,6 @@ def test_the_fused_encoder_layer_counts_as_the_unfused_one():
 def test_lstm():
     model, x = nn.LSTM(4, 6, bidirectional=True), torch.ones(5, 2, 4)
     assert flops(lambda: model(x)[0])[0] == 2 * 2 * 10 * 4 * 6 * (4 + 6)
-
-
-def test_a_nested_tensors_missing_shape_is_not_taken_for_a_size():
-    with pytest.raises(ValueError):
-        formula("aten::bmm")([[], []])
 
 
 def test_a_heavy_operator_without_a_formula_is_named():
