@@ -16,6 +16,8 @@ from nbprof.attribution.rows import Row
 BY_MODEL, BY_OPTIMIZER, BY_TRAINER, BY_HAND = "model", "optimizer", "trainer", "hand"
 #: This many calls may all turn out to be in step 0, as micro-batches or a transform's samples.
 MAX_EARLY_CALLS = 64
+#: So may this many steps of any kind, if the user then ends one by hand.
+MAX_EARLY_STEPS = 4
 
 
 # The size of a model, and the shapes that it was given.
@@ -66,16 +68,17 @@ class StepCounter:
         """The steps that what runs now may turn out to belong to."""
         if not self._marked:
             return {0}
-        if self.source in (BY_TRAINER, BY_HAND) and self.begun:
-            return {self.step + 1}
-        if self.source == BY_MODEL and self._main and self.step < MAX_EARLY_CALLS:
-            unsure = self._trained or not self._size(self._main)[0]
-            return {0 if unsure else self.step, self.step, self.step + 1}
+        told = self.source in (BY_TRAINER, BY_HAND)
+        steps = {self.step + 1}
+        if not (self.begun and (told or (self.step and self._done == self._optimizers))):
+            steps.add(self.step)
         if self._doubt is not None:
-            return {self.step - 1, self.step, self.step + 1}
-        if self.begun and self.step and self._done == self._optimizers:
-            return {self.step + 1}
-        return {self.step, self.step + 1}
+            steps.add(self.step - 1)
+        main = self._main if self.source == BY_MODEL else None
+        unsure = main and (self._trained or not self._size(main)[0])
+        if not told and self.step + 1 < (MAX_EARLY_CALLS if unsure else MAX_EARLY_STEPS):
+            steps.add(0)
+        return steps
 
     def wants_inputs(self, row: Row) -> bool:
         """Whether a call of this model would give the step its input shapes."""
