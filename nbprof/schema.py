@@ -179,9 +179,10 @@ RATIO_COLUMNS = tuple(
 _OTHERS = (
     *(Column(name, "count") for name in RATIO_COLUMNS),
     *(Column(name, "ms") for name in (*SPREAD_COLUMNS, "start_ms", "duration_ms", "time_ms")),
-    *map(_text, ("op", "phase", "device", "lane")),
+    *map(_text, ("op", "phase", "device", "lane", "dtype")),
     *map(_index, ("run", "rank")),
     Column("bytes", "bytes"),
+    Column("kernel_ms", "ms"),
     *map(_text, ("file", "function", "source")),
     Column("line", "count", mean=Mean.FIRST),
     Column("hits", "calls", "Hits", "How often the line began, recomputation aside.", type=int),
@@ -246,8 +247,13 @@ TABLE = _frame(*(column.name for column in _TABLE))
 DETAILS = _frame("path", *(column.name for column in _DETAILS))
 
 #: `Profile.ops`. `phase` is "forward" or "backward". An operator has `cpu_self_ms` and `flops`; a
-#: kernel has `cuda_ms`. Each is listed under the row whose self time it is part of.
-OPS = _frame("path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms", "flops")
+#: kernel has `cuda_ms`. Each is listed under the row whose self time it is part of. `bytes`
+#: are an operator's inputs and outputs, and `kernel_ms` is the GPU time of the kernels that did its
+#: work. `dtype` and `device` are those of its largest call.
+OPS = _frame(
+    *("path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms", "flops"),
+    *("bytes", "kernel_ms", "dtype", "device"),
+)
 
 #: The figures of `Profile.lines`, where they are without children.
 LINE_FIGURES = tuple(

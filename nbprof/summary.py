@@ -32,6 +32,16 @@ class Failure:
     out_of_memory: bool = False
 
 
+@dataclass(frozen=True)
+class Limit:
+    """The most that a kind of device can do in a second."""
+
+    device: str
+    #: "bandwidth" for bytes, or a dtype such as "float32" for FLOPs.
+    kind: str
+    per_second: float
+
+
 @dataclass
 class Summary:
     """Figures for the header. `None` means not measured."""
@@ -76,6 +86,10 @@ class Summary:
     pause_ms: float | None = None
     #: The part of the run that the table covers, such as "steps 3 to 5", if it is not all.
     covers: str | None = None
+    #: The roofline's limits, as far as they have been measured or given.
+    limits: tuple[Limit, ...] = ()
+    #: A random name of the process that recorded operators. No other measures limits for them.
+    process: str | None = None
 
     def measured_with(self, other: Summary) -> bool:
         """Whether the two profiles' runs took turns, so that the machine's drift hit both."""

@@ -143,7 +143,8 @@ class Merged:
     def _mean_ops(self) -> pd.DataFrame:
         tables = self._each("ops")
         groups = pd.concat(tables).groupby(["path", "op", "phase"], sort=False, dropna=False)
-        ops = (groups.sum(min_count=1, numeric_only=True) / len(self.profiles)).reset_index()
+        ops = groups.sum(min_count=1, numeric_only=True) / len(self.profiles)
+        ops = ops.join(groups[["dtype", "device"]].first()).reset_index()
         return ops.assign(calls=_whole(ops["calls"].to_numpy(float)))
 
     def _each(self, name: str) -> list[pd.DataFrame]:

@@ -8,7 +8,7 @@ from nbprof import schema
 from nbprof.data import ComparisonData, ProfileData
 
 _KEYS = ["path", "op", "phase"]
-_FIGURES = [name for name in schema.OPS if name not in _KEYS]
+_FIGURES = [name for name, kind in schema.OPS.items() if kind is not str]
 
 
 def op_changes(change: ComparisonData) -> pd.DataFrame:

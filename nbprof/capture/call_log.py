@@ -234,6 +234,7 @@ class CallLog:
     def open_range(self, label: str, optimizer: Any = None) -> Token | None:
         """Begin a `record_function` range, if it gets a row."""
         thread = self._thread()
+        self.optimizers.watch(optimizer)
         if torch_state.in_backward():
             return None
         around = self._around(thread)
@@ -251,7 +252,6 @@ class CallLog:
             return Token(thread, row, thread.open_section(row))
         if (row := self.tree.range_row(label, around, self.steps.number_of(optimizer))) is None:
             return None
-        self.optimizers.watch(optimizer)
         if row.kind == "data":
             self.tell_steps(thread, row)
         return self._open(thread, row.stand_in(0, opaque=True) if thread.top[0].opaque else row)
