@@ -54,6 +54,10 @@ class Audit:
     def stop(self) -> None:
         self._pairs = [(self._before.get(gpu, _Reading()), now) for gpu, now in _read().items()]
 
+    def start_bytes(self) -> int:
+        """What the GPUs' allocators had handed out when the capture began."""
+        return sum(reading.allocated for reading in self._before.values())
+
     @property
     def nothing_allocated(self) -> bool:
         """Whether it is certain that no GPU handed out a block."""

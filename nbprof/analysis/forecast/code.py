@@ -1,0 +1,82 @@
+"""Code that checkpoints modules, for the user to paste before their training step."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+import pandas as pd
+
+from nbprof import schema
+from nbprof.data import ProfileData
+
+_IMPORTS = "from functools import partial\nfrom torch.utils.checkpoint import checkpoint\n"
+_WRAP = "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)"
+_WRAP_COPYING = "    block.forward = partial(with_own_lists, block.forward)"
+_COPYING = """\
+def with_own_lists(forward, *args, **kwargs):  # The caller may append to them later.
+    args = [arg.copy() if isinstance(arg, list) else arg for arg in args]
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+"""
+_NO_CACHE = """\
+for module in {}.modules():  # A second run would add to the KV cache again.
+    if hasattr(module, "config"):
+        module.config.use_cache = False"""
+_WIDTH = 88
+_TRANSFORMERS = re.compile(r"[\\/]transformers[\\/]models[\\/]")
+# How nbprof names a variable, or a member of one. No other text of a profile may become code.
+_EXPRESSION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[(\d+|'[^'\\\n]*')\])*")
+_NUMBERED = re.compile(r"((?:[\w.]*?\.)??)(0|[1-9][0-9]*)((?:\.[\w.]*)?)")
+
+
+def checkpoint_code(profile: ProfileData, paths: Sequence[str]) -> str:
+    """Empty where the paths are not the modules' real names, as in a trace."""
+    if not paths or profile.summary.source != "live":
+        return ""
+    df, details = profile.df, profile.details
+    rows = dict(zip(df["path"], zip(df["parent"], df["name"], strict=True), strict=True))
+    files = dict(zip(details["path"], details["source_file"], strict=True))
+    blocks, cached = [], {}
+    for path in paths:
+        line = [path]
+        while (parent := rows[line[0]][0]) != schema.ROOT:
+            line.insert(0, parent)
+        model, *inner = (rows[row][1] for row in line)
+        model = model if _EXPRESSION.fullmatch(model) else "model"
+        blocks.append((model, ".".join(inner)))
+        if any(_TRANSFORMERS.search(str(files.get(row))) for row in line):
+            cached[model] = _NO_CACHE.format(model)
+
+    items = _items(blocks)
+    if len(loop := f"for block in [{', '.join(items)}]:") > _WIDTH:
+        loop = "\n".join(["for block in [", *(f"    {item}," for item in items), "]:"])
+    if _takes_growing_list(df, paths):
+        return "\n".join([_IMPORTS, _COPYING, *cached.values(), loop, _WRAP_COPYING])
+    return "\n".join([_IMPORTS, *cached.values(), loop, _WRAP])
+
+
+def _takes_growing_list(df: pd.DataFrame, paths: Sequence[str]) -> bool:
+    """Whether like modules are given ever more tensors, as the layers of a DenseNet are."""
+    chosen = df[df["path"].isin(paths)]
+    peers = df.merge(chosen[["parent", "type"]].drop_duplicates())
+    counts = peers["input_shapes"].astype(str).str.count(r"\[")
+    return bool((counts.groupby([peers["parent"], peers["type"]]).nunique() > 1).any())
+
+
+def _items(blocks: list[tuple[str, str]]) -> list[str]:
+    """The items of a list of these models' submodules. Those that differ in a number share one."""
+    groups: dict[tuple[str, str], list[tuple[str, int]]] = defaultdict(list)
+    for model, name in blocks:
+        match = _NUMBERED.fullmatch(name)
+        pattern = f"{match[1]}{{i}}{match[3]}" if match else repr(name)
+        groups[model, pattern].append((name, int(match[2]) if match else 0))
+    items = []
+    for (model, pattern), members in groups.items():
+        names, numbers = zip(*members, strict=True)
+        if len(members) == 1 or pattern == repr(names[0]):
+            items.append(f"{model}.get_submodule({names[0]!r})" if names[0] else model)
+        else:
+            indexes = f"range({len(numbers)})" if numbers == tuple(range(len(numbers))) else numbers
+            items.append(f"*({model}.get_submodule(f'{pattern}') for i in {indexes})")
+    return items

@@ -1,0 +1,215 @@
+"""A profile's kept steps, played again with other sizes or lifetimes for their blocks."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from nbprof.attribution.intervals import Intervals, appended
+from nbprof.attribution.peak_steps import MAX_EVENTS
+from nbprof.attribution.recording import Bools, Floats, Ints
+from nbprof.data import ProfileData
+from nbprof.errors import ProfileError
+
+#: A block below this share of its call's largest is a statistic or the like, not the call's output.
+_OUTPUT_SHARE = 0.01
+#: The size of `torch.get_rng_state()`, which each checkpoint keeps on the host.
+_RNG_STATE_BYTES = 5056
+
+
+class Changes(NamedTuple):
+    """Checkpointing `row` adds `size` to the level from the moment `start` until `end`."""
+
+    row: Ints
+    start: Ints
+    end: Ints
+    size: Floats
+
+
+class Effects(NamedTuple):
+    """What checkpointing does. The effects of rows add up, unless one lies inside another."""
+
+    changes: Changes
+    #: By row: the time that it adds to one step, and the bytes that it no longer keeps.
+    extra_ms: Floats
+    freed: Floats
+    #: By row: the most backward passes through any of its calls, or -1 if none made a graph.
+    passes: Ints
+
+
+class Replay:
+    """The kept steps at `batch` times their batch size.
+
+    A moment is an index into `times`, and a row is a position in the profile's table.
+    """
+
+    def __init__(self, profile: ProfileData, batch: float = 1.0) -> None:
+        blocks = profile.blocks
+        if blocks.empty:
+            raise ProfileError(f"This profile cannot give a forecast. {_why_not(profile)}")
+        self.profile, self.batch = profile, batch
+        self.device: str = blocks["device"].iloc[0]
+        self.budget = profile.summary.memory[self.device]
+        blocks = blocks.sort_values("start_ms", kind="stable")
+        self._calls = calls = profile.step_calls.sort_values("start_ms", kind="stable")
+        times = [blocks["start_ms"], blocks["end_ms"], *(calls[f"{n}_ms"].dropna() for n in _EDGES)]
+        self.times: Floats = np.unique(np.concatenate(times))
+        self._born, self._died = (self._moments(blocks[n]) for n in ("start_ms", "end_ms"))
+        growing = blocks["batch_bytes"].to_numpy(float)
+        fixed = blocks["bytes"].to_numpy(float) - growing
+        self._size, self._grows = fixed + batch * growing, growing > 0
+        #: The two parts of the level at today's batch size, from each moment until the next.
+        self.fixed, self.growing = (
+            self.summed(self._born, self._died, n) for n in (fixed, growing)
+        )
+        self.level: Floats = self.fixed + batch * self.growing
+
+        #: Whether each moment is in a kept step.
+        self.is_kept: Bools = self.summed(self._born, self._died, np.ones(len(blocks))) > 0
+
+        steps = blocks["kept_step"].to_numpy()
+        trained = np.isin(steps, calls["kept_step"][calls["backward_start_ms"].notna()])
+        ran = np.isin(steps, calls["kept_step"])
+        #: The step whose time a forecast speaks of: the highest that trained, if any did.
+        self._timed = steps[np.lexsort((self.level[self._born], ran, trained))[-1]]
+        self.has_backward = bool(trained.any())
+
+    def _moments(self, times: pd.Series[Any]) -> Ints:
+        return self.times.searchsorted(times.to_numpy(float))
+
+    def summed(self, start: Ints, end: Ints, size: Floats) -> Floats:
+        """The level that these stretches make together."""
+        count = len(self.times)
+        rises = np.bincount(start, size, count + 1) - np.bincount(end, size, count + 1)
+        return np.cumsum(rises, dtype=np.float64)[:count]
+
+    def change(self, rows: list[int]) -> Floats:
+        """What checkpointing these rows adds to the level."""
+        changes = self.effects.changes
+        chosen = np.isin(changes.row, rows)
+        return self.summed(changes.start[chosen], changes.end[chosen], changes.size[chosen])
+
+    @property
+    def batch_ms(self) -> float:
+        """What the other batch size adds to the forward and backward passes of one step."""
+        calls = self._calls[self._calls["kept_step"] == self._timed]
+        if calls.empty:
+            return 0.0
+        host, gpu = (
+            calls[[f"{prefix}end_ms", f"{prefix}backward_end_ms"]].max().max()
+            - calls[f"{prefix}start_ms"].min()
+            for prefix in ("", "cuda_")
+        )
+        return float(self._scaled(host, gpu) - np.fmax(host, gpu))
+
+    def _scaled(self, host_ms: Any, gpu_ms: Any) -> Any:
+        """On a GPU only the kernels take longer with the batch, and the host works beside them."""
+        return np.where(
+            np.isnan(gpu_ms), self.batch * host_ms, np.fmax(host_ms, self.batch * gpu_ms)
+        )
+
+    @cached_property
+    def effects(self) -> Effects:
+        """A checkpointed call drops what only its own backward uses, and keeps its input instead.
+
+        When backward reaches it, it runs again until it has made the last of those blocks.
+        """
+        calls = self._calls[self._calls["backward_start_ms"].notna()]
+        count, size, rows = len(calls), len(self.profile.df), self._rows(calls)
+        start, end, again, done = (self._moments(calls[f"{name}_ms"]) for name in _EDGES)
+        call, block = _pairs(*(self._born.searchsorted(edge) for edge in (start, end)))
+        kept = (self._died[block] > end[call]) & (end < again)[call]
+        call, block = call[kept], block[kept]
+        saved = (self._died[block] >= again[call]) & (self._died[block] <= done[call])
+        output = self._saved_outputs(call, block, saved, count)
+        freed = np.bincount(call, self._size[block] * (saved & ~output), count)
+
+        # Its own saved output is released before it runs again, and so is made again too.
+        remade = np.bincount(call, self._size[block] * saved, count)
+        stop = start.copy()
+        np.maximum.at(stop, call[saved], self._born[block[saved]])
+        bounds = np.array([start, stop + 1]).T.ravel()
+        highest = np.maximum.reduceat(np.append(self.level, 0), bounds)[::2]
+        reruns = (remade > 0) & (calls["passes"].to_numpy() > 0)
+        excess = np.maximum(highest - self.level[start] - remade, 0) * reruns
+
+        growing = np.flatnonzero(self._grows)
+        given = Intervals(self._born[growing], self._died[growing]).at(start)
+        given = appended(growing, -1)[given]
+        held = np.where((given >= 0) & (self._died[given] < done), self._size[given], 0)
+
+        state = np.full(count, _RNG_STATE_BYTES * (self.device == "cpu"))
+        changes = Changes(
+            np.tile(rows, 4),
+            np.concatenate([end, again, self._died[given], start]),
+            np.concatenate([again, again + 1, done, done]),
+            np.concatenate([-freed, excess, held, state]),
+        )
+        timed = (calls["kept_step"] == self._timed).to_numpy()
+        passes = np.full(size, -1)
+        np.maximum.at(passes, rows, calls["passes"].to_numpy(int))
+        return Effects(
+            Changes(*(column[changes.size != 0] for column in changes)),
+            np.bincount(rows, self._rerun_ms(calls, stop) * (remade > 0) * timed, size),  # type: ignore[arg-type]
+            np.bincount(rows, freed, size),  # type: ignore[arg-type]
+            passes,
+        )
+
+    def _rows(self, calls: pd.DataFrame) -> Ints:
+        return np.asarray(pd.Index(self.profile.df["path"]).get_indexer(pd.Index(calls["path"])))
+
+    def _saved_outputs(self, call: Ints, block: Ints, saved: Bools, count: int) -> Bools:
+        """Which blocks are their call's output, though its own backward frees them, as ReLU's is.
+
+        Any other output is freed at another time. In a call with none such, it is the last block.
+        """
+        size = self._size[block] * self._grows[block]
+        largest, last = np.zeros(count), np.full(count, -1)
+        np.maximum.at(largest, call, size)
+        fits = size > _OUTPUT_SHARE * largest[call]
+        np.maximum.at(last, call[fits], block[fits])
+        has_other = np.bincount(call, ~saved & (size > 0), count) > 0
+        outputs: Bools = (block == last[call]) & ~has_other[call]
+        return outputs
+
+    def _rerun_ms(self, calls: pd.DataFrame, stop: Ints) -> Floats:
+        """How long each call takes until the first module that it calls after the moment `stop`."""
+        everyone = self._calls
+        following = self._moments(everyone["start_ms"]).searchsorted(stop, side="right")
+        spans = []
+        for prefix in ("", "cuda_"):
+            until = np.append(everyone[f"{prefix}start_ms"], np.inf)[following]
+            inside = np.append(everyone["start_ms"], np.inf)[following] < calls["end_ms"]
+            until = np.where(inside, until, calls[f"{prefix}end_ms"])
+            spans.append(until - calls[f"{prefix}start_ms"].to_numpy(float))
+        return np.asarray(self._scaled(*spans), dtype=np.float64)
+
+
+_EDGES = ("start", "end", "backward_start", "backward_end")
+
+
+def _pairs(first: Ints, last: Ints) -> tuple[Ints, Ints]:
+    """Each index, with each of the numbers from its `first` up to its `last`."""
+    counts = last - first
+    index = np.repeat(np.arange(len(first)), counts)
+    return index, np.arange(len(index)) + (first - np.cumsum(counts) + counts)[index]
+
+
+def _why_not(profile: ProfileData) -> str:
+    summary = profile.summary
+    if summary.source == "csv":
+        return "A CSV file holds only the table. Store the profile with p.save() instead."
+    if not summary.memory:
+        return summary.missing.get("memory") or "It has no memory figures."
+    if not any(budget.peak_bytes for budget in summary.memory.values()):
+        return "No tensor was allocated in it."
+    if any(budget.activation_bytes is None for budget in summary.memory.values()):
+        return "Its trace has no memory addresses, so the blocks' lifetimes are not known."
+    return (
+        "It has no step's blocks. They are not kept in a selection without the run's peak, in a "
+        f"file from an earlier nbprof, or for a step of over {MAX_EVENTS:,} allocations, releases, "
+        "calls and backward nodes."
+    )

@@ -1,0 +1,108 @@
+"""What `Profile.forecast` and `Profile.fit` return, and how it reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbprof.units import format_bytes, format_ms
+
+_NAMED = 3
+
+
+@dataclass(frozen=True, repr=False)
+class Forecast:
+    """The memory and time of a step after a change."""
+
+    #: "cpu" or "cuda".
+    device: str
+    #: The paths of the checkpointed modules, and the factor on the batch size.
+    checkpoint: tuple[str, ...]
+    batch: float
+    #: The rise above the cell's starting level, as in the table's peak columns, and today's.
+    peak_bytes: float
+    before_bytes: float
+    #: The peak and all that is older than the cell, such as parameters. `None` if not known.
+    total_bytes: float | None
+    #: The time that the change adds to one forward and backward pass.
+    extra_ms: float
+    #: Python that checkpoints the modules. A trace does not tell their names, so there it is empty.
+    code: str
+    #: What the forecast assumes, as sentences.
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        changes = [f"checkpointing {listed(self.checkpoint)}"] if self.checkpoint else []
+        changes += [f"{self.batch:g} times the batch"] if self.batch != 1 else []
+        lines = [f"Forecast for {' and '.join(changes) or 'no change'}", *self.figures()]
+        code = [f"\n{self.code}"] if self.code else []
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes), *code])
+
+    __repr__ = __str__
+
+    def figures(self) -> list[str]:
+        """A line each for the peak, the total and the time."""
+        sizes = {"Peak": (self.before_bytes, self.peak_bytes)}
+        if self.total_bytes is not None:
+            older = self.total_bytes - self.peak_bytes
+            sizes["Total"] = older + self.before_bytes, self.total_bytes
+        lines = [f"  {name:6} {shift(*pair)}" for name, pair in sizes.items()]
+        return [
+            *lines,
+            f"  {'Time':6} {'+' * (self.extra_ms > 0)}{format_ms(self.extra_ms)} a step",
+        ]
+
+
+@dataclass(frozen=True, repr=False)
+class Fit:
+    """Two ways to stay within a budget: another batch size, or checkpointing at today's."""
+
+    budget_bytes: float
+    #: The largest factor on the batch size. It is 0 if none fits, and infinite if nothing grows.
+    batch: float
+    #: The paths to checkpoint. Empty if today's step fits as it is, and `None` if no choice does.
+    checkpoint: tuple[str, ...] | None
+    #: For those paths or, if no choice fits, for the lowest peak that was found.
+    forecast: Forecast
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        if self.batch == 0:
+            batch = "No batch size fits"
+        elif math.isinf(self.batch):
+            batch = "Nothing grows with the batch"
+        else:
+            batch = f"Up to {factor(self.batch)} times the batch fits"
+        lines = [f"Within {format_bytes(self.budget_bytes)}", f"{batch} without checkpointing."]
+        names = listed(self.forecast.checkpoint)
+        if self.checkpoint == ():
+            lines.append("Today's batch fits as it is.")
+        elif self.checkpoint:
+            lines += [f"Today's batch fits by checkpointing {names}:", *self.forecast.figures()]
+        else:
+            lines.append("No checkpointing was found that makes today's batch fit.")
+            lines += [f"The lowest is with {names}:", *self.forecast.figures()] if names else []
+        code = [f"\n{self.forecast.code}"] if self.checkpoint and self.forecast.code else []
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes), *code])
+
+    __repr__ = __str__
+
+
+def listed(paths: Sequence[str]) -> str:
+    """A few paths in full, or else the first and last."""
+    if len(paths) <= _NAMED:
+        return ", ".join(paths)
+    return f"{len(paths):,} modules from {paths[0]} to {paths[-1]}"
+
+
+def shift(before: float, after: float) -> str:
+    """Such as "96.0 MiB → 24.0 MiB (-75%)"."""
+    change = f" ({round(100 * (after / before - 1)):+,}%)" if before > 0 else ""
+    return f"{format_bytes(before)} → {format_bytes(after)}{change}"
+
+
+def factor(value: float) -> str:
+    """To three figures and rounded down, so that what is printed fits too."""
+    step = 10.0 ** (math.floor(math.log10(value)) - 2)
+    return f"{math.floor(value / step + 1e-9) * step:,.6g}"
