@@ -100,6 +100,16 @@ class ProfileData:
         return self._frame("memory_timeline")
 
     @property
+    def blocks(self) -> pd.DataFrame:
+        """The allocations of the steps with the highest memory, which forecasts replay."""
+        return self._frame("blocks")
+
+    @property
+    def step_calls(self) -> pd.DataFrame:
+        """The module calls of the steps in `blocks`."""
+        return self._frame("step_calls")
+
+    @property
     def runs(self) -> pd.DataFrame:
         """Each repeat's own figures, when `df` is a mean of runs."""
         return self._frame("runs")

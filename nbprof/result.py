@@ -13,6 +13,7 @@ from nbprof.summary import Finding
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
+    from nbprof.analysis.forecast.results import Fit, Forecast
     from nbprof.ui.explorer import Explorer
 
 
@@ -129,6 +130,18 @@ class Profile(ProfileData, Views):
         from nbprof.analysis.selection import select
 
         return Profile._of(select(self._data(), steps, section))
+
+    def forecast(self, checkpoint: str | Iterable[str] | None = (), batch: float = 1.0) -> Forecast:
+        """The peak with these paths or classes checkpointed, and `batch` times the batch size."""
+        from nbprof.analysis.forecast import forecast
+
+        return forecast(self._data(), checkpoint, batch)
+
+    def fit(self, bytes: float | str | None = None) -> Fit:
+        """The largest batch, and the cheapest checkpointing, for a device that holds `bytes`."""
+        from nbprof.analysis.forecast import fit
+
+        return fit(self._data(), bytes)
 
     def by_type(self) -> pd.DataFrame:
         """Totals for each module class. A module nested in one of its own class counts once."""

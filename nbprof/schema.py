@@ -176,6 +176,11 @@ RATIO_COLUMNS = tuple(
     f"{prefix}ratio_{end}" for prefix in ("", "cpu_", "cuda_") for end in ("low", "high")
 )
 
+_CALL_TIMES = (
+    *(f"{edge}_ms" for edge in ("start", "end", "backward_start", "backward_end")),
+    *(f"cuda_{edge}_ms" for edge in ("start", "end", "backward_end")),
+)
+
 _OTHERS = (
     *(Column(name, "count") for name in RATIO_COLUMNS),
     *(Column(name, "ms") for name in (*SPREAD_COLUMNS, "start_ms", "duration_ms", "time_ms")),
@@ -183,6 +188,10 @@ _OTHERS = (
     *map(_index, ("run", "rank")),
     Column("bytes", "bytes"),
     Column("kernel_ms", "ms"),
+    Column("batch_bytes", "bytes"),
+    _text("role"),
+    *map(_index, ("kept_step", "passes")),
+    *(Column(name, "ms") for name in _CALL_TIMES[1:]),
     *map(_text, ("file", "function", "source")),
     Column("line", "count", mean=Mean.FIRST),
     Column("hits", "calls", "Hits", "How often the line began, recomputation aside.", type=int),
@@ -278,6 +287,14 @@ TIMELINE = _frame("path", "phase", "device", "lane", "start_ms", "duration_ms")
 #: is kept. `path` is the row that was running.
 MEMORY_TIMELINE = _frame("device", "time_ms", "bytes", "path")
 
+#: `Profile.blocks`: the allocations of the few steps that forecasts replay, numbered by
+#: `kept_step`. `batch_bytes` is the part of `bytes` that would grow with the batch.
+BLOCKS = _frame("kept_step", "device", "path", "role", "bytes", "batch_bytes", "start_ms", "end_ms")
+
+#: `Profile.step_calls`: those steps' module calls, and the backward `passes` through each. A
+#: `cuda_` time is the GPU time that the step had launched by then.
+STEP_CALLS = _frame("kept_step", "path", "passes", *_CALL_TIMES)
+
 #: `Profile.runs`: every repeat's own figures, with `run` counting from 0.
 RUNS = _frame("run", "path") | dict.fromkeys(METRICS, float)
 
@@ -327,6 +344,8 @@ FRAMES: dict[str, dict[str, type]] = {
     "details": DETAILS,
     "timeline": TIMELINE,
     "memory_timeline": MEMORY_TIMELINE,
+    "blocks": BLOCKS,
+    "step_calls": STEP_CALLS,
     "runs": RUNS,
     "ranks": RANKS,
     "steps": STEPS,

@@ -10,7 +10,8 @@ class MemoryBudget:
     """The cell's peak on one kind of device, beside the usual owners of memory.
 
     The peak is a rise above the level at the start of the cell, so it leaves out parameters and
-    optimizer state that are older. The other figures are sizes, not parts of the peak.
+    optimizer state that are older. `total_bytes` has them too. The figures before it
+    are sizes, and those after it are its parts.
     """
 
     peak_bytes: float
@@ -20,6 +21,14 @@ class MemoryBudget:
     gradient_bytes: float | None = None
     optimizer_bytes: float | None = None
     activation_bytes: float | None = None
+    #: What the device held below the starting level.
+    older_bytes: float | None = None
+    #: All that it held at its fullest, and the parts of that which are known.
+    total_bytes: float | None = None
+    peak_parameter_bytes: float | None = None
+    peak_gradient_bytes: float | None = None
+    peak_optimizer_bytes: float | None = None
+    peak_activation_bytes: float | None = None
 
 
 @dataclass
@@ -108,11 +117,14 @@ class Finding:
     #: The most that the action could save. At least one of the two is set.
     saving_ms: float | None = None
     saving_bytes: float | None = None
+    #: Python that carries out the action, if it can be pasted.
+    code: str = ""
     #: The step that it is about, if it is about one.
     step: int | None = None
 
     def __str__(self) -> str:
-        return f"{self.title} ({self.path}). {self.evidence} {self.action}"
+        text = f"{self.title} ({self.path}). {self.evidence} {self.action}"
+        return f"{text}\n\n{self.code}" if self.code else text
 
 
 @dataclass(frozen=True)

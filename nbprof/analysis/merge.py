@@ -102,7 +102,7 @@ class Merged:
             frames["sources"] = all_sources(tables)
         summary = _mean_summary([profile.summary for profile in self.profiles], typical.summary)
         notes = self._notes()
-        for name in ("timeline", "memory_timeline"):
+        for name in ("timeline", "memory_timeline", "blocks", "step_calls"):
             if len(getattr(typical, name)):
                 frames[name] = self._renamed(getattr(typical, name), self.typical)
         if len(self.profiles) > 1 and "timeline" in frames:

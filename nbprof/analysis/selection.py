@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.analysis.forecast.selected import carry_over
 from nbprof.analysis.merge_parts import mean_steps
 from nbprof.analysis.part_table import table_of
 from nbprof.analysis.ranks import mean_of_ranks
@@ -64,6 +65,7 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
         frames["steps"] = _steps_of(parts)
     summary = result.summary
     summary.steps = len(numbers) if section is None else len(frames.get("steps", ()))
+    frames |= carry_over(profile, summary) if section is None else {}
     frames["sources"] = profile.sources
     if len(profile.lines):
         summary.missing["lines"] = _NO_LINES

@@ -17,6 +17,7 @@ from nbprof.attribution.memory import MemoryTotals
 from nbprof.attribution.operators import OperatorTotals
 from nbprof.attribution.ownership import Ownership
 from nbprof.attribution.parts import Amounts, PartTotals
+from nbprof.attribution.peak_steps import PeakSteps
 from nbprof.attribution.recording import (
     COMMUNICATION_KERNEL,
     HOST,
@@ -61,6 +62,7 @@ class Totals:
         self.wall_ns = 0
         self.gpu_busy_ns: Counter[int] = Counter()
         self.memory = {"cpu": MemoryTotals(False), "cuda": MemoryTotals(True)}
+        self.peak_steps = {device: PeakSteps() for device in self.memory}
         self.operators = OperatorTotals()
         self.timeline = {device: SpanSample(device) for device in ("cpu", "cuda")}
         self.lines: LineTotals | None = None
@@ -108,6 +110,9 @@ class Totals:
         with self.faults.contain("steps"):
             self.parts.add(segments, shape, amounts, blocks, 0)
             self.parts.compact(when_large=True)
+        with self.faults.contain("forecasts"):
+            for device, found in blocks.items():
+                self.peak_steps[device].add(found, recording, owners, shape)
         for part, follower in self.followers.items():
             with self.faults.contain(part):
                 follower.add(recording, owners, shape, blocks)
@@ -118,8 +123,10 @@ class Totals:
 
     def skip(self, recording: Recording) -> None:
         """Pass over a stretch, of which only the steps and their wall times count."""
-        for memory in self.memory.values():
+        for device, memory in self.memory.items():
             memory.forget()
+            with self.faults.contain("forecasts"):
+                self.peak_steps[device].skip(recording.end)
         with self.faults.contain("steps"):
             self.parts.skip(recording)
 

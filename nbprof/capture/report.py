@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from nbprof.analysis.forecast import what_would_have_fitted
+from nbprof.attribution import whole_peak
 from nbprof.attribution.steps import MAX_LISTED, Columns
 from nbprof.attribution.table import Table
 from nbprof.capture import devices, failure, torch_state
@@ -69,6 +71,12 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
         notes += [] if recorder.options.steps else recorder.audit.notes(recorder.totals, summary)
     with faults.contain("environment"):
         env = devices.environment()
+    with faults.contain("forecasts"):
+        refusal = failure.refusal(summary, table)
+        frames |= whole_peak.finish(recorder.totals, table, recorder.audit.start_bytes(), refusal)
+        if refusal:
+            so_far = ProfileData(notes=notes, env=env, summary=summary, **frames)
+            notes[0] += what_would_have_fitted(so_far)
     return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from nbprof import schema
 from nbprof.data import ProfileData
-from nbprof.formats import limits
+from nbprof.formats import kept_steps, limits
 from nbprof.formats.order import tree_order
 
 
@@ -41,6 +41,7 @@ def checked(profile: ProfileData, path: Path) -> ProfileData:
             frames[name] = _tables_in_order(frames[name], key, df)
 
     _check_steps(profile, path)
+    kept_steps.check(profile)
 
     devices = {*profile.summary.memory}
     for name in ("timeline", "memory_timeline"):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nbprof.attribution import whole_peak
 from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.recording import CALL, HOST, Events, Recording, events
 from nbprof.attribution.rows import Row, RowTree
@@ -41,6 +42,8 @@ def read_trace(path: Path) -> ProfileData:
         summary.rank, summary.world_size = trace.job.rank, trace.job.world_size
     table = Table(totals, summary)
     frames = table.frames(has_params=False)
+    with totals.faults.contain("forecasts"):
+        frames |= whole_peak.finish(totals, table)
     notes = ["A trace does not tell modules' parameters or shapes, so those columns are missing."]
     if not any(row.kind == "module" for row in tree.rows):
         notes.insert(
