@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -223,6 +223,11 @@ class Structure:
                 row.extra_repr = module.extra_repr()[:_MAX_REPR] or None
             except Exception:  # It is the user's code, and only a label.
                 row.extra_repr = None
+
+    def remarks(self) -> Iterator[tuple[str, list[str]]]:
+        """Sentences on the parameters' sizes, each with a gap for these paths."""
+        for sentence, rows in weights.remarks(self.tree.rows):
+            yield sentence, [self.paths[row.index] for row in rows]
 
 
 def source_of(function: Any) -> tuple[str, int] | None:

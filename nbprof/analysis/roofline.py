@@ -1,0 +1,224 @@
+"""What limits each row: arithmetic, memory, or the fixed cost of its calls."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.analysis import limits
+from nbprof.analysis.limits import BANDWIDTH, Key
+from nbprof.attribution.recording import Floats
+from nbprof.data import ProfileData
+from nbprof.errors import ProfileError
+from nbprof.tree import parent_positions
+
+COLUMNS = ["path", "flops", "bytes", "intensity", "flops_per_s", "efficiency", "bound"]
+#: What helps, by bound.
+FIXES = {
+    "compute": "Do less arithmetic, or cheaper: a smaller layer, or a narrower dtype that the "
+    "device is built for, as under torch.autocast. Fusing operators will not help.",
+    "memory": "Move fewer bytes: fuse operators with torch.compile, use a narrower dtype, or use "
+    "each weight for a larger batch.",
+    "overhead": "Make fewer, larger calls: batch the inputs, or leave Python out with "
+    "torch.compile.",
+}
+#: Below this efficiency a row is far from the roof.
+FAR_BELOW = 0.10
+SLOW_KERNELS = (
+    "The operators themselves are slow here. Try another dtype, contiguous or channels-last "
+    "inputs, or torch.compile."
+)
+#: About the least that calling an operator takes, and that a kernel does.
+CALL_MS, KERNEL_MS = 0.001, 0.002
+#: A row has no figures if more than this share of its time went to work that was not counted.
+UNCOUNTED_SHARE = 0.10
+
+_UNCOUNTED = "Too much of its work is not counted, as in compiled code or a custom operator."
+_UNTIMED = "Its operators ran on a device whose time was not measured."
+
+
+def why_none(profile: ProfileData) -> str | None:
+    """Why the profile cannot have a roofline, whatever the limits."""
+    if (profile.ops["bytes"] > 0).any():
+        return None
+    if reason := profile.summary.missing.get("flops"):
+        return f"A roofline needs operators and their shapes. {reason}"
+    return "This profile has no operators with known bytes. Record it with --ops or ops=True."
+
+
+class Roofline:
+    """A profile against its devices' limits. Those that are given are for `device`.
+
+    Raises `ProfileError` if there are no operators' bytes, or no limits for `device`.
+    """
+
+    def __init__(
+        self, profile: ProfileData, peak_flops: float | None = None, bandwidth: float | None = None
+    ) -> None:
+        for name, value in (("peak_flops", peak_flops), ("bandwidth", bandwidth)):
+            is_number = isinstance(value, Real) and not isinstance(value, bool)
+            if value is not None and not (is_number and 0 < value < math.inf):
+                raise ProfileError(f"{name} must be a number above 0, per second, not {value!r}.")
+        if reason := why_none(profile):
+            raise ProfileError(reason)
+        self._profile, df = profile, profile.df
+        self._parents = parent_positions(df)
+        ops = profile.ops.assign(
+            row=pd.Index(df["path"]).get_indexer(pd.Index(profile.ops["path"]))
+        )
+        self._ops = ops[(ops["row"] >= 0) & ops["cpu_self_ms"].notna()]
+        #: Where the model ran: "cuda" or "cpu".
+        self.device = "cuda" if df["cuda_ms"].iloc[0] > 0 else "cpu"
+        #: The dtypes of that device's FLOPs, the most used first.
+        self.dtypes = self._dtypes(self.device)
+        given = {BANDWIDTH: bandwidth} | dict.fromkeys(self.dtypes, peak_flops)
+        self.given = {(self.device, kind): float(x) for kind, x in given.items() if x is not None}
+        found, self._why_unknown = limits.look_up(
+            profile, [key for key in self._needed() if key not in self.given]
+        )
+        self.limits = found | self.given
+        for kind in (*self.dtypes[:1], BANDWIDTH):
+            if reason := self._why_unknown.get((self.device, kind)):
+                raise ProfileError(
+                    f"The roofline needs the limits of this profile's device, but {reason}. Give "
+                    "them as in p.roofline(peak_flops=3e14, bandwidth=2e12, keep=True), or with "
+                    "--peak-flops and --bandwidth."
+                )
+
+    def _dtypes(self, device: str) -> list[str]:
+        ops = self._ops[(self._ops["device"] == device) & (self._ops["flops"] > 0)]
+        return ops.groupby("dtype")["flops"].sum().sort_values(ascending=False).index.tolist()
+
+    def _needed(self) -> list[Key]:
+        """Beside a GPU, the host's limits are needed only if some row works on the host alone."""
+        ops = self._ops[self._ops["bytes"] > 0]
+        alone = ~(self._profile.df["cuda_self_ms"].to_numpy(float)[ops["row"]] > 0)
+        devices = {self.device, *ops["device"][alone]}.intersection({self.device, "cpu"})
+        return [(d, kind) for d in sorted(devices) for kind in (*self._dtypes(d), BANDWIDTH)]
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """`COLUMNS`, `device`, `time_ms`, `fix` and `why_missing` for each row, with children."""
+        sums, depths = self._own_sums.to_numpy(copy=True), self._profile.df["depth"].to_numpy()
+        for depth in range(depths.max(), 0, -1):
+            np.add.at(sums, self._parents[depths == depth], sums[depths == depth])
+        return self._judged(pd.DataFrame(sums, columns=self._own_sums.columns))
+
+    @cached_property
+    def own_rows(self) -> pd.DataFrame:
+        """The same for each row's self time, so that no time counts twice."""
+        return self._judged(self._own_sums)
+
+    def _by_row(self, amounts: Any, wanted: Any = True) -> Floats:
+        weights = np.where(wanted, amounts, 0.0)
+        return np.bincount(self._ops["row"], weights, len(self._parents)).astype(float)
+
+    @cached_property
+    def _own_sums(self) -> pd.DataFrame:
+        """Amounts that add up the tree, by device and name. Times are milliseconds."""
+        ops = self._ops
+        sums: dict[tuple[str, str], Floats] = {}
+        counted = ops["bytes"].notna() & ops["flops"].notna()
+        for device, costs in (("cpu", self._on_host(counted)), ("cuda", self._on_gpu(counted))):
+            # Work on any other device is listed with the host's, but not timed.
+            here = counted & ((ops["device"] == "cuda") == (device == "cuda"))
+            peaks = {kind: x for (place, kind), x in self.limits.items() if place == device}
+            peak = ops["dtype"].map(peaks).astype(float)
+            costs["flops"] = self._by_row(ops["flops"], here)
+            costs["bytes"] = self._by_row(ops["bytes"], here)
+            costs["compute"] = self._by_row(1e3 * ops["flops"] / peak, here & (ops["flops"] > 0))
+            memory = 1e3 * costs["bytes"] / peaks.get(BANDWIDTH, math.nan)
+            costs["memory"] = np.where(costs["bytes"] > 0, memory, 0.0)
+            costs["untimed"] = self._by_row(ops["bytes"], here & (ops["device"] != device))
+            sums |= {(device, name): values for name, values in costs.items()}
+        return pd.DataFrame(sums)
+
+    def _on_host(self, counted: Any) -> dict[str, Floats]:
+        ops, df = self._ops, self._profile.df
+        time = df["cpu_self_ms"].to_numpy(float)
+        # Other ranges, such as autograd's nodes, spend their self time between operators.
+        is_operator = ops["op"].str.match(r"(?!torch::|autograd::)\w+::", na=False)
+        between = (time - self._by_row(ops["cpu_self_ms"], is_operator)).clip(min=0)
+        # Generated kernels are no operators, and other threads' operators are not recorded.
+        unseen = ((df["kind"] == "compiled") | df["flops"].isna()).to_numpy()
+        compiled = ops["op"].str.contains("Compiled", na=False)
+        uncounted = self._by_row(ops["cpu_self_ms"], ~counted | compiled) + between * unseen
+        overhead = between + CALL_MS * self._by_row(ops["calls"], is_operator)
+        return {"time": time, "uncounted": uncounted, "overhead": overhead}
+
+    def _on_gpu(self, counted: Any) -> dict[str, Floats]:
+        profile, ops = self._profile, self._ops
+        time = np.nan_to_num(profile.df["cuda_self_ms"].to_numpy(float))
+        kernels = profile.ops[profile.ops["cuda_ms"].notna()].groupby("path")["calls"].sum()
+        launches = kernels.reindex(profile.df["path"], fill_value=0).to_numpy(float)
+        # The host's time holds a row back only as far as the GPU was left idle.
+        busy, wall = max(profile.summary.gpu_busy_ms.values(), default=0), profile.summary.wall_ms
+        idle = max(1 - busy / wall, 0) if wall else 0
+        waiting = idle * (profile.df["cpu_self_ms"].to_numpy(float) - time).clip(min=0)
+        return {
+            "time": time,
+            "uncounted": time - self._by_row(ops["kernel_ms"].fillna(0), counted),
+            "overhead": np.maximum(KERNEL_MS * launches, waiting),
+        }
+
+    def _judged(self, sums: pd.DataFrame) -> pd.DataFrame:
+        df, gpu = self._profile.df, sums["cuda"]
+        on_gpu = (gpu["time"] > 0) | (gpu["bytes"] > 0)
+        row = gpu.where(on_gpu, sums["cpu"], axis=0)
+        flops = row["flops"].where(df["flops"].notna().to_numpy())
+        counted = flops.notna() & ~(row["uncounted"] > UNCOUNTED_SHARE * row["time"])
+        size = row["bytes"].where(counted)
+        timed = (row["time"] > 0) & (row["untimed"] == 0)
+        time = row["time"].where(timed & counted)
+        costs = row[list(FIXES)].to_numpy()
+        efficiency = costs[:, :2].max(axis=1) / time
+        judged = efficiency.notna().to_numpy()
+        bound = np.array(list(FIXES), dtype=object)[costs.argmax(axis=1)]
+        # Whatever the bound, it does not explain a row that spends far longer inside operators.
+        slow = (efficiency < FAR_BELOW) & (2 * row["overhead"] < time)
+        reasons = [_UNCOUNTED, _UNTIMED, "Its device's limit for this work is not known.", None]
+        cases = [~counted, ~timed & (size > 0), timed & ~judged]
+        return pd.DataFrame(
+            {
+                "path": df["path"].to_numpy(),
+                "flops": flops,
+                "bytes": size,
+                "intensity": flops / size,
+                "flops_per_s": 1e3 * flops / time,
+                "efficiency": efficiency,
+                "bound": np.where(judged, bound, None),
+                "device": np.where(on_gpu, *schema.DEVICES[::-1]),
+                "time_ms": row["time"],
+                "fix": pd.Series(bound).map(FIXES).mask(slow, SLOW_KERNELS).where(judged),
+                "why_missing": np.array(reasons, dtype=object)[np.select(cases, [0, 1, 2], 3)],
+            }
+        )
+
+
+def roofline(
+    profile: ProfileData, peak_flops: float | None, bandwidth: float | None, keep: bool
+) -> pd.DataFrame:
+    """`Profile.roofline`."""
+    found = Roofline(profile, peak_flops, bandwidth)
+    if keep:
+        limits.store(profile, found.given)
+    frame, reasons = found.rows[COLUMNS], found.rows[["path", "why_missing"]].dropna()
+    frame.attrs = {
+        "limits": {" ".join(key): value for key, value in found.limits.items()},
+        "missing": {str(why): list(paths) for why, paths in reasons.groupby("why_missing")["path"]},
+    }
+    return frame
+
+
+def attempt(profile: ProfileData) -> Roofline | str:
+    """The roofline with the profile's own limits, which are then stored, or why there is none."""
+    try:
+        return Roofline(profile)
+    except ProfileError as error:
+        return str(error)
