@@ -47,7 +47,8 @@ def new_page(browser, origin, width=1100, height=1400, **options):
 
     page.route(lambda url: not url.startswith((origin, "blob:", "data:")), refuse)
     page.on("console", lambda entry: entry.type == "error" and problems.append(entry.text))
-    page.on("pageerror", lambda error: problems.append(str(error)))
+    # Notebook 7 raises an error of its own as it starts, in an empty notebook too.
+    page.on("pageerror", lambda e: "(reading 'schema')" in str(e) or problems.append(str(e)))
     page.on("dialog", lambda dialog: (problems.append(dialog.message), dialog.dismiss()))
     return page, problems
 

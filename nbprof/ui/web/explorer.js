@@ -15,11 +15,10 @@ import { h } from "./dom.js";
 import { Grid } from "./grid.js";
 import { toolbar } from "./toolbar.js";
 
-// JupyterLab would take arrows and letters for its own commands. It still gets those that save the
+// A notebook would take arrows and letters for its own commands. It still gets those that save the
 // notebook or run a cell.
-function keepPlainKeys(event) {
-  const runsCell = event.shiftKey && event.key === "Enter";
-  if (!event.ctrlKey && !event.metaKey && !event.altKey && !runsCell) event.stopPropagation();
+function isPlain({ key, shiftKey, ctrlKey, metaKey, altKey }) {
+  return !ctrlKey && !metaKey && !altKey && !(shiftKey && key === "Enter");
 }
 
 /** Draw `store` as the only child of `parent`, with the chart `kind` open. Returns the clean-up. */
@@ -42,8 +41,12 @@ export function mount(parent, store, kind = null) {
   );
   // A frame around one output, as in Colab, is only as tall as what it holds.
   const height = window === window.top ? "100vh" : `${outerHeight - 130}px`;
-  const attributes = { class: "live", style: `--window:${height}`, onkeydown: keepPlainKeys };
+  const onkeydown = (event) => isPlain(event) && event.stopPropagation();
+  const attributes = { class: "live", style: `--window:${height}`, onkeydown };
   const element = h("div", attributes, screen, noteList(store));
+  // Notebook 7 takes a key on its way down, before `onkeydown`, unless it finds this attribute.
+  const claimKey = (event) => element.toggleAttribute("data-lm-suppress-shortcuts", isPlain(event));
+  window.addEventListener("keydown", claimKey, true);
   // A link or a button may be gone once it has done its work. The tree then takes the keyboard.
   element.addEventListener("click", ({ target }) => {
     const isGone = !target.isConnected || target.hidden;
@@ -52,6 +55,7 @@ export function mount(parent, store, kind = null) {
   element.classList.add("nbprof", "tex2jax_ignore", "mathjax_ignore");
   parent.replaceChildren(element);
   return () => {
+    window.removeEventListener("keydown", claimKey, true);
     grid.destroy();
     charts.destroy();
     element.remove();
