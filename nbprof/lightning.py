@@ -30,13 +30,16 @@ _NAMED = re.compile(
     r"|optimizer_zero_grad|configure_gradient_clipping|batch_to_device|save_checkpoint"
 )
 _POOLS = ("hooks", "callbacks")
+#: Whichever of these comes first after a batch begins the next batch's iteration.
+_OPENERS = ("_epoch_start", "_next", "batch_to_device", "_batch_start")
 
 
 class ModuleProfiler(Profiler):
     """Profiles the LightningModule's modules, with the trainer's actions as sections beside them.
 
     With `dirpath`, each stage and rank writes `{stage}-{filename}-rank{N}.nbprof` and `.csv`
-    there. With `filename` alone, they go to the trainer's log folder.
+    there. With `filename` alone, they go to the trainer's log folder. A step is one batch of the
+    stage, with any validation that follows it.
     """
 
     # For a profiler that was pickled without them.
@@ -68,7 +71,10 @@ class ModuleProfiler(Profiler):
         self._finish()
         super().setup(getattr(stage, "value", stage), local_rank, log_dir)
         self.result = None
-        capture = Capture(memory=self._memory, ops=self._ops, lines=self._lines, steps=self._steps)
+        self._batch_began = self._batch_ended = False
+        capture = Capture(
+            memory=self._memory, ops=self._ops, lines=self._lines, steps=self._steps, own_steps=True
+        )
         try:
             capture.start()
         except ProfileError as error:
@@ -83,6 +89,8 @@ class ModuleProfiler(Profiler):
     def start(self, action_name: str) -> None:
         if action_name.endswith(".on_exception"):
             self._finish(sys.exc_info()[1])
+        if self._capture:
+            self._follow_batches(self._capture, action_name)
         section = _section(action_name)
         # A hook that runs inside another action is part of that action's time.
         if self._capture and section and not (section in _POOLS and any(self._open.values())):
@@ -111,11 +119,23 @@ class ModuleProfiler(Profiler):
         idle: dict[str, Any] = {"_capture": None, "_trainer": None, "_open": defaultdict(list)}
         return {**vars(self), **idle, "_lightning_module": None}
 
+    def _follow_batches(self, capture: Capture, action: str) -> None:
+        """End a step as the next iteration begins: only then is it known that nothing follows."""
+        if self._stage == "fit" and self._trainer and not self._trainer.training:
+            return
+        if self._batch_ended and action.endswith(_OPENERS):
+            capture.step()
+            self._batch_began = self._batch_ended = False
+        self._batch_began |= action.endswith("_batch_start")
+        self._batch_ended |= action.endswith("_batch_end")
+
     def _finish(self, error: BaseException | None = None) -> None:
         # Lightning's __del__ calls teardown, also when __init__ has failed.
         capture, self._capture = getattr(self, "_capture", None), None
         if capture is None:
             return
+        if self._batch_began:
+            capture.step()
         capture.stop(error)
         self.result = capture.profile
         self._open.clear()

@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import nbprof
 from tests.support.checks import assert_adds_up, rows
@@ -34,6 +34,34 @@ class Regressor(L.LightningModule):
     def configure_optimizers(self):
         # Lightning raises for this itself, outside any action that a profiler sees.
         return "no optimizer" if self.fail_in == "set-up" else torch.optim.SGD(self.parameters())
+
+
+class Validated(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.metric = nn.Tanh()
+
+    def validation_step(self, batch):
+        self.metric(batch)
+
+
+class TwoOptimizers(Validated):
+    automatic_optimization = False
+
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            self.manual_backward(self.net(batch).square().mean())
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[layer].parameters()) for layer in (0, 2)]
+
+
+class Stream(IterableDataset):
+    """Lightning reads a loader without a length one batch ahead."""
+
+    def __iter__(self):
+        return iter(torch.ones(4, 3, 4))
 
 
 def loader():
@@ -77,6 +105,47 @@ def test_actions_are_sections_beside_the_module_tree(make_trainer, tmp_path):
     assert_nothing_is_installed(trainer)
 
 
+def calls_by_name(profile):
+    return profile.df.groupby("name").calls.sum()
+
+
+@pytest.mark.parametrize(
+    ("module", "batches", "options"),
+    [
+        (Validated, loader, {"accumulate_grad_batches": 3}),
+        (TwoOptimizers, loader, {}),
+        (Validated, lambda: DataLoader(Stream(), batch_size=None), {}),
+    ],
+)
+def test_a_step_is_a_training_batch_with_the_validation_after_it(
+    make_trainer, module, batches, options
+):
+    profiler = ModuleProfiler()
+    make_trainer(profiler, max_epochs=2, **options).fit(module(), batches(), loader())
+    steps = [calls_by_name(profiler.result.select(steps=n)) for n in profiler.result.steps.step]
+    assert [calls["training_step"] for calls in steps] == [1] * 8
+    validated = [calls.get("validation_step", 0) for calls in steps]
+    assert validated == [2, 0, 0, 4, 0, 0, 0, 4]  # The first two are the sanity check.
+    assert [calls["batch_to_device"] - 1 for calls in steps] == validated
+
+
+def test_recording_can_start_in_mid_epoch(make_trainer):
+    profiler = ModuleProfiler(steps=slice(1, 3), lines=True)
+    make_trainer(profiler, max_epochs=2).fit(Validated(), loader(), loader())
+    profile, calls = profiler.result, calls_by_name(profiler.result)
+    assert_adds_up(profile)
+    assert profile.steps.forward_ms.notna().tolist() == [n in (1, 2) for n in range(8)]
+    names = ["train_dataloader_next", "training_step", "backward", "optimizer_step", "net"]
+    assert calls[names].tolist() == [2] * 5 and calls.get("validation_step", 0) == 0
+    sleep = profile.lines[profile.lines.source == "time.sleep(0.02)"]
+    assert sleep.path.item().endswith("training_step") and sleep.cpu_fwd_ms.item() >= 40
+
+
+def test_steps_that_name_nothing_are_refused_at_once():
+    with pytest.raises(nbprof.ProfileError, match="count from 0"):
+        ModuleProfiler(steps=slice(-5, None))
+
+
 def test_each_stage_writes_its_files(make_trainer, tmp_path):
     profiler = ModuleProfiler(tmp_path / "new", "run")
     trainer = make_trainer(profiler)
@@ -86,6 +155,7 @@ def test_each_stage_writes_its_files(make_trainer, tmp_path):
     assert written >= {f"{s}-run-rank0.{e}" for s in ("fit", "test") for e in ("csv", "nbprof")}
     stored = nbprof.load(tmp_path / "new" / "test-run-rank0.nbprof")
     assert stored.df.equals(profiler.result.df)
+    assert len(stored.steps) == 4
     assert "test_step" in set(stored.df.name) and "backward" not in set(stored.df.name)
 
 
@@ -131,6 +201,7 @@ def test_an_exception_leaves_a_partial_result_and_nothing_installed(make_trainer
         trainer.fit(Regressor(fail_in), loader())
     assert raised.typename == profiler.result.summary.failure.type == error
     assert_adds_up(profiler.result)
+    assert fail_in != "step" or len(profiler.result.steps) == 3
     assert_nothing_is_installed(trainer)
 
 

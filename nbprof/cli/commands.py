@@ -16,7 +16,7 @@ from nbprof.cli.script import launcher_rank, run_script
 from nbprof.comparison.gate import LIMITS, regressions
 from nbprof.errors import ProfileError
 from nbprof.loading import load
-from nbprof.result import Views
+from nbprof.result import Profile, Views
 from nbprof.ui import markdown, text
 
 
@@ -40,7 +40,7 @@ def run(options: Namespace) -> int:
 
 
 def show(options: Namespace) -> int:
-    profile = load(options.file)
+    profile = _load_part(options.file, options)
     outputs = (
         (profile.save, options.output),
         (profile.to_csv, options.csv),
@@ -55,7 +55,7 @@ def show(options: Namespace) -> int:
 
 def compare(options: Namespace) -> int:
     _check_outputs([options.before, options.after], [options.csv, options.html])
-    result = comparison.compare(options.before, options.after)
+    result = comparison.compare(*(_load_part(f, options) for f in (options.before, options.after)))
     fault = _write((result.to_csv, options.csv), (result.to_html, options.html))
     _print(result, options, sys.stdout)
     limits = {name: getattr(options, name) for name in LIMITS}
@@ -70,6 +70,16 @@ def compare(options: Namespace) -> int:
 def report(error: ProfileError) -> int:
     print(f"nbprof: {error}", file=sys.stderr)
     return FAULT
+
+
+def _load_part(file: str, options: Namespace) -> Profile:
+    profile = load(file)
+    if options.steps is None and options.section is None:
+        return profile
+    try:
+        return profile.select(options.steps, options.section)
+    except ProfileError as error:
+        raise ProfileError(f"{file}: {error}") from None
 
 
 def _run_output(word: str, rank: int | None) -> Path:

@@ -9,7 +9,13 @@ from pathlib import Path
 from typing import NoReturn
 
 from nbprof._version import __version__
-from nbprof.arguments import add_capture_options, add_view_options, explained, output_file
+from nbprof.arguments import (
+    add_capture_options,
+    add_view_options,
+    explained,
+    output_file,
+    step_range,
+)
 
 #: The exit code for a fault in the arguments or the files. A regression exits with 1.
 FAULT = 2
@@ -43,6 +49,21 @@ def _add_outputs(parser: argparse.ArgumentParser) -> None:
         "--markdown", action="store_true", help="print Markdown, for a pull request, not the tree"
     )
     add_view_options(parser)
+
+
+def _step_list(word: str) -> int | slice | list[int]:
+    if re.fullmatch(r"\d+(,\d+)+", word):
+        return [int(step) for step in word.split(",")]
+    return step_range(word)
+
+
+def _add_selection(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--steps", type=_step_list, help="take only these steps, such as 17, 3,17 or 1: or ::50"
+    )
+    parser.add_argument(
+        "--section", metavar="NAME", help="take only the time in this section, by name or path"
+    )
 
 
 def _percentage(word: str) -> float:
@@ -92,6 +113,7 @@ def show_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--trace", metavar="FILE", type=_file, help="write the timeline for Perfetto"
     )
+    _add_selection(parser)
     _add_outputs(parser)
     return parser
 
@@ -108,5 +130,6 @@ def compare_parser() -> argparse.ArgumentParser:
     ):
         explanation = f"exit with 1 if {what} by more than this, such as 10%%"
         parser.add_argument(flag, dest=limit, metavar="PERCENT", type=_percentage, help=explanation)
+    _add_selection(parser)
     _add_outputs(parser)
     return parser

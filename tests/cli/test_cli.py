@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 import nbprof
 from nbprof.cli import main
@@ -71,6 +72,15 @@ def test_a_script_runs_as_main_with_its_own_arguments(run, tmp_path):
     assert "ReLU" in (tmp_path / "run.html").read_text(encoding="utf-8")
 
 
+def test_a_script_records_the_steps_and_lines_asked_for(run, tmp_path):
+    ending = "for _ in range(5):\n    model(torch.ones(2, 4))"
+    done = run(ending, "--steps", "1::2", "--lines", "-o", "run.nbprof", "src/train.py")
+    profile = nbprof.load(tmp_path / "run.nbprof")
+    assert (done.returncode, done.stderr) == (0, "") and "steps 1, 3 and 5 of 6" in done.stdout
+    assert rows(profile).calls["model"] == 3
+    assert "model(torch.ones(2, 4))" in set(profile.lines.source)
+
+
 def test_the_exit_code_is_kept(run, tmp_path):
     done = run("sys.exit(7)", "--quiet", "-o", "run.nbprof", "src/train.py")
     assert done.returncode == 7 and "Linear" not in done.stdout
@@ -115,6 +125,9 @@ def test_a_script_that_does_not_compile_fails_as_in_python(run):
         ("show a --html {name}.html", "{name} in {name}.html was not filled in"),
         ("show absent.nbprof", "Cannot read absent.nbprof"),
         ("show a --csv a", "would overwrite the input"),
+        ("--steps -3: train.py", "with no negative part"),
+        ("show a --steps 1-3", "a slice such as 100:110"),
+        ("show a --steps 3", "nbprof: a: "),
         ("compare a", "required: after"),
         ("compare a a --fail-over 10", "not a percentage such as 10%"),
     ],
@@ -170,6 +183,28 @@ def test_compare_has_a_limit_for_each_exact_figure(cli, words, code, cause):
         make_profile(NET, columns={"calls": {"net/stem": n}, "cpu_peak_bytes": {"": n}}).save(name)
     exit_code, _, err = cli(f"compare base new {words}")
     assert exit_code == code and cause in err and bool(err) == bool(code)
+
+
+def test_show_and_compare_take_a_part(cli):
+    model = torch.nn.ReLU()
+    with nbprof.profile() as profile:
+        for name in ["prefill"] + ["decode"] * 4:
+            with torch.profiler.record_function(name):
+                model(torch.ones(1))
+    profile.save("a")
+    for words, calls in [
+        ("--steps 3", 1),
+        ("--steps 0,3", 2),
+        ("--steps 2:", 3),
+        ("--section decode", 4),
+        ("--section decode --steps :3", 2),
+    ]:
+        assert cli(f"show a {words} -o part")[0] == cli(f"compare a a {words} --csv c.csv")[0] == 0
+        assert rows(nbprof.load("part")).calls["model"] == calls
+        change = pd.read_csv("c.csv").set_index("path").loc["model"]
+        assert change.calls_before == change.calls_after == calls
+    code, _, err = cli("show a --section gone")
+    assert code == 2 and "decode" in err
 
 
 def test_markdown_takes_the_place_of_the_tree(cli):

@@ -73,3 +73,14 @@ def test_a_stop_between_two_runs_gets_the_banner(kernel):
     cell = kernel.run("%%modprof --repeat 9\nruns.append(model(x))")
     assert cell.status == "error" and "Partial profile: interrupted" in cell.shown
     assert kernel.value("_modprof.notes[0]").startswith("Only 2 of 9 runs")
+
+
+def test_both_sides_get_the_steps_and_lines(kernel):
+    body = "for _ in range(3): model(x)"
+    options = "--warmup 0 --repeat 2 --quiet --lines --steps 1:"
+    kernel.run(f'%%modprof --against "{body}" {options}\n{body}')
+    kernel.run(f"def f():\n    {body}")
+    kernel.run("called = nbprof.compare(f, f, warmup=0, repeat=2, lines=True, steps=slice(1, 3))")
+    for side in ("_modprof.before", "_modprof.after", "called.before", "called.after"):
+        assert kernel.value(f"int(rows({side}).calls['model'])") == 2
+        assert body in kernel.value(f"{side}.lines.source.dropna().tolist()")

@@ -73,6 +73,22 @@ def test_options_reach_the_profile_and_the_file(kernel):
     assert kernel.value("'_modprof' in globals()") is False
 
 
+@pytest.mark.parametrize(
+    ("options", "recorded"),
+    [("--steps 2:4", [2, 3]), ("--steps ::4 --repeat 2", [0, 4]), ("--steps={x.ndim}", [2])],
+)
+def test_only_the_steps_asked_for_are_recorded_down_to_their_lines(kernel, options, recorded):
+    kernel.run("optimizer = torch.optim.SGD(model.parameters())")
+    loop = "for _ in range(6):\n    model(x).sum().backward()\n    optimizer.step()"
+    assert kernel.run(f"%%modprof --lines --static {options}\n{loop}").stream("stderr") == ""
+    full = kernel.value("_modprof.steps.forward_ms.notna().tolist()")
+    assert full == [step in recorded for step in range(6)]
+    assert kernel.value("int(rows(_modprof).calls['model'])") == len(recorded)
+    assert kernel.value("_modprof.lines.query('line == 3').source.tolist()") == [
+        "model(x).sum().backward()"
+    ]
+
+
 def test_variables_are_filled_into_each_word(kernel):
     kernel.run("rate, n, path, flags = 0.001, 1, 'a b.csv', '--ops --quiet'")
     against = """--against "{'k': 1}['k']" --warmup 0"""
