@@ -1,8 +1,8 @@
 """Which line owns each instant, within the row that `Ownership` gives it to.
 
-A mark is a site and its home, the row whose call the line ran in. A line claims only what its
-home owns, so a child's time is not in the line that calls it. The rows that are not modules have
-the root as their home, because a section or an optimizer's step runs inside a line of the cell.
+A mark is a site and its home, the module in whose call the line ran, or else the root. A line
+claims only what its home owns, so a child's time is not in the line that calls it. A section, an
+optimizer or a loader has the home of its surroundings, since it runs inside one of their lines.
 """
 
 from __future__ import annotations
@@ -60,7 +60,16 @@ class Sites:
 
 
 def home_of(row: Row) -> int:
-    return row.index if row.kind in MODULE_KINDS else RowTree.ROOT_INDEX
+    modules = (above.index for above in row.lineage() if above.kind in MODULE_KINDS)
+    return next(modules, RowTree.ROOT_INDEX)
+
+
+def _homes(shape: Hierarchy) -> Ints:
+    """`home_of` each row."""
+    homes, is_home = np.arange(shape.size), shape.is_kind("root", *MODULE_KINDS)
+    while not is_home[homes].all():
+        homes = np.where(is_home[homes], homes, shape.parent[homes])
+    return homes
 
 
 def last_of_thread(lines: Events) -> Bools:
@@ -95,9 +104,7 @@ class LineOwners:
         self._lines = lines = recording.lines
         #: Where the line changes, on the axis that the threads share.
         self.changes = owners.position(lines["thread"], lines["time"])
-        self._homes = np.where(
-            shape.is_kind(*MODULE_KINDS), np.arange(shape.size), RowTree.ROOT_INDEX
-        )
+        self._homes = _homes(shape)
         self._made_under = np.zeros(len(owners.spans) + 1, dtype=np.int64)
         if len(nodes := recording.nodes):
             nodes = nodes.take(np.lexsort((-nodes["end"], nodes["start"], nodes["thread"])))

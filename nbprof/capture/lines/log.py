@@ -197,7 +197,7 @@ class LineLog:
     def read(self, cell: clock.CellClock, end: float, *, drain: list[ThreadLog]) -> Events:
         """Every thread's changes of line. The logs in `drain` then keep only their last."""
         parts = [events(LINE)]
-        for thread in sorted(self._log.thread_logs, key=lambda thread: thread.number):
+        for thread in sorted({*drain, *self._log.thread_logs}, key=lambda thread: thread.number):
             if not (values := thread.lines[:]):
                 continue
             if thread in drain:

@@ -31,8 +31,13 @@ class LineRecorder:
         self._tracer = tracer_for(self._log)
         self._wrapper_ns = calibration.costs(None).call
         self._is_on = self._displaced = False
-        #: Why there are no lines, if the tracer never got to start.
-        self.missing: str | None = f"Lines were not recorded: {self._tracer.TAKEN}."
+        self._has_traced = False
+
+    @property
+    def missing(self) -> str | None:
+        """Why there are no lines, if the tracer had to give way from the start."""
+        gave_way = self._displaced and not self._has_traced
+        return f"Lines were not recorded: {self._tracer.TAKEN}." if gave_way else None
 
     def start(self) -> None:
         """Trace from here on, unless another tool does. Call it on the main thread."""
@@ -41,10 +46,9 @@ class LineRecorder:
         running = list(filter(is_written_by_user, outward(sys._getframe(1))))[::-1]
         self._log.scope.widen()
         self._is_on = self._tracer.start(running)
-        if self._is_on:
-            self.missing, self._calls.on_call = None, self._on_call
-        elif not self.missing:
-            self._displaced = True
+        self._has_traced |= self._is_on
+        self._displaced |= not self._is_on
+        self._calls.on_call = self._on_call
 
     def stop(self) -> None:
         """Stop tracing. It can be started again."""
@@ -84,10 +88,10 @@ class LineRecorder:
 
     def columns(self, paths: Any, table: dict[str, Any], sources: Sources) -> dict[str, Any]:
         """Those of `Profile.lines`, given each row's path and the finished table."""
-        return {} if self.missing else line_columns(self._totals, paths, table, sources)
+        return line_columns(self._totals, paths, table, sources) if self._has_traced else {}
 
     def notes(self) -> Iterator[str]:
-        if self._displaced:
+        if self._displaced and self._has_traced:
             yield (
                 "Line tracing was ended part of the way, by a debugger or an interrupt. What ran "
                 "after that is in the entries with no line."

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from typing import Any
 
 from nbprof.capture.lines.log import LineLog
 from nbprof.capture.python_stack import local_variables, outward
-from nbprof.capture.torch_state import skipped_by_dynamo
+from nbprof.capture.torch_state import hidden_from_dynamo, skipped_by_dynamo
 
 #: `sys.monitoring`, from Python 3.12 on.
 monitoring: Any = getattr(sys, "monitoring", None)
@@ -167,7 +169,13 @@ class Trace:
 @skipped_by_dynamo
 def _is_safe_to_trace(code: CodeType) -> bool:
     """A traced line would change the dictionary that `locals()` has returned."""
-    return "locals" not in code.co_names
+    return "locals" not in code.co_names or not _uses_builtin_locals(code)
+
+
+@hidden_from_dynamo
+@functools.lru_cache(maxsize=256)
+def _uses_builtin_locals(code: CodeType) -> bool:
+    return any(i.opname == "LOAD_GLOBAL" and i.argval == "locals" for i in dis.Bytecode(code))
 
 
 def tracer_for(log: LineLog) -> Monitor | Trace:
