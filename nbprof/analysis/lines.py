@@ -40,3 +40,22 @@ def costliest(lines: pd.DataFrame, columns: Sequence[str], most: int) -> pd.Data
     groups = lines.groupby(["file", "line"], sort=False)
     totals = groups[["cost", *_FIGURES]].sum().join(groups[["path", "source"]].first())
     return totals.assign(rows=groups.size()).nlargest(most, "cost").reset_index()
+
+
+def changed(
+    before: pd.DataFrame, after: pd.DataFrame, columns: Sequence[str], most: int
+) -> pd.DataFrame:
+    """The lines whose sum of `columns` changed most, as `before`, `after` and `delta`.
+
+    An edit moves lines, and a cell that is run again has a new name, so a line is known by its
+    function and its text. `file` and `line` are where it last was.
+    """
+    sides = [
+        lines.assign(**{side: lines[list(columns)].sum(axis=1)})
+        for side, lines in (("after", after), ("before", before))
+    ]
+    groups = pd.concat(sides).groupby(["function", "source"], sort=False)
+    totals = groups[["before", "after"]].sum().join(groups[["file", "line"]].first())
+    totals["delta"] = totals["after"] - totals["before"]
+    totals = totals[totals["delta"] != 0].sort_values("delta", key=abs, ascending=False)
+    return totals.head(most).reset_index()

@@ -1,0 +1,84 @@
+"""The costliest lines, and the code that the explorer shows for a row."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from nbprof import schema
+from nbprof.analysis.lines import changed, costliest
+from nbprof.ui import packing
+from nbprof.ui.feature import Feature, Listing
+from nbprof.ui.metrics import Metric
+from nbprof.ui.view_model import ViewModel, format_value
+
+TOP_LINES = 8
+
+
+def _place(file: str, line: float) -> str:
+    if file.startswith("Cell"):
+        return f"{file}, line {line:.0f}"
+    name = re.split(r"[/\\]", file)[-1]
+    return f"{name}:{line:.0f}"
+
+
+def _listings(model: ViewModel, view: str) -> Sequence[Listing]:
+    metrics = model.metrics(view)
+    if not metrics or any(profile.lines.empty for profile in model.profiles):
+        return []
+    metric = metrics[0]
+    phases = [f"{metric.device}_{phase}_ms" for phase in ("fwd", "bwd")]
+    columns = phases if metric.unit == "ms" else [metric.measure]
+    return [(_changes if model.is_comparison else _top)(model, metric, columns)]
+
+
+def _top(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
+    figures = {"Self": "cost"} | dict(zip(("Forward", "Backward"), metric.parts, strict=False))
+    rows = [
+        [
+            _place(line["file"], line["line"]),
+            *(format_value(line[key], metric.unit) for key in figures.values()),
+            line["path"] + (f" and {line['rows'] - 1:,} more" if line["rows"] > 1 else ""),
+            line["source"] if isinstance(line["source"], str) else "",
+        ]
+        for line in costliest(model.profile.lines, columns, TOP_LINES).to_dict("records")
+    ]
+    title = f"{metric.title}: the costliest lines."
+    return Listing(title, ["Line", *figures, "Module", "Code"], rows, list(figures))
+
+
+def _changes(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
+    after, before = (profile.lines for profile in model.profiles)
+    rows = [
+        [
+            _place(line["file"], line["line"]),
+            *(
+                format_value(line[side], metric.unit, signed=side == "delta")
+                for side in schema.SIDES
+            ),
+            line["source"],
+        ]
+        for line in changed(before, after, columns, TOP_LINES).to_dict("records")
+    ]
+    figures = ["Before", "After", "Change"]
+    title = f"{metric.title}: the lines that changed most, with no test for noise."
+    return Listing(title, ["Line", *figures, "Code"], rows, figures)
+
+
+def _data(model: ViewModel) -> Any:
+    """The lines, with each one's place and text sent once, as its `site`."""
+    lines, sources = model.profile.lines, model.profile.sources
+    if lines.empty and sources.empty:
+        return None
+    keys = ["file", "line", "source"]
+    sites = lines[keys].drop_duplicates()
+    numbers = lines[keys].merge(sites.assign(site=range(len(sites))), how="left")["site"]
+    entries = lines[["path", "hits", *schema.LINE_FIGURES]].assign(site=numbers.to_numpy())
+    frames: dict[str, pd.DataFrame] = {"entries": entries, "sites": sites, "sources": sources[keys]}
+    return {name: packing.frame(frame) for name, frame in frames.items()}
+
+
+FEATURE = Feature("lines", listings=_listings, data=_data)
