@@ -137,6 +137,9 @@ class Structure:
             row.facts, row.type = facts, facts.name
             if facts.is_special:
                 self._take_role(row, module, facts)
+        if facts.sealed_kind == "compiled":  # The wrapper's row stands for the module in it.
+            module = torch_state.unwrapped(module)
+            facts = facts_of(type(module))
         whole = bool(facts.sealed_kind)
         row.weights = weights.of_module(module, whole, self._ended)
         if facts.may_pack:
