@@ -8,6 +8,7 @@ from typing import Any
 
 from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
+from nbprof.summary import Limit
 
 BANDWIDTH = "bandwidth"
 #: A device, and `BANDWIDTH` or a dtype.
@@ -21,7 +22,7 @@ BENCHMARKS: dict[str | None, Callable[[Key, dict[str, Any]], float]] = {}
 def look_up(profile: ProfileData, wanted: Iterable[Key]) -> tuple[dict[Key, float], dict[Key, str]]:
     """The limits that are known, and why each other is not. New ones are stored in the profile."""
     known, reasons = _stored(profile), {}
-    benchmark = BENCHMARKS.get(_summary(profile).process)
+    benchmark = BENCHMARKS.get(profile.summary.process)
     for key in wanted:
         if key in known:
             continue
@@ -37,13 +38,9 @@ def look_up(profile: ProfileData, wanted: Iterable[Key]) -> tuple[dict[Key, floa
 def store(profile: ProfileData, limits: dict[Key, float]) -> None:
     """Keep the limits with the profile, in place of any for the same keys."""
     merged = _stored(profile) | limits
-    _summary(profile).limits = tuple((*key, value) for key, value in merged.items())
+    profile.summary.limits = tuple(Limit(*key, value) for key, value in merged.items())
 
 
 def _stored(profile: ProfileData) -> dict[Key, float]:
-    limits = _summary(profile).limits
-    return {(device, kind): value for device, kind, value in limits if 0 < value < math.inf}
-
-
-def _summary(profile: ProfileData) -> Any:
-    return profile.summary
+    limits = profile.summary.limits
+    return {(x.device, x.kind): x.per_second for x in limits if 0 < x.per_second < math.inf}

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbprof import schema
 from nbprof.attribution.details import objects
 from nbprof.attribution.intervals import Intervals, appended
 from nbprof.attribution.ownership import Ownership
@@ -183,4 +182,4 @@ class OperatorTotals:
             "dtype": objects(dtype or None for dtype in dtypes),
             "device": objects(device or None for device in devices),
         }
-        return {name: values[order] for name, values in columns.items() if name in schema.OPS}
+        return {name: values[order] for name, values in columns.items()}

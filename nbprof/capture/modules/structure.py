@@ -56,7 +56,7 @@ class LiveRow(Row):
     varies: bool | None = None
     #: The next row that stands for the same module, or for a dead one with the same `id`.
     twin: LiveRow | None = None
-    #: What `params` are made from when the capture ends.
+    #: What `params` are made from.
     weights: Sequence[weights.Weight] = ()
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
@@ -144,6 +144,7 @@ class Structure:
         row.weights = weights.of_module(module, whole, self._ended)
         if facts.may_pack:
             row.weights += weights.of_packed(module, whole, self._ended)
+        row.params = weights.at_face_value(row.weights)
         if whole or not (children := torch_state.submodules(module)):
             return
 
@@ -173,7 +174,7 @@ class Structure:
         for replaced in known.values():
             replaced.guest = True
             for gone in replaced.subtree():
-                gone.weights = ()
+                gone.weights = gone.params = ()
 
     def _take_role(self, row: LiveRow, module: nn.Module, facts: ClassFacts) -> None:
         row.lazy = facts.is_lazy

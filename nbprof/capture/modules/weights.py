@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -68,11 +68,17 @@ def of_packed(module: nn.Module, whole: bool, thorough: bool) -> Iterator[Weight
             yield (id(part), number), elements, (0, size, ()), "cpu", "packed"
 
 
+def at_face_value(found: Sequence[Weight]) -> tuple[tuple[Any, Any, Any, str], ...]:
+    """A row's `params` while the cell runs."""
+    return tuple((w[0], w[1], size_of(w[2]), w[3]) for w in found) if found else ()
+
+
 def settle(rows: list[Any]) -> None:
     """Turn the rows' `weights` into their `params`, in which shared memory has one identity."""
     spaces: dict[Any, list[tuple[Any, Weight]]] = defaultdict(list)
     for row in rows:
         if row.weights:
+            row.params = ()
             # Later parameters may have been given the ids and addresses of a dead model's.
             model = None if row.ref() is not None else list(row.lineage())[-2].index
             for weight in row.weights:
