@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from nbprof.ui import header
 from nbprof.ui.feature import Feature, Listing, Mark
+from nbprof.ui.features import lines
 from nbprof.ui.view_model import ViewModel
 
-FEATURES: tuple[Feature, ...] = ()
+FEATURES: tuple[Feature, ...] = (lines.FEATURE,)
 
 
 def facts(model: ViewModel) -> list[header.Fact]:

@@ -32,7 +32,8 @@ export class Charts {
 
   constructor(store, kind) {
     this.#store = store;
-    const tabs = [...TABS, ...store.features.flatMap((feature) => feature.tabs ?? [])];
+    const added = store.features.flatMap((feature) => feature.tabs ?? []);
+    const tabs = [...TABS, ...added].filter((tab) => tab.isOffered?.(store) ?? true);
     const tabButton = (tab) => {
       const onclick = () => this.#show(this.#tab === tab ? null : tab);
       return h("button", { role: "tab", type: "button", "data-kind": tab.kind, onclick }, tab.label);

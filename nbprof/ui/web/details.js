@@ -76,7 +76,8 @@ function describe(store, node) {
 
 function identityFacts(node, extra) {
   const code = (text) => text && h("span", { class: "code" }, text);
-  const line = extra.source_line ? `:${extra.source_line}` : "";
+  const joint = extra.source_file?.startsWith("Cell") ? ", line " : ":";
+  const line = extra.source_line ? joint + extra.source_line : "";
   const source = extra.source_file && extra.source_file + line;
   const tensors = (side) => code(joined(node.text(`${side}_shapes`), extra[`${side}_dtypes`]));
   const remark = {

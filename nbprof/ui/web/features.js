@@ -9,7 +9,9 @@
 //
 // What the user chooses in a feature goes in `store.choose(name, value)`, which redraws these.
 
-const FEATURES = [];
+import { linesFeature } from "./source.js";
+
+const FEATURES = [linesFeature];
 
 /** Those of the features that this profile has. */
 export const featuresOf = (data) => FEATURES.filter(({ name }) => data.features[name] != null);

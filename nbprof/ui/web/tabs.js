@@ -9,6 +9,7 @@
 //
 //   onClick(store, point)   in place of that
 //   onRange(store, [a, b])  for a drag along the x axis, which then does not zoom
+//   isOffered(store)        whether this profile gets the tab
 //   onReset(store)          for the Reset button, beside undoing a zoom
 
 import { icicleFigure, topFigure } from "./row-charts.js";
