@@ -50,7 +50,7 @@ def render(result: Result, view: str | None = None, depth: int | None = None, to
     blocks.append(
         _table(model, metrics[0], depth, top) if metrics else _text(model.why_empty(view))
     )
-    blocks += map(_listing, features.listings(model, view))
+    blocks += map(render_listing, features.listings(model, view))
     blocks += [f"Note: {_text(note)}" for note in header.notes(model, view)]
     return "\n\n".join(filter(None, blocks))
 
@@ -61,7 +61,7 @@ def _table(model: ViewModel, metric: Metric, depth: int | None, top: int) -> str
         return ""
     columns = [replace(metric.columns[0], key="path", label="Module"), *metric.columns]
     order = "change" if model.is_comparison else "own share"
-    return _listing(
+    return render_listing(
         Listing(
             f"{metric.title}: {len(rows):,} of {len(model.df):,} rows, by their {order}.",
             [column.label for column in columns],
@@ -71,7 +71,7 @@ def _table(model: ViewModel, metric: Metric, depth: int | None, top: int) -> str
     )
 
 
-def _listing(listing: Listing) -> str:
+def render_listing(listing: Listing) -> str:
     lines = [
         map(_text, listing.headings),
         ("--:" if heading in listing.numbers else "---" for heading in listing.headings),

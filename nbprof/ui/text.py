@@ -61,7 +61,7 @@ def render_model(
     remarks = [
         f"Finding: {finding} This {header.saving(finding)}." for finding in model.findings
     ] + [f"Note: {note}" for note in header.notes(model, view)]
-    listings = (_listing(listing, width) for listing in features.listings(model, view))
+    listings = (render_listing(listing, width) for listing in features.listings(model, view))
     blocks = ["\n".join(filter(None, lines)), *listings, "\n".join(map(sentence, remarks))]
     return "\n\n".join(filter(None, blocks))
 
@@ -115,7 +115,7 @@ def _table(
     return ["  ".join(cells).rstrip() for cells in table] + ending
 
 
-def _listing(listing: Listing, width: int) -> str:
+def render_listing(listing: Listing, width: int) -> str:
     """Where the listing is too wide, its widest column is clipped."""
     columns = [
         list(map(_printable, cells)) for cells in zip(listing.headings, *listing.rows, strict=True)

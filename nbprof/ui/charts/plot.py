@@ -9,7 +9,7 @@ from typing import Any
 from plotly.graph_objects import Figure
 
 from nbprof.errors import ProfileError
-from nbprof.ui.charts import of_rows, over_time
+from nbprof.ui.charts import of_rows, over_time, roofline
 from nbprof.ui.charts.base import Spec, blank, highlight
 from nbprof.ui.charts.unattended import Chart
 from nbprof.ui.view_model import Result, ViewModel
@@ -36,6 +36,7 @@ KINDS: dict[str, Callable[..., Spec]] = {
     "top": partial(_of_rows, of_rows.top),
     "timeline": _timeline,
     "memory": _memory,
+    "roofline": roofline.chart,
 }
 
 
@@ -46,16 +47,18 @@ def plot(
     *,
     path: str | None = None,
     limit: int | None = None,
-    **unknown: Any,
+    **options: Any,
 ) -> Figure:
     """A chart of one of `KINDS`. If its figures were not measured, it says why instead.
 
     `path` narrows the icicle and the top rows to one row's subtree, and highlights that subtree in
     the others. `limit` is the most rows, spans or points to draw; the title says when it bites.
+    The roofline also takes `peak_flops` and `bandwidth`.
     """
     if kind not in KINDS:
         raise ProfileError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
-    if unknown:
+    own = ("peak_flops", "bandwidth") if kind == "roofline" else ()
+    if unknown := [name for name in options if name not in own]:
         raise ProfileError(f"plot takes view, path and limit, not {', '.join(unknown)}.")
     if limit is not None and (not isinstance(limit, int) or limit < 1):
         raise ProfileError(f"limit must be a whole number of 1 or more, not {limit!r}.")
@@ -63,5 +66,6 @@ def plot(
     if view is None and kind == "memory":
         view = "memory"
     focus = 0 if path is None else model.outline.find(path)
-    spec = KINDS[kind](model, model.resolve(view), focus, *([] if limit is None else [limit]))
+    limits = [] if limit is None else [limit]
+    spec = KINDS[kind](model, model.resolve(view), focus, *limits, **options)
     return Chart(spec).update_layout(template="plotly_white")

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from nbprof.ui import header
 from nbprof.ui.feature import Feature, Listing, Mark
-from nbprof.ui.features import lines
+from nbprof.ui.features import lines, roofline
 from nbprof.ui.view_model import ViewModel
 
-FEATURES: tuple[Feature, ...] = (lines.FEATURE,)
+FEATURES: tuple[Feature, ...] = (lines.FEATURE, roofline.FEATURE)
 
 
 def facts(model: ViewModel) -> list[header.Fact]:

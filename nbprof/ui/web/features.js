@@ -9,9 +9,10 @@
 //
 // What the user chooses in a feature goes in `store.choose(name, value)`, which redraws these.
 
+import { rooflineFeature } from "./roofline.js";
 import { linesFeature } from "./source.js";
 
-const FEATURES = [linesFeature];
+const FEATURES = [linesFeature, rooflineFeature];
 
 /** Those of the features that this profile has. */
 export const featuresOf = (data) => FEATURES.filter(({ name }) => data.features[name] != null);
