@@ -14,7 +14,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from nbprof.attribution.hierarchy import Hierarchy
-from nbprof.attribution.intervals import NEVER, Intervals, appended, next_at_or_after
+from nbprof.attribution.intervals import NEVER, next_at_or_after
 from nbprof.attribution.peak_steps import BACKWARD, FORWARD, RECOMPUTED, Step
 from nbprof.attribution.recording import Bools, Events, Ints
 from nbprof.attribution.rows import Row, RowTree
@@ -64,14 +64,16 @@ class Roles:
 
     def _optimizers(self, step: Step) -> tuple[Bools, Bools]:
         """What optimizers allocated for themselves, and the part of it that they kept."""
-        blocks, calls = step.blocks, step.optimizers
+        blocks = step.blocks
         own = self._shape.is_kind("optimizer")[blocks["row"]] & (blocks["phase"] == FORWARD)
-        call_end = appended(calls["end"], 0)[
-            Intervals(calls["start"], calls["end"]).at(blocks["start"])
-        ]
+        node, call_end = (
+            next_at_or_after(events["start"], blocks["start"], NEVER)
+            for events in (step.nodes, step.optimizers)
+        )
+        older = blocks["start"] < step.start
         # Until its backward pass has run, an optimizer's call is in the user's closure.
-        own &= next_at_or_after(step.nodes["start"], blocks["start"], NEVER) > call_end
-        return own, own & (blocks["end"] > call_end)
+        own &= older | (node >= call_end)
+        return own, own & (older | (blocks["end"] > call_end))
 
     def _parameters(self, step: Step, free: Bools) -> Bools:
         """The parameters of the models that were made in the cell, among the `free` blocks."""

@@ -42,6 +42,7 @@ BLOCK = _fields("start end size row phase freed_in_backward")
 #: `passes` counts the backward passes through the call. Without one, their times are `UNKNOWN`.
 _CALL = _fields("start end row first_seq end_seq backward_start backward_end passes")
 _LEVEL = _fields("start level")
+_MOMENT = _fields("start")
 _NODE = _fields("start end seq")
 _KERNEL = _fields("start duration")
 
@@ -60,8 +61,8 @@ class Step:
     level: int
     #: Every block that was live in it, in order of allocation.
     blocks: Events
-    #: Calls of modules, and of optimizers, in order.
     calls: Events
+    #: When optimizers' steps ended. With a closure, they began before the forward pass.
     optimizers: Events
     nodes: Events
     kernels: Events
@@ -85,7 +86,7 @@ class PeakSteps:
                 ("blocks", BLOCK),
                 ("levels", _LEVEL),
                 ("calls", _CALL),
-                ("optimizers", _CALL),
+                ("optimizers", _MOMENT),
                 ("nodes", _NODE),
                 ("kernels", _KERNEL),
             )
@@ -95,15 +96,16 @@ class PeakSteps:
         self._start, self._level, self._is_torn = 0, 0, False
         self._end = self._gaps = 0
         self._live = np.zeros(0, BLOCK)
-        self._open = {name: np.zeros(0, _CALL) for name in ("calls", "optimizers")}
+        self._open = np.zeros(0, _CALL)
 
     def add(self, blocks: Blocks, recording: Recording, owners: Ownership, tree: Hierarchy) -> None:
         """Take in the next recording."""
         self._end = recording.end + 1
         self._add_blocks(blocks, owners)
         spans = owners.spans.compress(owners.is_call & (owners.spans["thread"] == MAIN_THREAD))
-        self._add_calls("calls", spans.compress(tree.is_kind(*MODULE_KINDS)[spans["row"]]))
-        self._add_calls("optimizers", spans.compress(tree.is_kind("optimizer")[spans["row"]]))
+        self._add_calls(spans.compress(tree.is_kind(*MODULE_KINDS)[spans["row"]]))
+        ends = spans["end"][tree.is_kind("optimizer")[spans["row"]] & (spans["end"] != OPEN)]
+        self._wait("optimizers", from_columns(_MOMENT, start=ends))
         self._add_nodes(recording)
         if len(kernels := recording.kernels):
             duration = kernels["end"] - kernels["start"]
@@ -152,18 +154,17 @@ class PeakSteps:
         new = time[blocks.older :]
         self._wait("levels", from_columns(_LEVEL, start=new, level=blocks.level[1:]))
 
-    def _add_calls(self, name: str, spans: Events) -> None:
+    def _add_calls(self, spans: Events) -> None:
         unknown = {"backward_start": UNKNOWN, "backward_end": UNKNOWN, "passes": 0}
         known = {key: spans[key] for key in _CALL.names or () if key not in unknown}
         calls = from_columns(_CALL, **known, **unknown)
         # A call that was running comes again, without the sequence numbers that it had used.
-        for call in self._open[name]:
+        for call in self._open:
             same = (calls["start"] == call["start"]) & (calls["row"] == call["row"])
             calls["first_seq"][same] = call["first_seq"]
-        self._open[name] = calls.compress(calls["end"] == OPEN)
-        self._wait(name, calls.compress(calls["end"] != OPEN))
-        if name == "calls":
-            self.first_call = int(calls["start"].min(initial=self.first_call))
+        self._open = calls.compress(calls["end"] == OPEN)
+        self._wait("calls", calls.compress(calls["end"] != OPEN))
+        self.first_call = int(calls["start"].min(initial=self.first_call))
 
     def _add_nodes(self, recording: Recording) -> None:
         nodes = recording.nodes
@@ -182,7 +183,7 @@ class PeakSteps:
     def _settle(self, final: bool, failed: bool = False) -> None:
         """Cut the waiting events into steps, keep the highest, and let only the latest wait."""
         found = {name: _by_start(join(*parts)) for name, parts in self._waiting.items()}
-        calls = _with_backward(_by_start(join(found["calls"], self._open["calls"])), found["nodes"])
+        calls = _with_backward(_by_start(join(found["calls"], self._open)), found["nodes"])
         if failed:
             _await_backward(calls, found["nodes"])
         edges = np.unique(np.concatenate([[self._start], _cuts(calls)]).clip(self._start))

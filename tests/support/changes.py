@@ -1,9 +1,11 @@
 """Really makes the changes that forecasts speak of, and measures them."""
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 import nbprof
+from tests.support.models import Does
 
 
 def repeated(inputs, times):
@@ -38,3 +40,25 @@ def paste(code, model):
     """Run a forecast's or a finding's code as a user would, whose variable is `model`."""
     assert code
     exec(code, {"model": model})
+
+
+class Residual(nn.Module):
+    """It keeps two tensors that are `hidden` wide for backward, and its input."""
+
+    def __init__(self, hidden):
+        super().__init__()
+        self.up, self.act, self.down = nn.Linear(16, hidden), nn.GELU(), nn.Linear(hidden, 16)
+
+    def forward(self, x):
+        return x + self.down(self.act(self.up(x)))
+
+
+def stack(hidden=(128,) * 6):
+    """Residual blocks in a ModuleList named `layers`."""
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    return Does(forward, layers=nn.ModuleList(map(Residual, hidden)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Iterable, Iterator
 from numbers import Real
 
@@ -37,8 +38,9 @@ def forecast(
     names = [] if checkpoint is None else list(checkpoint) if several else [checkpoint]
     for name in names:
         if not isinstance(name, str):
-            kind = "class itself" if isinstance(name, type) else type(name).__name__
-            raise ProfileError(f"checkpoint takes paths and class names as text, not a {kind}.")
+            raise ProfileError(
+                f"checkpoint takes paths and class names as text, not {reprlib.repr(name)}."
+            )
     replay = Replay(profile, float(batch))
     return forecast_of(replay, Chooser(replay).named(names) if names else [])
 

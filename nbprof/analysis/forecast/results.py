@@ -91,6 +91,7 @@ class Fit:
 
 def listed(paths: Sequence[str]) -> str:
     """A few paths in full, or else the first and last."""
+    paths = [path if path.isprintable() else repr(path) for path in paths]
     if len(paths) <= _NAMED:
         return ", ".join(paths)
     return f"{len(paths):,} modules from {paths[0]} to {paths[-1]}"
