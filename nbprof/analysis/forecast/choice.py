@@ -17,6 +17,8 @@ from nbprof.tree import parent_positions, with_children
 
 #: The search looks at this many rows that free the most, and tries this many classes on their own.
 _MAX_ROWS, _MAX_CLASSES = 400, 6
+#: A row that frees less than this share of the peak, such as a norm's statistics, is not offered.
+_LEAST_SHARE = 1e-4
 
 
 class Plan(NamedTuple):
@@ -104,7 +106,8 @@ class Chooser:
     def candidates(self) -> Ints:
         """The rows that free memory if checkpointed and can be, those that free the most first."""
         effects = self._replay.effects
-        sound = (effects.freed > 0) & (effects.passes <= 1) & ~self._sealed & ~self._in_place()
+        sound = effects.freed > _LEAST_SHARE * self._replay.level.max()
+        sound &= (effects.passes <= 1) & ~self._sealed & ~self._in_place()
         rows = np.flatnonzero(sound)
         return rows[np.argsort(-effects.freed[rows], kind="stable")]
 

@@ -49,7 +49,9 @@ def checkpoint_code(profile: ProfileData, paths: Sequence[str]) -> str:
             cached[model] = _NO_CACHE.format(model)
 
     items = _items(blocks)
-    if len(loop := f"for block in [{', '.join(items)}]:") > _WIDTH:
+    if len(items) == 1:
+        loop = f"for block in [{items[0][2:-1] if items[0].startswith('*') else items[0]}]:"
+    elif len(loop := f"for block in [{', '.join(items)}]:") > _WIDTH:
         loop = "\n".join(["for block in [", *(f"    {item}," for item in items), "]:"])
     if _takes_growing_list(df, paths):
         return "\n".join([_IMPORTS, _COPYING, *cached.values(), loop, _WRAP_COPYING])

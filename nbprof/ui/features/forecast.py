@@ -1,0 +1,85 @@
+"""The total in the header, and what the browser needs to forecast the rows that are ticked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nbprof.analysis.forecast.choice import Chooser
+from nbprof.analysis.forecast.replay import Replay
+from nbprof.ui import header, whole_peak
+from nbprof.ui.charts.base import axis
+from nbprof.ui.feature import Feature
+from nbprof.ui.view_model import ViewModel
+from nbprof.units import format_bytes
+
+#: The curve has this many stretches, and one more wherever checkpointing a row changes it.
+_STRETCHES = 1000
+
+
+def _facts(model: ViewModel) -> list[header.Fact]:
+    device = whole_peak.main_device(model)
+    name = "CUDA " * (device == "cuda")
+    return [
+        header.Fact(
+            f"{name}total {format_bytes(total.bytes)}",
+            f"{total.help} {whole_peak.line(model, ', ')}.",
+            lead=True,
+        )
+        for total in whole_peak.parts(model, device)[:1]
+    ]
+
+
+def _has_graph(model: ViewModel) -> bool:
+    return not model.is_comparison and model.profile.step_calls["backward_start_ms"].count() > 0
+
+
+def _data(model: ViewModel) -> dict[str, Any] | None:
+    """The rows that can be ticked."""
+    if not _has_graph(model):
+        return None
+    replay = Replay(model.profile)
+    paths = model.profile.df["path"].iloc[Chooser(replay).candidates()].tolist()
+    return {"device": replay.device, "paths": paths} if paths else None
+
+
+def _curve(model: ViewModel) -> dict[str, Any]:
+    """The highest level of each stretch, and what each row adds to it from which until which."""
+    replay = Replay(model.profile)
+    changes, extra_ms = replay.effects.changes, replay.effects.extra_ms
+    last = len(replay.times) - 1
+    edges = np.flatnonzero(np.diff(replay.is_kept, prepend=False))
+    even = np.linspace(0, last, _STRETCHES, dtype=np.int64)
+    starts = np.unique(np.concatenate([even, edges, changes.start, changes.end]).clip(max=last))
+    levels = np.maximum.reduceat(replay.level, starts)
+
+    rows = {}
+    order = changes.row.argsort(kind="stable")
+    spans = np.array([*starts.searchsorted([changes.start, changes.end]), changes.size]).T[order]
+    candidates = Chooser(replay).candidates()
+    bounds = changes.row[order].searchsorted([candidates, candidates + 1]).T
+    for row, path, (low, high) in zip(
+        candidates, model.profile.df["path"].iloc[candidates], bounds, strict=True
+    ):
+        rows[path] = {"changes": spans[low:high].tolist(), "ms": float(extra_ms[row])}
+
+    # In the units of the memory chart, which the forecast is drawn over.
+    points = model.profile.memory_timeline
+    points = points[points["device"] == replay.device]
+    return {
+        "x": (replay.times[starts] / axis("ms", float(points["time_ms"].max()))[0]).tolist(),
+        "unit": axis("bytes", float(points["bytes"].max()))[0],
+        "levels": np.where(replay.is_kept[starts], levels, None).tolist(),  # type: ignore[call-overload]
+        "older": replay.budget.older_bytes,
+        "rows": rows,
+    }
+
+
+def _resources(model: ViewModel) -> dict[str, Callable[[], Any]]:
+    return {"forecast": partial(_curve, model)} if _has_graph(model) else {}
+
+
+FEATURE = Feature("forecast", facts=_facts, data=_data, resources=_resources)
