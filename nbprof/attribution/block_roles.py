@@ -15,7 +15,7 @@ import numpy as np
 
 from nbprof.attribution.hierarchy import Hierarchy
 from nbprof.attribution.intervals import NEVER, next_at_or_after
-from nbprof.attribution.peak_steps import BACKWARD, FORWARD, RECOMPUTED, Step
+from nbprof.attribution.peak_steps import BACKWARD, FORWARD, RECOMPUTED, Step, is_unrun
 from nbprof.attribution.recording import Bools, Events, Ints
 from nbprof.attribution.rows import Row, RowTree
 from nbprof.schema import MODULE_KINDS
@@ -93,9 +93,9 @@ class Roles:
 
     def _workspaces(self, step: Step) -> Bools:
         """What a layer allocated for good, other than its output, as cuBLAS does on first use."""
-        blocks, calls = step.blocks, step.calls
+        blocks = step.blocks
         found = np.zeros(len(blocks), dtype=bool)
-        if ((calls["end_seq"] > calls["first_seq"]) & (calls["passes"] == 0)).any():
+        if is_unrun(step.calls).any():
             return found  # A graph that was not run keeps blocks for good as well.
         kept = (blocks["end"] == NEVER) & (blocks["phase"] == FORWARD)
         places = np.flatnonzero(kept & self._called[blocks["row"]])
@@ -154,7 +154,7 @@ class Roles:
     def _model_sizes(self) -> list[Counter[int]]:
         """For each model, how many of its parameters on the device have each size."""
         models = (
-            {param for row in model.subtree() for param in row.params}
+            {param for row in model.subtree() for param in row.params if param[2] > 0}
             for model in self._rows[RowTree.ROOT_INDEX].children
         )
         return [

@@ -91,7 +91,7 @@ class PeakSteps:
                 ("kernels", _KERNEL),
             )
         }
-        self._count = 0
+        self._count, self._most = 0, MAX_EVENTS // 5
         # Where the waiting events begin, the level there, and whether that is within a step.
         self._start, self._level, self._is_torn = 0, 0, False
         self._end = self._gaps = 0
@@ -110,7 +110,7 @@ class PeakSteps:
         if len(kernels := recording.kernels):
             duration = kernels["end"] - kernels["start"]
             self._wait("kernels", from_columns(_KERNEL, start=kernels["launch"], duration=duration))
-        if self._count > 2 * MAX_EVENTS:
+        if self._count > self._most:
             self._settle(final=False)
 
     def skip(self, end: int) -> None:
@@ -186,13 +186,21 @@ class PeakSteps:
         calls = _with_backward(_by_start(join(found["calls"], self._open)), found["nodes"])
         if failed:
             _await_backward(calls, found["nodes"])
-        edges = np.unique(np.concatenate([[self._start], _cuts(calls)]).clip(self._start))
-        marks = np.sort(np.concatenate([found[n]["start"] for n in ("levels", "calls", "nodes")]))
+        cuts = _cuts(calls)
+        edges = np.append(
+            self._start, cuts[np.diff(cuts.clip(self._start), prepend=self._start) > 0]
+        )
+        marks = np.sort(
+            np.concatenate([found[n]["start"] for n in ("levels", "calls", "nodes")]), kind="stable"
+        )
         is_torn = False
         if final:
             edges = appended(edges, max(self._end, int(edges[-1]) + 1))
         else:
-            edges = edges[edges <= (horizon := marks[-MAX_EVENTS])]
+            # A graph that has not been run waits as long as it can. Any other may be run again.
+            horizon = marks[-min(MAX_EVENTS, len(marks))]
+            unrun = calls["start"][is_unrun(calls) & (calls["start"] >= horizon)]
+            edges = edges[edges <= unrun.min(initial=marks[-MAX_EVENTS // 10])]
             if is_torn := len(marks) - marks.searchsorted(edges[-1]) > 1.5 * MAX_EVENTS:
                 edges = appended(edges, horizon)
         whole = np.diff(marks.searchsorted(edges)) <= MAX_EVENTS
@@ -210,6 +218,7 @@ class PeakSteps:
                 kept |= (events["end"] > self._start) & (events["size"] > 0)
             self._waiting[name] = [events.compress(kept)]
         self._count = len(marks) - int(marks.searchsorted(self._start))
+        self._most = self._count + max(self._count // 2, MAX_EVENTS // 5)
 
     def _keep_highest(
         self, edges: Ints, whole: Bools, found: dict[str, Events], failed: bool
@@ -223,7 +232,7 @@ class PeakSteps:
         ran.append(failed & (edges[1:] == edges[-1]))
         sorts = np.array(ran).T @ 2 ** np.arange(len(ran))
         blocks = join(found["blocks"], self._live)
-        for sort in np.unique(sorts[whole]):
+        for sort in np.flatnonzero(np.bincount(sorts[whole])):
             # Of equals, the latest is the warmest.
             at = np.flatnonzero(whole & (sorts == sort))[::-1]
             at = at[peaks[at].argmax()]
@@ -249,8 +258,15 @@ class PeakSteps:
             )
 
 
+def is_unrun(calls: Events) -> Bools:
+    """Whether each call made a graph that no backward pass has reached."""
+    unrun: Bools = (calls["end_seq"] > calls["first_seq"]) & (calls["passes"] == 0)
+    return unrun
+
+
 def _by_start(events: Events) -> Events:
-    return events.take(events["start"].argsort(kind="stable"))
+    start = events["start"]
+    return events if (start[:-1] <= start[1:]).all() else events.take(start.argsort(kind="stable"))
 
 
 def _before(events: Events, times: Ints) -> Ints:
@@ -287,7 +303,7 @@ def _await_backward(calls: Events, nodes: Events) -> None:
     since = nodes["start"].max(initial=UNKNOWN)
     if is_run.any() and since > calls["start"][-1]:
         since = nodes["start"][nodes["start"] < calls["start"][is_run][-1]].max(initial=UNKNOWN)
-    waits = ~is_run & (calls["end_seq"] > calls["first_seq"]) & (calls["start"] > since)
+    waits = is_unrun(calls) & (calls["start"] > since)
     calls["backward_start"][waits] = calls["backward_end"][waits] = OPEN
 
 

@@ -101,9 +101,9 @@ def _divide(budget: MemoryBudget, kept: list[_Sorted], start_bytes: int | None) 
     left = budget.total_bytes = budget.older_bytes + top.step.peak
     for role, name in {ACTIVATIONS: "activation_bytes", **_STATE}.items():
         # A workspace can pass for a gradient, so a part is held to its measured size.
-        size = None if role == ACTIVATIONS else getattr(budget, name)
+        size = np.inf if role == ACTIVATIONS else getattr(budget, name)
         part = float(min(parts[role], left, np.inf if size is None else size))
-        setattr(budget, f"peak_{name}", part)
+        setattr(budget, f"peak_{name}", None if size is None and not part else part)
         left -= part
     return [found for found in kept if bool(found.step.gaps) == bool(top.step.gaps)]
 

@@ -11,7 +11,7 @@ from nbprof.units import format_bytes
 
 class Part(NamedTuple):
     label: str
-    bytes: float
+    bytes: float | None
     help: str
 
 
@@ -26,20 +26,20 @@ def parts(model: ViewModel, device: str) -> list[Part]:
     if budget is None or not budget.total_bytes:
         return []
     named = [
-        Part("Parameters", budget.peak_parameter_bytes or 0, "The models' parameters."),
+        Part("Parameters", budget.peak_parameter_bytes, "The models' parameters."),
         Part(
             "Gradients",
-            budget.peak_gradient_bytes or 0,
+            budget.peak_gradient_bytes,
             f"Those that existed at that moment, of {format_bytes(budget.gradient_bytes)} in all.",
         ),
-        Part("Optimizer state", budget.peak_optimizer_bytes or 0, "Such as Adam's two moments."),
+        Part("Optimizer state", budget.peak_optimizer_bytes, "Such as Adam's two moments."),
         Part(
             "Activations",
-            budget.peak_activation_bytes or 0,
+            budget.peak_activation_bytes,
             "What that step's forward pass had made and not yet freed.",
         ),
     ]
-    rest = max(budget.total_bytes - sum(part.bytes for part in named), 0)
+    rest = max(budget.total_bytes - sum(part.bytes or 0 for part in named), 0)
     return [
         Part("Total", budget.total_bytes, _meaning(budget, device)),
         *named,

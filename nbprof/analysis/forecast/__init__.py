@@ -7,12 +7,11 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from numbers import Real
 
-import numpy as np
-
 from nbprof.analysis.forecast.choice import Chooser
 from nbprof.analysis.forecast.code import checkpoint_code
 from nbprof.analysis.forecast.replay import Replay
 from nbprof.analysis.forecast.results import Fit, Forecast, factor, listed
+from nbprof.analysis.forecast.search import cheapest
 from nbprof.analysis.forecast.sizes import parse_bytes
 from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
@@ -63,7 +62,7 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
 
     room, grows = limit - replay.fixed, replay.growing > 0
     batch = (room[grows] / replay.growing[grows]).min(initial=math.inf) if room.min() >= 0 else 0
-    rows, peak, *_ = Chooser(replay).cheapest(limit)
+    rows, peak, *_ = cheapest(replay, limit)
     found = forecast_of(replay, rows)
     notes = [_BATCH_NOTE, *found.notes]
     if older is None:
@@ -97,12 +96,12 @@ def what_would_have_fitted(profile: ProfileData) -> str:
 
 def forecast_of(replay: Replay, rows: list[int]) -> Forecast:
     """The forecast for checkpointing these rows, none of which lies inside another."""
-    level, extra_ms = replay.level, replay.batch_ms
+    peak, extra_ms = replay.level.max(), replay.batch_ms
     if rows:
-        level = level + replay.change(rows)
+        peak = replay.peak_with(rows)
         extra_ms += float(replay.effects.extra_ms[rows].sum())
     paths = tuple(replay.profile.df["path"].iloc[rows])
-    peak, older = float(np.round(level.max())), replay.budget.older_bytes
+    peak, older = float(round(peak)), replay.budget.older_bytes
     return Forecast(
         device=replay.device,
         checkpoint=paths,

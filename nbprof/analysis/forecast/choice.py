@@ -1,46 +1,35 @@
-"""Which rows to checkpoint: those that the user names, or the cheapest that reach a level."""
+"""Which rows to checkpoint: those that the user names, and those that can be offered."""
 
 from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import NamedTuple
 
 import numpy as np
 
 from nbprof import schema
 from nbprof.analysis.forecast.replay import Replay
-from nbprof.attribution.recording import Bools, Floats, Ints
+from nbprof.attribution.recording import Bools, Ints
 from nbprof.errors import ProfileError
 from nbprof.tree import parent_positions, with_children
 
-#: The search looks at this many rows that free the most, and tries this many classes on their own.
-_MAX_ROWS, _MAX_CLASSES = 400, 6
 #: A row that frees less than this share of the peak, such as a norm's statistics, is not offered.
 _LEAST_SHARE = 1e-4
-
-
-class Plan(NamedTuple):
-    rows: list[int]
-    peak: float
-    extra_ms: float
-    #: How many classes the rows are of.
-    classes: int
 
 
 class Chooser:
     def __init__(self, replay: Replay) -> None:
         self._replay, self._df = replay, replay.profile.df
-        self._paths, self._types = (self._df[name].to_numpy(object) for name in ("path", "type"))
+        self._paths, self.types = (self._df[name].to_numpy(object) for name in ("path", "type"))
         parents = parent_positions(self._df)
         #: Each row's subtree ends before this position.
-        self._ends = (
+        self.ends = (
             np.arange(len(parents)) + with_children(np.ones(len(parents)), parents)
         ).astype(int)
         self._sealed = np.zeros(len(parents), dtype=bool)
         for row in np.flatnonzero(self._df["kind"].isin(("compiled", "scripted"))):
-            self._sealed[row : self._ends[row]] = True
+            self._sealed[row : self.ends[row]] = True
 
     def named(self, names: Iterable[str]) -> list[int]:
         """The rows for these paths and classes. A ModuleList stands for its members."""
@@ -49,7 +38,7 @@ class Chooser:
             rows.update(self._usable(name, self._matching(name)))
         ordered = sorted(rows)
         for outer, inner in pairwise(ordered):
-            if inner < self._ends[outer]:
+            if inner < self.ends[outer]:
                 raise ProfileError(
                     f"{self._paths[inner]} lies inside {self._paths[outer]}, and nested "
                     "checkpoints cannot be forecast. Name only one of them."
@@ -60,9 +49,9 @@ class Chooser:
         """The outermost called modules at or below the rows of this path or class."""
         df = self._df
         modules = df["kind"].isin(schema.MODULE_KINDS).to_numpy()
-        matches = self._paths == name if name in self._paths else modules & (self._types == name)
+        matches = self._paths == name if name in self._paths else modules & (self.types == name)
         if not matches.any():
-            known = [*self._paths[modules], *dict.fromkeys(self._types[modules])]
+            known = [*self._paths[modules], *dict.fromkeys(self.types[modules])]
             close = [p for p in known if p.endswith(f".{name}")][:1]
             close = close or difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
@@ -71,10 +60,10 @@ class Chooser:
             raise ProfileError(f"{name} is not a module, so it cannot be checkpointed.")
         wanted = np.zeros(len(df), dtype=bool)
         for row in np.flatnonzero(matches).tolist():
-            wanted[row : self._ends[row]] = True
+            wanted[row : self.ends[row]] = True
         rows: list[int] = []
         for row in np.flatnonzero(wanted & modules & (df["calls"] > 0)).tolist():
-            if not rows or row >= self._ends[rows[-1]]:
+            if not rows or row >= self.ends[rows[-1]]:
                 rows.append(row)
         return rows
 
@@ -125,52 +114,3 @@ class Chooser:
             if overwrites:
                 found.add(path)
         return self._df["path"].isin(found).to_numpy()
-
-    def cheapest(self, limit: float) -> Plan:
-        """The rows that keep the level within `limit` in the least time, or else lowest."""
-        return min(self.plans(limit), key=lambda plan: (max(plan.peak, limit), plan.extra_ms))
-
-    def plans(self, limit: float) -> list[Plan]:
-        """Tries at `limit`. The search is greedy, so it is made from several sets of rows."""
-        rows, effects = self.candidates()[:_MAX_ROWS], self._replay.effects
-        classes = self._types[rows]
-        freed = {name: effects.freed[rows[classes == name]].sum() for name in set(classes)}
-        largest = sorted(freed, key=lambda name: (-freed[name], name))[:_MAX_CLASSES]
-        pools = [*(rows[classes == name] for name in largest), rows]
-        # A row that holds most of the peak frees it, only to need it all again in backward.
-        pools.append(rows[effects.freed[rows] < effects.freed[rows].max(initial=0) / 2])
-        return [self._pruned(*self._greedy(pool, limit), limit) for pool in pools]
-
-    def _greedy(self, pool: Ints, limit: float) -> tuple[list[int], Floats]:
-        """Again and again, take the row that lowers the highest moment most for its time."""
-        replay, (changes, extra_ms, *_) = self._replay, self._replay.effects
-        free = np.zeros(len(self._df), dtype=bool)
-        free[pool] = True
-        rows: list[int] = []
-        level = replay.level
-        while (excess := level.max() - limit) > 0:
-            top = level.argmax()
-            there = (changes.start <= top) & (top < changes.end)
-            relief = -np.bincount(changes.row[there], changes.size[there], len(free)) * free
-            if relief.max() <= 0:
-                break
-            row = int((np.minimum(relief, excess) / (extra_ms + 1e-6)).argmax())
-            free[row] = False
-            changed = level + replay.change([row])
-            if changed.max() < level.max():
-                rows.append(row)
-                level = changed
-                free[row : self._ends[row]] = False
-                free[:row] &= self._ends[:row] <= row
-        return rows, level
-
-    def _pruned(self, rows: list[int], level: Floats, limit: float) -> Plan:
-        """Leave out the rows that the later ones made needless, the slowest first."""
-        limit, kept = max(limit, level.max()), []
-        for row in sorted(rows, key=lambda row: -self._replay.effects.extra_ms[row]):
-            if (without := level - self._replay.change([row])).max() <= limit:
-                level = without
-            else:
-                kept.append(row)
-        extra_ms = float(self._replay.effects.extra_ms[kept].sum())
-        return Plan(sorted(kept), float(level.max()), extra_ms, len(set(self._types[kept])))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -62,13 +63,11 @@ class Replay:
         fixed = blocks["bytes"].to_numpy(float) - growing
         self._size, self._grows = fixed + batch * growing, growing > 0
         #: The two parts of the level at today's batch size, from each moment until the next.
-        self.fixed, self.growing = (
-            self.summed(self._born, self._died, n) for n in (fixed, growing)
-        )
+        self.fixed, self.growing = (self._level_of(n) for n in (fixed, growing))
         self.level: Floats = self.fixed + batch * self.growing
 
         #: Whether each moment is in a kept step.
-        self.is_kept: Bools = self.summed(self._born, self._died, np.ones(len(blocks))) > 0
+        self.is_kept: Bools = self._level_of(np.ones(len(blocks))) > 0
 
         steps = blocks["kept_step"].to_numpy()
         trained = np.isin(steps, calls["kept_step"][calls["backward_start_ms"].notna()])
@@ -80,17 +79,29 @@ class Replay:
     def _moments(self, times: pd.Series[Any]) -> Ints:
         return self.times.searchsorted(times.to_numpy(float))
 
-    def summed(self, start: Ints, end: Ints, size: Floats) -> Floats:
-        """The level that these stretches make together."""
-        count = len(self.times)
-        rises = np.bincount(start, size, count + 1) - np.bincount(end, size, count + 1)
-        return np.cumsum(rises, dtype=np.float64)[:count]
+    def _level_of(self, sizes: Floats) -> Floats:
+        return summed(self._born, self._died, sizes, len(self.times))
 
-    def change(self, rows: list[int]) -> Floats:
-        """What checkpointing these rows adds to the level."""
+    def condensed(self, rows: Ints, also: Iterable[int] = ()) -> tuple[Changes, Ints, Floats]:
+        """The changes of these rows, given in order, on as few moments as tell them apart.
+
+        Returns the changes by position in `rows`, each new moment as an old one, and the highest
+        level from it until the next. The moments in `also` are kept too.
+        """
         changes = self.effects.changes
-        chosen = np.isin(changes.row, rows)
-        return self.summed(changes.start[chosen], changes.end[chosen], changes.size[chosen])
+        wanted = np.flatnonzero(np.isin(changes.row, rows))
+        wanted = wanted[changes.row[wanted].argsort(kind="stable")]
+        edges = np.array([changes.start[wanted], changes.end[wanted]])
+        moments: Ints = np.union1d(edges, [0, *also])
+        moments = moments[moments < len(self.times)]
+        start, end = moments.searchsorted(edges)
+        found = Changes(rows.searchsorted(changes.row[wanted]), start, end, changes.size[wanted])
+        return found, moments, np.maximum.reduceat(self.level, moments)
+
+    def peak_with(self, rows: list[int]) -> float:
+        """The highest level with these rows checkpointed."""
+        changes, _, level = self.condensed(np.array(rows))
+        return float((level + summed(changes.start, changes.end, changes.size, len(level))).max())
 
     @property
     def batch_ms(self) -> float:
@@ -189,6 +200,12 @@ class Replay:
 
 
 _EDGES = ("start", "end", "backward_start", "backward_end")
+
+
+def summed(start: Ints, end: Ints, size: Floats, count: int) -> Floats:
+    """The level that these stretches make together, at each of `count` moments."""
+    rises = np.bincount(start, size, count + 1) - np.bincount(end, size, count + 1)
+    return np.cumsum(rises, dtype=np.float64)[:count]
 
 
 def _pairs(first: Ints, last: Ints) -> tuple[Ints, Ints]:

@@ -49,22 +49,16 @@ def _data(model: ViewModel) -> dict[str, Any] | None:
 def _curve(model: ViewModel) -> dict[str, Any]:
     """The highest level of each stretch, and what each row adds to it from which until which."""
     replay = Replay(model.profile)
-    changes, extra_ms = replay.effects.changes, replay.effects.extra_ms
-    last = len(replay.times) - 1
+    candidates = np.sort(Chooser(replay).candidates())
     edges = np.flatnonzero(np.diff(replay.is_kept, prepend=False))
-    even = np.linspace(0, last, _STRETCHES, dtype=np.int64)
-    starts = np.unique(np.concatenate([even, edges, changes.start, changes.end]).clip(max=last))
-    levels = np.maximum.reduceat(replay.level, starts)
-
-    rows = {}
-    order = changes.row.argsort(kind="stable")
-    spans = np.array([*starts.searchsorted([changes.start, changes.end]), changes.size]).T[order]
-    candidates = Chooser(replay).candidates()
-    bounds = changes.row[order].searchsorted([candidates, candidates + 1]).T
-    for row, path, (low, high) in zip(
-        candidates, model.profile.df["path"].iloc[candidates], bounds, strict=True
-    ):
-        rows[path] = {"changes": spans[low:high].tolist(), "ms": float(extra_ms[row])}
+    even = np.linspace(0, len(replay.times), _STRETCHES, dtype=np.int64)
+    changes, starts, levels = replay.condensed(candidates, [*even, *edges])
+    spans = np.split(np.array(changes[1:]).T, changes.row.searchsorted(range(1, len(candidates))))
+    paths, times = model.profile.df["path"].iloc[candidates], replay.effects.extra_ms[candidates]
+    rows = {
+        path: {"changes": own.tolist(), "ms": ms}
+        for path, own, ms in zip(paths, spans, times.tolist(), strict=False)
+    }
 
     # In the units of the memory chart, which the forecast is drawn over.
     points = model.profile.memory_timeline
