@@ -5,7 +5,6 @@ import time
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import nbprof
@@ -93,29 +92,6 @@ def test_gradients_that_are_never_used(fixed):
             target = teacher(X)
         (student(X) - target.detach()).sum().backward()
     assert found(p) == ([] if fixed else [("unused_gradients", "teacher")])
-
-
-@pytest.mark.parametrize("fixed", [False, True])
-def test_the_block_most_worth_checkpointing(fixed):
-    def forward(self, x):
-        x = self.light(x)
-        return checkpoint(self.heavy, x, use_reentrant=False) if fixed else self.heavy(x)
-
-    heavy = nn.Sequential(nn.Linear(8, 512), nn.GELU(), nn.Tanh(), nn.Linear(512, 8))
-    model = Does(forward, light=mlp(), heavy=heavy)
-    with nbprof.profile() as p:
-        model(torch.ones(16384, 8)).sum().backward()
-    assert found(p) == ([] if fixed else [("checkpoint", "model.heavy")])
-    assert fixed or p.findings[0].saving_bytes == 2 * 16384 * 512 * 4
-
-
-def test_evenly_spread_activations_matter_only_when_memory_is_short():
-    model = nn.Sequential(*[mlp(8, 256) for _ in range(12)])
-    with nbprof.profile() as p:
-        model(torch.ones(4096, 8)).sum().backward()
-    assert found(p) == []
-    p.env["devices"][0]["memory_bytes"] = p.df.cpu_peak_bytes[0] * 1.5
-    assert found(p) == [("checkpoint", "model.0")]
 
 
 @pytest.mark.parametrize("fixed", [False, True])

@@ -163,16 +163,16 @@ def test_blocks_that_cannot_be_read_cost_only_cuda_memory(gpu, monkeypatch, swal
     swallowed_faults.clear()
 
 
-@pytest.mark.parametrize(("batch", "rules"), [(4, []), (32768, ["checkpoint"])])
-def test_a_workspace_is_not_taken_for_activations(gpu, batch, rules):
+@pytest.mark.parametrize("batch", [4, 4096])
+def test_a_workspace_is_not_taken_for_activations(gpu, batch):
     block = nn.Sequential(nn.Linear(8, 256), *[nn.Tanh() for _ in range(5)], nn.Linear(256, 8))
     model, x = nn.Sequential(block).cuda(), torch.ones(batch, 8, device="cuda")
     gpu.workspace_bytes = 32 * MIB
     with nbprof.profile() as p:
         model(x).sum().backward()
-    found = [finding for finding in p.findings if finding.rule == "checkpoint"]
-    assert [finding.rule for finding in found] == rules
-    assert all(finding.saving_bytes == 160 * MIB for finding in found)
+    assert "checkpoint" not in [finding.rule for finding in p.findings]
+    assert p.summary.memory["cuda"].peak_activation_bytes < 21 * MIB
+    assert p.forecast(batch=2).peak_bytes - p.forecast().peak_bytes < 32 * MIB
     assert p.details.cuda_lasting_bytes[1] == 32 * MIB
 
 

@@ -1,70 +1,70 @@
-"""Which blocks are worth checkpointing."""
+"""Which blocks are worth checkpointing, by the forecast for doing so."""
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Iterator
-from typing import Any
 
-from nbprof.analysis.findings.figures import Figures, known, largest
+from nbprof.analysis.forecast import forecast_of, search
+from nbprof.analysis.forecast.replay import Replay
+from nbprof.analysis.forecast.results import Forecast, listed
 from nbprof.data import ProfileData
 from nbprof.summary import Finding
 from nbprof.units import format_bytes, format_ms
 
-#: Checkpointing is suggested once activations pass this size and this multiple of the parameters.
-MIN_ACTIVATION_BYTES, ACTIVATION_FACTOR = 32 * 2**20, 4.0
-#: Unless memory is short, a block has to hold this share of the peak. An even spread is healthy.
-BLOCK_SHARE = 0.20
+#: A saving is small below this size, or below this share of all that the device holds.
+MIN_SAVING_BYTES, MIN_SHARE = 16 * 2**20, 0.20
+#: The advice gives up this share of the largest saving, to name modules of fewer classes.
+_SLACK = 0.25
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
-    return _Rules(profile).checkpoint()
+    if (found := advised(profile)) is None:
+        return
+    paths, total = found.checkpoint, found.total_bytes
+    saving = found.before_bytes - found.peak_bytes
+    totals = (
+        f", and the total from {format_bytes(total + saving)} to {format_bytes(total)}"
+        if total
+        else ""
+    )
+    so_far = "As far as the run got, checkpointing" if profile.summary.failure else "Checkpointing"
+    yield Finding(
+        "checkpoint",
+        paths[0],
+        "Checkpointing would lower the peak",
+        f"{so_far} {listed(paths)} would take the peak from {format_bytes(found.before_bytes)} to "
+        f"{format_bytes(found.peak_bytes)}{totals}. It adds about {format_ms(found.extra_ms)} to a "
+        "step.",
+        "If memory is short, run the code below once before training."
+        if found.code
+        else "Call each through torch.utils.checkpoint.checkpoint(..., use_reentrant=False).",
+        saving_bytes=saving,
+        code=found.code,
+    )
 
 
-class _Rules(Figures):
-    def _memory_is_tight(self) -> bool:
-        if self.summary.failure and self.summary.failure.out_of_memory:
-            return True
-        devices = [d for d in self.env.get("devices") or () if d["device"].startswith(self.device)]
-        return 0 < sum(d["memory_bytes"] or 0 for d in devices) < 2 * self.peak
-
-    def checkpoint(self) -> Iterator[Finding]:
-        held = self.rows[f"{self.device}_held_bytes"]
-        if not self.summary.failure:
-            # Checkpointing frees only what backward would have freed.
-            held = (held - self.rows[f"{self.device}_lasting_bytes"].fillna(0)).clip(lower=0)
-        activations = held[self.models.index].sum()
-        enough = max(MIN_ACTIVATION_BYTES, ACTIVATION_FACTOR * known(self.root["param_bytes"]))
-        if activations < max(enough, self.peak / 2):
-            return
-        # Go down from the model for as long as one block holds most of what its parent does.
-        blocks = self.rows[self.rows.index.isin(self.rows["parent"]) & (held > 0)]
-        model = row = largest(self.models, held)
-        while (child := largest(blocks[blocks["parent"] == row["path"]], held)) is not None:
-            is_block = row is not model and row["calls"] > 0 and row["type"] != "Sequential"
-            if is_block and held[child["path"]] < 0.6 * held[row["path"]]:
-                break
-            row = child
-        size = held[row["path"]]
-        per_step = max(row["calls"] / max(self.summary.steps, 1), 1)
-        inner = size - per_step * _output_bytes(row)
-        worthwhile = size >= BLOCK_SHARE * self.peak or self._memory_is_tight()
-        if worthwhile and row["calls"] > 0 and inner >= size / 3:
-            yield Finding(
-                "checkpoint",
-                row["path"],
-                "The block most worth checkpointing",
-                f"It keeps {format_bytes(size)} of the {format_bytes(activations)} of activations "
-                f"for backward, and its forward takes {format_ms(row['cpu_fwd_ms'])} to repeat.",
-                "Call it through torch.utils.checkpoint.checkpoint(..., use_reentrant=False).",
-                saving_bytes=float(size),
-            )
+def advised(profile: ProfileData) -> Forecast | None:
+    """The forecast for the rows to checkpoint, if that is worth it."""
+    if profile.blocks.empty:
+        return None
+    device, failure = profile.blocks["device"].iloc[0], profile.summary.failure
+    budget = profile.summary.memory[device]
+    total = budget.total_bytes or budget.peak_bytes
+    ran_out = failure is not None and failure.out_of_memory
+    least = MIN_SHARE * budget.peak_bytes if ran_out else max(MIN_SAVING_BYTES, MIN_SHARE * total)
+    if budget.peak_bytes <= least or (not ran_out and _is_unusual(profile, device, least)):
+        return None
+    replay = Replay(profile)
+    if not replay.has_backward:
+        return None
+    plans, before = search.plans(replay, 0), replay.level.max()
+    enough = max(least, (1 - _SLACK) * (before - min(plan.peak for plan in plans)))
+    plans = [plan for plan in plans if before - plan.peak >= enough]
+    best = min(plans, key=lambda plan: (plan.classes, plan.peak), default=None)
+    return best and forecast_of(replay, best.rows)
 
 
-def _output_bytes(row: Any) -> float:
-    """The size of a row's outputs, which checkpointing still keeps."""
-    shapes = re.findall(r"\[([\d, ]+)\]", str(row["output_shapes"]))
-    bits = re.search(r"\d+", str(row["output_dtypes"]))
-    elements = sum(math.prod(map(int, shape.split(","))) for shape in shapes)
-    return elements * (int(bits[0]) if bits else 32) / 8
+def _is_unusual(profile: ProfileData, device: str, margin: float) -> bool:
+    """Whether a leak or an oversized batch made the peak, which checkpointing would only hide."""
+    peaks = profile.steps[f"{device}_peak_bytes"].dropna()
+    return bool(peaks.max() - peaks.quantile(0.5, interpolation="higher") > margin)
