@@ -86,6 +86,11 @@ def decoder_table(layers=4, slow=2, slowdown=3, gpu=False):
     return table(model, node("AdamW.step", "AdamW", kind="optimizer", fwd=15), gpu=gpu)
 
 
+def frame(name, rows):
+    """A frame from rows that give its first columns."""
+    return pd.DataFrame(rows, columns=list(schema.FRAMES[name])[: len(rows[0])])
+
+
 def profile_of(df, notes=(), frames=None, **summary):
     return Profile(
         df=df,
@@ -138,7 +143,7 @@ def decoder(gpu=False, notes=(), waits=False, failure=None, **shape):
         ("cpu", 70.0, 2.0 * MIB, "AdamW.step"),
     ]
     frames = {"details": details} | {
-        name: pd.DataFrame(rows, columns=list(schema.FRAMES[name]))
+        name: frame(name, rows)
         for name, rows in [("timeline", spans), ("ops", ops), ("memory_timeline", points)]
     }
     return profile_of(
@@ -162,12 +167,8 @@ def hostile():
         "details": pd.DataFrame(
             {"path": df.path, "extra_repr": attack, "source_file": attack} | waiting_in(df, path)
         ),
-        "ops": pd.DataFrame(
-            [(path, attack, "forward", 1, 1.0, math.nan, 0.0)], columns=list(schema.OPS)
-        ),
-        "timeline": pd.DataFrame(
-            [(path, "forward", "cpu", attack, 0.0, 1.0)], columns=list(schema.TIMELINE)
-        ),
+        "ops": frame("ops", [(path, attack, "forward", 1, 1.0, math.nan, 0.0)]),
+        "timeline": frame("timeline", [(path, "forward", "cpu", attack, 0.0, 1.0)]),
     }
     return profile_of(df, [attack], frames)
 
