@@ -333,7 +333,7 @@ PART_ROWS = _frame(
 ) | {"calls": float}
 
 #: `Profile.part_ops`: the operators and kernels in each part.
-PART_OPS = _frame("part") | OPS
+PART_OPS = _frame("part", "path", "op", "phase", *(n for n, kind in OPS.items() if kind is not str))
 
 #: Every frame of a profile, by its attribute name.
 FRAMES: dict[str, dict[str, type]] = {

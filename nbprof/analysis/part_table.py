@@ -104,12 +104,16 @@ def _has_first_calls(profile: ProfileData, parts: pd.DataFrame) -> bool:
 
 def _operators(profile: ProfileData, parts: pd.DataFrame) -> pd.DataFrame:
     ops = profile.part_ops[profile.part_ops["part"].isin(parts["part"])]
-    keys = [name for name, kind in schema.OPS.items() if kind is str]
-    ops = ops.groupby(keys, sort=False, dropna=False).sum(min_count=1).reset_index()
+    keys = ["path", "op", "phase"]
+    sums = ops.drop(columns="part").groupby(keys, sort=False).sum(min_count=1)
+    whole = profile.ops.drop_duplicates(keys).set_index(keys).reindex(sums.index)
+    ops = (
+        whole.assign(**sums.where(whole[sums.columns].notna())).dropna(subset="calls").reset_index()
+    )
     place = pd.Index(profile.df["path"]).get_indexer(pd.Index(ops["path"]))
     time = ops["cpu_self_ms"].fillna(ops["cuda_ms"])
     order = np.lexsort((-time, ops["cpu_self_ms"].isna(), place))
-    return ops[list(schema.OPS)].take(order).reset_index(drop=True)
+    return ops.astype({"calls": int})[list(schema.OPS)].take(order).reset_index(drop=True)
 
 
 def _summary(

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.analysis.by_step import kept_steps
 from nbprof.analysis.forecast.selected import carry_over
 from nbprof.analysis.merge_parts import mean_steps
 from nbprof.analysis.part_table import table_of
@@ -110,15 +111,6 @@ def _expanded(listed: pd.DataFrame) -> Any:
     return np.arange(counts.sum()) + np.repeat(
         listed["step"].to_numpy() - counts.cumsum() + counts, counts
     )
-
-
-def kept_steps(profile: ProfileData) -> list[int]:
-    """The steps that can be selected by themselves."""
-    parts = profile.parts
-    runs = parts.groupby("step")[["rank", "run"]].value_counts().groupby("step").size()
-    whole = runs.index[runs == len(parts.groupby(["rank", "run"]))]
-    recorded = profile.steps.dropna(subset="other_ms")["step"]
-    return list(recorded[recorded.isin(whole) | parts.empty].tolist())
 
 
 def _of_steps(profile: ProfileData, numbers: Any) -> pd.DataFrame:

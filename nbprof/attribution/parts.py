@@ -14,6 +14,8 @@ import numpy as np
 from nbprof import schema
 from nbprof.attribution.blocks import Blocks
 from nbprof.attribution.hierarchy import Hierarchy
+from nbprof.attribution.operators import Runs
+from nbprof.attribution.part_ops import PartOperators
 from nbprof.attribution.part_rows import FIGURES, Entries, Levels, combined, gathered
 from nbprof.attribution.recording import Events, Floats, Ints, Recording
 from nbprof.attribution.rows import RowTree
@@ -24,6 +26,7 @@ from nbprof.attribution.steps import Columns, StepTable, joined, published
 #: no fewer and no more steps than the other two say. The rest are summed under `OTHER_STEPS`.
 MAX_ENTRIES, FEWEST_STEPS, MOST_STEPS = 200_000, 16, 1_000
 OTHER_STEPS = -1
+_MAX_PENDING = 64
 _MEASURED = (*schema.STEP_FIGURES, "duration_ms", "busy_ms", "skipped_ms")
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER = range(len(schema.STEP_PHASES))
 
@@ -45,6 +48,7 @@ class PartTotals:
         # A part that goes on in the next recording is listed again, until `_compact`.
         self._parts: list[Columns] = []
         self._lines: list[Columns] = []
+        self._operators = PartOperators()
         self._kept = np.zeros(0, dtype=np.int64)
         self._cost = 1.0
 
@@ -66,12 +70,9 @@ class PartTotals:
         shape: Hierarchy,
         amounts: list[Amounts],
         blocks: dict[str, Blocks],
-        operators: int,
-    ) -> Ints:
-        """Take in a recording, and return the part of each segment.
-
-        `operators` is how many entries `Profile.ops` has so far.
-        """
+        operators: list[Runs],
+    ) -> None:
+        """Take in the recording that was last cut."""
         places = [segments.at(entry.time) for entry in amounts]
         levels = {device: Levels(found, segments) for device, found in blocks.items()}
         figures = _measured(segments, shape, amounts, places, levels)
@@ -79,7 +80,9 @@ class PartTotals:
 
         keys = segments.step * MAX_NESTINGS + segments.nesting
         steps = np.unique(segments.step)
-        self._cost = max(self._cost, shape.size * len(np.unique(keys)) / len(steps) + operators)
+        kinds = [self._operators.keys_of(runs) for runs in operators]
+        rows = shape.size * len(np.unique(keys)) / len(steps)
+        self._cost = max(self._cost, rows + self._operators.kinds)
         self._kept = self.steps.keep(self._most(), np.append(self._kept, steps))
         figures = figures | {"step": self._kept_or_other(segments.step)}
         figures["nesting"] = segments.nesting
@@ -97,7 +100,11 @@ class PartTotals:
         lines["part"] += before
         self._parts.append(joined(figures, part))
         self._lines.append(lines)
-        return part + before
+        for runs, kind in zip(operators, kinds, strict=True):
+            self._operators.add(before + part[segments.at(runs.start)], kind, runs.amounts)
+        pending = sum(len(lines["row"]) for lines in self._lines) + self._operators.size
+        if pending > 1.5 * MAX_ENTRIES or len(self._parts) > _MAX_PENDING:
+            self._compact()
 
     def _most(self) -> int:
         return int(np.clip(MAX_ENTRIES // self._cost, FEWEST_STEPS, MOST_STEPS))
@@ -113,24 +120,21 @@ class PartTotals:
     def _kept_or_other(self, step: Ints) -> Ints:
         return np.where(np.isin(step, self._kept), step, OTHER_STEPS)
 
-    def compact(self, *, when_large: bool = False) -> None:
+    def _compact(self) -> None:
         """List each part once, and sum the steps that are no longer kept."""
-        size = sum(len(lines["row"]) for lines in self._lines[1:])
-        if len(self._parts) < 2 or (when_large and size + 100 * len(self._parts) < MAX_ENTRIES / 4):
+        if len(self._parts) < 2:
             return
         parts, lines = _stacked(self._parts), _stacked(self._lines)
         parts["step"] = self._kept_or_other(parts["step"])
         target = _numbered(parts)
         self._parts, self._lines = [joined(parts, target)], [combined(lines, parts, target)]
+        self._operators.combine(target)
 
     def frames(self, paths: Any, missing: Container[str]) -> dict[str, Columns]:
         """`steps` and the parts. A run that is one part needs none: the table is that part."""
-        self.compact()
+        self._compact()
         frames = {"steps": self.steps.columns(missing)}
-        if not self._parts or (
-            len(self._parts[0]["step"]) == 1 == len(frames["steps"]["step"])
-            and not self._parts[0]["nesting"][0]
-        ):
+        if not self._parts or (len(frames["steps"]["step"]) == 1 == len(self._nestings.rows)):
             return frames
         (parts,), (lines,) = self._parts, self._lines
         count, lost = len(parts["step"]), self._nestings.lost
@@ -142,6 +146,7 @@ class PartTotals:
         known["run"] = known["rank"] = np.zeros(count, dtype=np.int64)
         frames["parts"] = published(known, schema.PARTS, missing)
         known = lines | {"path": paths[lines["row"]]}
+        frames["part_ops"] = self._operators.columns(paths)
         return frames | {"part_rows": published(known, schema.PART_ROWS, missing)}
 
 

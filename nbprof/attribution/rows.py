@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
@@ -19,6 +20,8 @@ class Row:
     sealed = False
     #: The module's own parameters as (identity, elements, bytes, device type).
     params: tuple[tuple[Any, int, int, str], ...] = ()
+    #: What a live row makes `params` from. Each begins with an identity and its elements.
+    weights: Sequence[tuple[Any, ...]] = ()
     extra_repr: str | None = None
     source: tuple[str, int] | None = None
     #: Shapes and dtypes of the first call, as text.
@@ -32,6 +35,11 @@ class Row:
         self.type = type_name
         self.kind = kind
         self.children: list[Any] = []
+
+    @property
+    def elements(self) -> float:
+        """About how many parameters it holds itself, while it is being recorded."""
+        return sum(1 if math.isnan(weight[1]) else weight[1] for weight in self.weights)
 
     def lineage(self) -> Iterator[Any]:
         """This row, its parent, and so on up to the root."""

@@ -21,7 +21,7 @@ MAX_EARLY_STEPS = 4
 
 
 # The size of a model, and the shapes that it was given.
-_NO_INPUTS: tuple[tuple[int, int], str | None] = (-1, 0), None
+_NO_INPUTS: tuple[tuple[float, int], str | None] = (-1, 0), None
 
 
 class Mark(NamedTuple):
@@ -48,7 +48,7 @@ class StepCounter:
         self._loaded = False
         self._trained = False
         self._last = 0.0
-        self._sizes: dict[Row, tuple[int, int]] = {}
+        self._sizes: dict[Row, tuple[float, int]] = {}
         self._order: dict[Row, int] = {}
         self._calls: Counter[Row] = Counter()
         self._main: Row | None = None
@@ -184,15 +184,15 @@ class StepCounter:
     def _leads(self, row: Row, main: Row) -> bool:
         return self._order[row] <= self._order[main]
 
-    def _size(self, row: Row) -> tuple[int, int]:
+    def _size(self, row: Row) -> tuple[float, int]:
         """Its parameters and its rows. A compiled function is taken to have some of the first."""
         if row not in self._sizes:
             rows = list(row.subtree())
-            elements = sum(param[1] for inner in rows for param in inner.params)
+            elements = sum(inner.elements for inner in rows)
             self._sizes[row] = max(elements, row.kind == "compiled"), len(rows)
         return self._sizes[row]
 
-    def _rank(self, row: Row) -> tuple[int, ...]:
+    def _rank(self, row: Row) -> tuple[float, ...]:
         """The main model is the largest of those with parameters that ran more than once."""
         size = self._size(row)
         return size[0] > 0, self._calls[row] > 1, *size

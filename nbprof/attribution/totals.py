@@ -14,7 +14,7 @@ from nbprof.attribution.blocks import Blocks
 from nbprof.attribution.hierarchy import Hierarchy, Sums
 from nbprof.attribution.lines import LineTotals
 from nbprof.attribution.memory import MemoryTotals
-from nbprof.attribution.operators import OperatorTotals
+from nbprof.attribution.operators import OperatorTotals, Runs, kernel_runs, operator_runs
 from nbprof.attribution.ownership import Ownership
 from nbprof.attribution.parts import Amounts, PartTotals
 from nbprof.attribution.peak_steps import PeakSteps
@@ -69,7 +69,9 @@ class Totals:
         #: By the name of the part that a fault in them costs.
         self.followers: dict[str, Follower] = {}
         self.parts = PartTotals(tree)
+        # What the next recording brings to the parts.
         self._amounts: list[Amounts] = []
+        self._runs: list[Runs] = []
         #: The row of the backward node that started last.
         self.last_node_row: int | None = None
 
@@ -91,7 +93,8 @@ class Totals:
             self._add_waits(recording, owners)
         with self.faults.contain("flops"):
             if len(recording.ops):
-                self.sums.add("flops", *self.operators.add_operators(recording, owners))
+                runs = self._add_runs(operator_runs(recording, owners))
+                self._count("flops", runs.start, runs.rows, runs.row_flops)
         with self.faults.contain("cuda"):
             self.sums.add(
                 "lost", owners.owner(recording.lost["thread"], recording.lost["launch"])[0]
@@ -107,9 +110,9 @@ class Totals:
                 ):
                     blocks[device] = found
         amounts, self._amounts = self._amounts, []
+        operators, self._runs = self._runs, []
         with self.faults.contain("steps"):
-            self.parts.add(segments, shape, amounts, blocks, 0)
-            self.parts.compact(when_large=True)
+            self.parts.add(segments, shape, amounts, blocks, operators)
         with self.faults.contain("forecasts"):
             for device, found in blocks.items():
                 self.peak_steps[device].add(found, recording, owners, shape)
@@ -165,12 +168,17 @@ class Totals:
         time = np.bincount(rows, length * (1 - phases), shape.size)
         return self.sums.own("cpu_fwd_ms", shape.size) + time
 
-    def _count(self, column: str, time: Ints, rows: Ints, amounts: Ints | None = None) -> None:
+    def _count(self, column: str, time: Ints, rows: Ints, amounts: Any = None) -> None:
         """Add each amount, or else 1, to its row: in all, and in the part that its time is in."""
         self.sums.add(column, rows, amounts)
         self._amounts.append(
             Amounts(column, time, rows, np.ones_like(rows) if amounts is None else amounts)
         )
+
+    def _add_runs(self, runs: Runs) -> Runs:
+        self.operators.add(runs)
+        self._runs.append(runs)
+        return runs
 
     def _idles(self, owners: Ownership, shape: Hierarchy) -> Bools:
         if (owners.spans["thread"] == MAIN_THREAD).all():
@@ -250,7 +258,7 @@ class Totals:
         self._count("launches", when, rows)
         talks = np.array([bool(COMMUNICATION_KERNEL.search(name)) for name in recording.names])
         self._count("cuda_comm_ms", when, rows, (end - start) * talks[kernels["name"]])
-        self.operators.add_kernels(recording, rows, phases)
+        self._add_runs(kernel_runs(recording, rows, phases)._replace(start=when))
         self.timeline["cuda"].add(start, end, rows, phases, device, kernels["stream"])
         for gpu in np.unique(device).tolist():
             on = np.flatnonzero(device == gpu)

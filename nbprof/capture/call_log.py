@@ -22,7 +22,7 @@ from nbprof.attribution.recording import (
     join,
 )
 from nbprof.attribution.rows import classify_range
-from nbprof.capture import clock, torch_state
+from nbprof.capture import clock, loaders, torch_state
 from nbprof.capture.guard import came_from_signal
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.models import Models
@@ -231,14 +231,14 @@ class CallLog:
         return None if row is None else self._open(self._thread(), row)
 
     @_guarded
-    def open_range(self, label: str, optimizer: Any = None) -> Token | None:
-        """Begin a `record_function` range, if it gets a row."""
+    def open_range(self, label: str, owner: Any = None) -> Token | None:
+        """Begin a `record_function` range, if it gets a row. `owner` is its optimizer or loader."""
         thread = self._thread()
-        self.optimizers.watch(optimizer)
+        self.optimizers.watch(owner)
         if torch_state.in_backward():
             return None
         around = self._around(thread)
-        if classify_range(label)[2] == "section":
+        if (kind := classify_range(label)[2]) == "section":
             if thread.top[0].opaque:
                 return None
             keys = thread.sections_around()
@@ -250,9 +250,11 @@ class CallLog:
             self.tell_steps(thread, row)
             self._flush_if_due(thread)
             return Token(thread, row, thread.open_section(row))
-        if (row := self.tree.range_row(label, around, self.steps.number_of(optimizer))) is None:
+        number = self.steps.number_of(owner) if kind == "optimizer" else 1
+        if (row := self.tree.range_row(label, around, number)) is None:
             return None
-        if row.kind == "data":
+        if kind == "data":
+            row.extra_repr = row.extra_repr or loaders.describe(owner)
             self.tell_steps(thread, row)
         return self._open(thread, row.stand_in(0, opaque=True) if thread.top[0].opaque else row)
 

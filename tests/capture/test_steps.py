@@ -76,7 +76,7 @@ def test_a_step_of_which_some_was_missed_is_left_out_with_a_note(loops):
     model = loops.model(1)
     with nbprof.profile(steps=slice(None, None, 10)) as p:
         for _ in range(11):
-            for _ in range(6):
+            for _ in range(8):
                 model(loops.x)
             nbprof.step()
     assert_steps_add_up(p)

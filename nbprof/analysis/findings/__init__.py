@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbprof.analysis.findings import checkpoint, rules
+from nbprof.analysis.findings import checkpoint, rules, steps
 from nbprof.analysis.findings.figures import Figures
 from nbprof.analysis.ranks import stragglers
 from nbprof.data import ProfileData
@@ -11,6 +11,7 @@ from nbprof.summary import Finding
 MAX_FINDINGS = 5
 _FAMILIES = (
     rules.find,
+    steps.find,
     checkpoint.find,
     stragglers,
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,6 +37,21 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     yield from rules.optimizer()
 
 
+def _for_loader(loader: str) -> str:
+    """The advice for a slow loader, given what its row says of it."""
+    if re.match(r"Pipeline\w+\((list|tuple)\)", loader):
+        return (
+            "This is the pipeline's own loader, which preprocesses one input at a time. Tokenize "
+            "the whole list in one call, and give the model batches."
+        )
+    if re.fullmatch(r"(Subset\()*(list|tuple|Tensor|TensorDataset)\)*, num_workers=\d+", loader):
+        return (
+            "The samples are in memory already, and the time goes on fetching them one by one. "
+            "Keep them in one tensor, and slice each batch out of it."
+        )
+    return "Raise num_workers, so that batches are ready before they are needed."
+
+
 class _Rules(Figures):
     def data_wait(self) -> Iterator[Finding]:
         loader = largest(self.rows[self.rows["kind"] == "data"], self.rows["cpu_ms"])
@@ -48,7 +64,7 @@ class _Rules(Figures):
                 loader["path"],
                 "Waiting on the DataLoader",
                 f"Fetching {loader['calls']:,.0f} batches took {self.of_cell(loader['cpu_ms'])}.",
-                "Raise num_workers, so that batches are ready before they are needed.",
+                _for_loader(str(loader["extra_repr"])),
                 saving_ms=float(saving),
             )
 

@@ -30,8 +30,8 @@ def watch_ranges(undo: ExitStack, log: CallLog) -> None:
     @hidden_from_dynamo
     def begin(opened: Any, caller: FrameType) -> None:
         label = str(opened.name)
-        stepping = label.startswith("Optimizer.step#")
-        token = log.open_range(label, local_variables(caller).get("self") if stepping else None)
+        has_owner = label.startswith(("Optimizer.step#", "enumerate(DataLoader)#"))
+        token = log.open_range(label, local_variables(caller).get("self") if has_owner else None)
         tokens.setdefault((id(opened), threading.get_ident()), []).append(token)
 
     @hidden_from_dynamo

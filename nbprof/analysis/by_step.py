@@ -1,0 +1,48 @@
+"""Figures by step: of the rows, and of the loop as a whole."""
+
+from __future__ import annotations
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from nbprof import schema
+from nbprof.attribution.part_rows import FIGURES, combined
+from nbprof.data import ProfileData
+
+
+def rows_by_step(profile: ProfileData) -> pd.DataFrame:
+    """`Profile.part_rows` for whole steps, as the mean of any runs. `row` is a position in `df`."""
+    parts, lines = profile.parts, profile.part_rows
+    columns = {name: lines[name].to_numpy(float) for name in FIGURES}
+    columns["part"] = pd.Index(parts["part"]).get_indexer(pd.Index(lines["part"]))
+    columns["row"] = pd.Index(profile.df["path"]).get_indexer(pd.Index(lines["path"])).clip(min=0)
+    target = parts.groupby(["step", "rank", "run"]).ngroup().to_numpy()
+    step = parts["step"].groupby(target).first().to_numpy()
+    summed = pd.DataFrame(combined(columns, dict(parts.items()), target))
+    summed["step"] = step[summed.pop("part")]
+    totals = summed.groupby(["step", "row"]).sum()
+    return totals.div(pd.Series(step).value_counts(), axis=0, level="step").reset_index()
+
+
+def kept_steps(profile: ProfileData) -> list[int]:
+    """The steps that can be selected by themselves."""
+    runs = profile.parts[["step", "rank", "run"]].drop_duplicates()
+    counts = runs["step"].value_counts()
+    whole = counts.index[counts == len(runs[["rank", "run"]].drop_duplicates())]
+    recorded = profile.steps.dropna(subset="other_ms")["step"]
+    return list(recorded[recorded.isin(whole) | runs.empty].tolist())
+
+
+def prefills(profile: ProfileData) -> pd.Series[bool]:
+    """Which steps read a prompt, if the loop is a generation. Otherwise none do.
+
+    In generation nothing is trained, and the first input is unlike the one in most later steps.
+    """
+    steps = profile.steps
+    first = steps["input_shapes"].map(lambda text: re.match(r"[^\]]*", str(text))[0])  # type: ignore[index]
+    usual = first[1:].mode()
+    trained = (steps[list(schema.step_phases("cpu")[2:4])] > 0).any(axis=None)
+    is_generation = not trained and len(usual) and steps["step"][0] == 0 and first[0] != usual[0]
+    return (first != usual[0]) if is_generation else pd.Series(np.zeros(len(steps), dtype=bool))

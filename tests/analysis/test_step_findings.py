@@ -1,0 +1,204 @@
+"""Each speaks on a planted fault, and is silent once its advice is followed."""
+
+import gc
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import nbprof
+from tests.support.loops import Loops, Slow
+from tests.support.models import Does, mlp
+
+MIB = 2**20
+RULES = ("slow_step", "memory_growth", "between_steps", "checkpoint", "data_wait")
+
+
+def found(p):
+    return {finding.rule: finding for finding in p.findings if finding.rule in RULES}
+
+
+def train(clock, *, layer=lambda step: 0, loader=lambda step: 0, root=lambda step: 0, size=None):
+    """Twenty steps of 30 ms, with more time where the functions say, and a second after them."""
+    step = 0
+    inner = Does(lambda _, x: clock.spend(9 * len(x) + layer(step)) or x)
+    model = nn.Sequential(clock.layer(18), Does(lambda self, x: self.inner(x), inner=inner))
+    model.weight = nn.Parameter(torch.ones(1))
+    optimizer = Slow(model, clock, 3)
+    batches = DataLoader(
+        range(20),
+        collate_fn=lambda at: clock.spend(loader(at[0])) or torch.ones(size(at[0]) if size else 1),
+    )
+    with nbprof.profile() as p:
+        clock.spend(500)
+        for step, batch in enumerate(batches):
+            clock.spend(root(step))
+            model(batch)
+            optimizer.step()
+        clock.spend(1000)
+    return p
+
+
+def test_a_healthy_loop_has_none(fake_clock):
+    assert not found(train(fake_clock))
+
+
+@pytest.mark.parametrize(
+    ("fault", "path", "cause"),
+    [
+        ({"layer": lambda step: 780 * (step == 17)}, "model.1.inner", "in model.1.inner."),
+        ({"root": lambda step: 780 * (step == 17)}, "(cell)", "in (cell)."),
+        ({"loader": lambda step: 780 * (step == 17)}, "DataLoader", "waiting for the loader"),
+        ({"size": lambda step: 90 if step == 17 else 1}, "model.1.inner", "[90] instead of [1]"),
+    ],
+)
+def test_a_slow_step_is_named_with_its_row_and_cause(fake_clock, fault, path, cause):
+    finding = found(train(fake_clock, **fault))["slow_step"]
+    assert (finding.step, finding.path) == (17, path)
+    assert "Step 17" in finding.title and "30.0 ms" in finding.evidence
+    assert cause in finding.evidence and "Also" not in finding.evidence
+    assert finding.saving_ms == pytest.approx(780, rel=0.03)
+
+
+def test_a_long_garbage_collection_is_the_cause_until_the_objects_are_frozen(fake_clock):
+    class Cycle:
+        def __del__(self):
+            fake_clock.spend(400)
+
+    def loop(freeze):
+        gc.collect(1)
+        kept = [Cycle()]
+        kept[0].me = kept[0]
+        freeze()
+        return train(fake_clock, layer=lambda s: s == 9 and (kept.clear(), gc.collect(1), 0)[-1])
+
+    gc.disable()
+    try:
+        assert "garbage collection took 400 ms" in found(loop(list))["slow_step"].evidence
+        assert not found(loop(gc.freeze))
+    finally:
+        gc.unfreeze()
+        gc.enable()
+
+
+def test_validation_and_a_second_prompt_are_not_slow_steps(fake_clock):
+    model, optimizer = Loops(fake_clock).trained(ms=30)
+    with nbprof.profile() as validated, torch.no_grad():
+        for step in range(12):
+            for _ in range(20 if step == 6 else 1):
+                model(torch.ones(1))
+            optimizer.step()
+    reader = Does(lambda _, x: fake_clock.spend(10 * len(x)))
+    with nbprof.profile() as generated:
+        for length in [40, 1, 1, 1, 1, 50, 1, 1, 1]:
+            reader(torch.ones(length))
+    assert not found(validated) and not found(generated)
+
+
+def test_a_slow_generator_is_time_between_steps(fake_clock):
+    finding = found(train(fake_clock, root=lambda step: 40))["between_steps"]
+    assert finding.path == "(cell)" and "40.0 ms of a typical step's 70.0 ms" in finding.evidence
+    assert finding.saving_ms == pytest.approx(800)
+
+
+def leaky(keep, device="cpu", every=1):
+    model, kept = mlp(64, 2048).to(device), []
+    optimizer = torch.optim.Adam(model.parameters())
+    x = torch.ones(256, 64, device=device)
+    with nbprof.profile() as p:
+        for step in range(13):
+            model(x[:8]).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step % every == 0:
+                kept.append(keep(model(x).sum()))
+    return found(p)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_kept_losses_are_a_leak_and_no_reason_to_checkpoint(device):
+    findings = leaky(lambda loss: loss, device)
+    assert "checkpoint" not in findings and findings["memory_growth"].path == "model.1"
+    assert findings["memory_growth"].evidence.startswith("2.00 MiB more stays alive per step")
+    assert "memory_growth" not in leaky(lambda loss: loss.item(), device)
+
+
+def test_a_leak_in_every_third_step_is_found():
+    assert leaky(lambda loss: loss, every=3)["memory_growth"].path == "model.1"
+
+
+class Cached(nn.Module):
+    def __init__(self, as_list):
+        super().__init__()
+        self.key, self.head = nn.Linear(1, MIB // 4), nn.Linear(1, MIB // 8)
+        self.as_list, self.keys = as_list, []
+
+    def forward(self, x):
+        self.keys.append(self.key(x))
+        whole = torch.cat(self.keys)
+        self.keys = self.keys if self.as_list else [whole]
+        return self.head(whole[-1:, :1])
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_growing_cache_is_no_leak_but_what_grows_beside_it_is(as_list, leaks):
+    model, kept = Cached(as_list), []
+    with nbprof.profile() as p, torch.no_grad():
+        for _ in range(10):
+            kept += [model(torch.ones(1, 1))][:leaks]
+    finding = found(p).get("memory_growth")
+    assert (finding and (finding.path, finding.evidence[:7])) == (("model.head", "512 KiB") if leaks else None)
+
+
+def test_transformers_cache_is_no_leak():
+    config = transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=50, eos_token_id=None, bos_token_id=None)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    with nbprof.profile() as p:
+        model.generate(torch.ones(64, 4, dtype=torch.long), max_new_tokens=14, pad_token_id=0)
+    assert len(p.steps) == 14 and p.steps.cpu_live_bytes.diff()[1:-1].min() > 100_000
+    assert "memory_growth" not in found(p)
+    assert "input_ids=[64, 4]" in p.steps.input_shapes[0] and "[64, 1]" in p.steps.input_shapes[1]
+    assert " first " in str(p) and "median" in str(p)
+
+
+def test_workers_are_not_advised_for_samples_in_memory():
+    samples = torch.ones(12_000, 2)
+
+    def advice(batches):
+        model = mlp(2)
+        with nbprof.profile(memory=False) as p, torch.no_grad():
+            for (batch,) in batches:
+                model(batch)
+        return found(p).get("data_wait")
+
+    action = advice(DataLoader(TensorDataset(samples), 4000)).action
+    assert "slice each batch" in action and "num_workers" not in action
+    assert not advice((batch,) for batch in samples.split(4000))
+
+
+def test_workers_are_not_advised_for_a_pipelines_list(fake_clock):
+    class Slowly(transformers.Pipeline):
+        _load_tokenizer = _load_processor = _load_image_processor = _load_feature_extractor = False
+
+        def _sanitize_parameters(self):
+            return {}, {}, {}
+
+        def preprocess(self, text):
+            fake_clock.spend(20)
+            return {"input_ids": torch.ones(1, len(text), dtype=torch.long)}
+
+        def _forward(self, inputs):
+            return self.model(**inputs)
+
+        def postprocess(self, outputs):
+            return 0
+
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=4)
+    pipeline = Slowly(transformers.GPT2Model(config), device="cpu")
+    with nbprof.profile() as p:
+        pipeline(["one", "two", "six"])
+    action = found(p)["data_wait"].action
+    assert "pipeline's own loader" in action and "num_workers" not in action
