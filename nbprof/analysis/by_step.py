@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.attribution.part_rows import FIGURES, combined
 from nbprof.data import ProfileData
 
@@ -18,9 +17,9 @@ def rows_by_step(profile: ProfileData) -> pd.DataFrame:
     columns = {name: lines[name].to_numpy(float) for name in FIGURES}
     columns["part"] = pd.Index(parts["part"]).get_indexer(pd.Index(lines["part"]))
     columns["row"] = pd.Index(profile.df["path"]).get_indexer(pd.Index(lines["path"])).clip(min=0)
-    target = parts.groupby(["step", "rank", "run"]).ngroup().to_numpy()
+    target: Any = parts.groupby(["step", "rank", "run"]).ngroup().to_numpy(np.int64)
     step = parts["step"].groupby(target).first().to_numpy()
-    summed = pd.DataFrame(combined(columns, dict(parts.items()), target))
+    summed = pd.DataFrame(combined(columns, {name: parts[name] for name in parts.columns}, target))
     summed["step"] = step[summed.pop("part")]
     totals = summed.groupby(["step", "row"]).sum()
     return totals.div(pd.Series(step).value_counts(), axis=0, level="step").reset_index()
@@ -41,8 +40,8 @@ def prefills(profile: ProfileData) -> pd.Series[bool]:
     In generation nothing is trained, and the first input is unlike the one in most later steps.
     """
     steps = profile.steps
-    first = steps["input_shapes"].map(lambda text: re.match(r"[^\]]*", str(text))[0])  # type: ignore[index]
+    first = steps["input_shapes"].fillna("").astype(str).str.partition("]")[0]
     usual = first[1:].mode()
-    trained = (steps[list(schema.step_phases("cpu")[2:4])] > 0).any(axis=None)
+    trained = (steps[["backward_ms", "optimizer_ms"]] > 0).any(axis=None)
     is_generation = not trained and len(usual) and steps["step"][0] == 0 and first[0] != usual[0]
-    return (first != usual[0]) if is_generation else pd.Series(np.zeros(len(steps), dtype=bool))
+    return first != (usual[0] if is_generation else first)

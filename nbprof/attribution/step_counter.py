@@ -70,7 +70,8 @@ class StepCounter:
             return {0}
         told = self.source in (BY_TRAINER, BY_HAND)
         steps = {self.step + 1}
-        if not (self.begun and (told or (self.step and self._done == self._optimizers))):
+        all_stepped = self.step and self._optimizers and self._done == self._optimizers
+        if not (self.begun and (told or all_stepped)):
             steps.add(self.step)
         if self._doubt is not None:
             steps.add(self.step - 1)

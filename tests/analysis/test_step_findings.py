@@ -150,11 +150,15 @@ def test_a_growing_cache_is_no_leak_but_what_grows_beside_it_is(as_list, leaks):
         for _ in range(10):
             kept += [model(torch.ones(1, 1))][:leaks]
     finding = found(p).get("memory_growth")
-    assert (finding and (finding.path, finding.evidence[:7])) == (("model.head", "512 KiB") if leaks else None)
+    assert (finding and (finding.path, finding.evidence[:7])) == (
+        ("model.head", "512 KiB") if leaks else None
+    )
 
 
 def test_transformers_cache_is_no_leak():
-    config = transformers.GPT2Config(n_layer=2, n_embd=128, n_head=2, vocab_size=50, eos_token_id=None, bos_token_id=None)
+    config = transformers.GPT2Config(
+        n_layer=2, n_embd=128, n_head=2, vocab_size=50, eos_token_id=None, bos_token_id=None
+    )
     model = transformers.GPT2LMHeadModel(config).eval()
     with nbprof.profile() as p:
         model.generate(torch.ones(64, 4, dtype=torch.long), max_new_tokens=14, pad_token_id=0)

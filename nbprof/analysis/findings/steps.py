@@ -26,6 +26,8 @@ SLOW_FACTOR, SLOW_MS = 3.0, 50.0
 CAUSE_SHARE = 0.5
 #: Growth counts from this many bytes in each step, and in all.
 GROWTH_BYTES, TOTAL_GROWTH_BYTES = 64 * 2**10, 2**20
+#: A cache grows by no more than this many times the rise in what is allocated per step.
+CACHE_FACTOR = 1.25
 #: Time outside any row counts from this share of a typical step, and this much in each.
 BETWEEN_SHARE, BETWEEN_MS = 0.30, 2.0
 
@@ -154,7 +156,7 @@ class _Rules(Figures):
     def memory_growth(self, device: str) -> Iterator[Finding]:
         live = self.profile.steps.set_index("step")[f"{device}_live_bytes"]
         # Levels can be compared only from one recorded step to the next.
-        gain = live.diff().where(live.index.diff() == 1)[self.steps.index].dropna()  # type: ignore[attr-defined]
+        gain = live.diff().where(live.index.diff() == 1)[self.steps.index].dropna()
         if gain.empty:  # Each recorded step began at level 0, and could not see older releases.
             return
         gain = gain.drop(self.last, errors="ignore") if len(gain) >= MIN_STEPS else gain
@@ -163,7 +165,10 @@ class _Rules(Figures):
             return
         # A leak raises the floor from each third of the run to the next.
         floors = [third.min() for third in np.array_split(level, 3)]
-        if np.diff(floors).min() < GROWTH_BYTES * (len(level) // 3) or level[-1] < TOTAL_GROWTH_BYTES:
+        if (
+            np.diff(floors).min() < GROWTH_BYTES * (len(level) // 3)
+            or level[-1] < TOTAL_GROWTH_BYTES
+        ):
             return
         leaks = self._leaks(device, gain.index)
         rate = min(float(leaks.sum()), level[-1] / len(level))
@@ -196,5 +201,11 @@ class _Rules(Figures):
         taken = self._by_step(f"{device}_alloc_bytes").loc[steps]
         rise = taken.diff().div(np.diff(steps, prepend=-1), axis=0).median().to_numpy()
         rise = rise * self.rows["kind"].isin([*schema.MODULE_KINDS, "section"]).to_numpy()
-        is_cache = growth <= 2 * np.maximum(rise, rise[self.parents.clip(min=0)])
-        return np.where(is_cache, 0, growth)
+        room = CACHE_FACTOR * rise - growth
+        growth = np.where(room >= 0, 0, growth)
+        # What a row's own cache leaves of the rise explains its children's growth, largest first.
+        for row in np.argsort(-growth)[: np.count_nonzero(growth)]:
+            if row and growth[row] <= room[self.parents[row]]:
+                room[self.parents[row]] -= growth[row]
+                growth[row] = 0
+        return growth

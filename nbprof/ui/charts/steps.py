@@ -40,11 +40,16 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
     shown = steps.loc[each.fillna(0).groupby(np.arange(len(steps)) // stride).idxmax()]
     size, yaxis = axis("ms", float(np.nan_to_num(each.max())))
 
-    times = dict(zip(schema.STEP_PHASES, (shown[c] for c in schema.step_phases(device)), strict=True))
+    times = dict(
+        zip(schema.STEP_PHASES, (shown[c] for c in schema.step_phases(device)), strict=True)
+    )
     times["only timed"] = shown[f"{device}_ms"].where(shown["other_ms"].isna())
     headings = [
-        f"<b>Step {step}: {format_ms(ms)}</b>" + (f"<br>{plain(text)}" if isinstance(text, str) else "")
-        for step, ms, text in zip(shown["step"], each[shown.index], shown["input_shapes"], strict=True)
+        f"<b>Step {step}: {format_ms(ms)}</b>"
+        + (f"<br>{plain(text)}" if isinstance(text, str) else "")
+        for step, ms, text in zip(
+            shown["step"], each[shown.index], shown["input_shapes"], strict=True
+        )
     ]
     traces = [
         _bars(name, shown["step"], time / shown["steps"], size, headings, 0.85 * stride)
@@ -76,7 +81,9 @@ def _bars(
         "y": (times / size).tolist(),
         "width": width,
         "marker": {"color": _COLOURS[name], "line": {"width": 0}},
-        "hovertext": [f"{h}<br>{name} {format_ms(ms)}" for h, ms in zip(headings, times, strict=True)],
+        "hovertext": [
+            f"{h}<br>{name} {format_ms(ms)}" for h, ms in zip(headings, times, strict=True)
+        ],
         "hoverinfo": "text",
     }
 

@@ -50,7 +50,9 @@ def _facts(model: ViewModel) -> Iterator[Fact]:
         which = "the other steps" if len(steps) < len(model.profile.steps) else "the steps"
         yield Fact(f"median {format_ms(median)}", f"The median host time of {which}.")
         yield Fact(f"p95 {format_ms(high)}", f"95% of {which} took no longer.")
-        yield Fact(f"{rate:,.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s", f"Over {which}.")
+        yield Fact(
+            f"{rate:,.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s", f"Over {which}."
+        )
 
 
 def _marks(model: ViewModel) -> dict[str, list[Mark]]:
@@ -78,17 +80,23 @@ def _by_step(model: ViewModel) -> dict[str, Any]:
     runs = len(parts.groupby(["rank", "run"]))
     lines = rows_by_step(profile)
     lines = lines[lines["step"].isin(kept)][["step", "row", *_SUMMED, *schema.MEMORY_COLUMNS]]
-    spans = parts.assign(path=parts["sections"].map(json.loads)).explode("path")
-    spans = spans.groupby(["step", "path"])["duration_ms"].sum() / runs
+    sections = parts.assign(path=parts["sections"].map(json.loads)).explode("path")
+    spans = sections.groupby(["step", "path"])["duration_ms"].sum() / runs
     ops = profile.part_ops.merge(parts[["part", "step"]]).groupby(["step", "path", "op", "phase"])
     totals = (ops[["calls", "cpu_self_ms", "cuda_ms"]].sum() / runs).reset_index()
     codes, names = pd.factorize(totals["op"])
     steps = profile.steps[profile.steps["step"].isin(kept)]
     return {
         "kept": kept,
-        "peaks": {device: steps[f"{device}_peak_bytes"].fillna(0).tolist() for device in schema.DEVICES},
-        "lines": {name: values.tolist() for name, values in lines.items() if values.any() or name in ("step", "row")},
-        "spans": [[int(step), path, ms] for (step, path), ms in spans.items()],
+        "peaks": {
+            device: steps[f"{device}_peak_bytes"].fillna(0).tolist() for device in schema.DEVICES
+        },
+        "lines": {
+            name: values.tolist()
+            for name, values in lines.items()
+            if values.any() or name in ("step", "row")
+        },
+        "spans": spans.reset_index().to_numpy().tolist(),
         "ops": {**packing.frame(totals.assign(op=codes)), "names": names.tolist()},
     }
 
