@@ -19,7 +19,8 @@ def found(profile):
         assert finding.path in set(profile.df.path)
         assert (finding.saving_ms or finding.saving_bytes) > 0
         assert (finding.saving_ms or 0) <= profile.summary.wall_ms
-    return [(finding.rule, finding.path) for finding in profile.findings]
+    # These tests plant time in modules' own code. test_lines.py has the finding for that.
+    return [(f.rule, f.path) for f in profile.findings if f.rule != "self_time"]
 
 
 @pytest.fixture

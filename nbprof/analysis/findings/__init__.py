@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbprof.analysis.findings import checkpoint, rules, steps
+from nbprof.analysis.findings import checkpoint, lines, rules, steps
 from nbprof.analysis.findings.figures import Figures
 from nbprof.analysis.ranks import stragglers
 from nbprof.data import ProfileData
@@ -14,6 +14,7 @@ _FAMILIES = (
     steps.find,
     checkpoint.find,
     stragglers,
+    lines.find,
 )
 
 
