@@ -35,7 +35,7 @@ class Views:
         return Explorer(self._data(), view=view, depth=depth)
 
     def plot(self, kind: str = "icicle", *, view: str | None = None, **options: Any) -> Figure:
-        """A plotly chart: "icicle", "top", "timeline" or "memory"."""
+        """A plotly chart: "icicle", "top", "timeline", "memory" or "roofline"."""
         from nbprof.ui.charts.plot import plot
 
         return plot(self._data(), kind, view=view, **options)
@@ -149,6 +149,18 @@ class Profile(ProfileData, Views):
 
         return by_type(self._data().df)
 
+    def roofline(
+        self, peak_flops: float | None = None, bandwidth: float | None = None, *, keep: bool = False
+    ) -> pd.DataFrame:
+        """Whether arithmetic, memory or overhead bounds each row. It needs `ops=True`.
+
+        The limits are FLOPs and bytes a second. Those that are neither given nor stored are
+        measured, if this process made the profile. `keep` stores the given ones, for all views.
+        """
+        from nbprof.analysis.roofline import roofline
+
+        return roofline(self._data(), peak_flops, bandwidth, keep)
+
     def to_chrome_trace(self, path: StrPath) -> None:
         """Write the timeline as module-named spans for Perfetto."""
         from nbprof.formats.trace.write import write_trace
@@ -157,8 +169,10 @@ class Profile(ProfileData, Views):
 
     def save(self, path: StrPath) -> None:
         """Store the whole profile for `nbprof.load`."""
+        from nbprof.analysis.roofline import attempt
         from nbprof.formats.store import save
 
+        attempt(self._data())  # Its limits cannot be measured anywhere else.
         save(self._data(), path)
 
     def __repr__(self) -> str:

@@ -14,6 +14,12 @@ _BYTES = tuple(
 )
 
 
+def listed(names: Iterable[str], most: int = 5) -> str:
+    """Such as "a, b and 3 more"."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+
+
 def format_ms(value: float | None) -> str:
     """A time in milliseconds, such as "41.0 ms" or "1.20 s"."""
     return _scaled(value, _TIME)

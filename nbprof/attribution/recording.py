@@ -36,7 +36,8 @@ def _fields(names: str) -> np.dtype[np.void]:
 CALL = _fields("thread row start end first_seq end_seq is_pass")
 #: A backward node, with the thread and sequence number of the forward that made it.
 NODE = _fields("thread start end seq forward_thread")
-OP = _fields("thread start end name flops")
+#: `type` and `device` are names. Work that is not known is negative, as work/single.py says.
+OP = _fields("thread start end name flops bytes type device")
 #: A kernel, copy or memset. `thread` and `launch` tell where and when it was launched.
 KERNEL = _fields("thread launch start end device stream name")
 LAUNCH = _fields("thread launch")

@@ -17,7 +17,7 @@ from nbprof.attribution.rows import RowTree
 from nbprof.attribution.timeline import KEPT_SPANS, SpanSample, memory_columns, span_columns
 from nbprof.attribution.totals import Totals, count_steps
 from nbprof.summary import MemoryBudget, Summary
-from nbprof.units import NS_PER_MS, format_ms
+from nbprof.units import NS_PER_MS, format_ms, listed
 
 Columns = dict[str, Any]
 #: The parts whose faults cost whole columns.
@@ -140,6 +140,8 @@ class Table:
             f"{'are missing' if part in _GROUPS else 'may be incomplete'}: {fault}."
             for part, fault in self._totals.faults.items()
         ]
+        if "flops" not in self.summary.missing:
+            notes += [text.format(listed(ops, 20)) for text, ops in self._totals.operators.gaps()]
         if "cuda" not in self.summary.missing and self._own("lost").any():
             notes.append(self._lost_note())
         charged_ms = float((self._own("cpu_fwd_ms") + self._own("cpu_bwd_ms")).sum()) / NS_PER_MS

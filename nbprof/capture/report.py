@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -10,14 +10,14 @@ from nbprof.analysis.forecast import what_would_have_fitted
 from nbprof.attribution import whole_peak
 from nbprof.attribution.steps import MAX_LISTED, Columns
 from nbprof.attribution.table import Table
-from nbprof.capture import devices, failure, torch_state
+from nbprof.capture import devices, failure, limits, torch_state
 from nbprof.capture.hooks import compiled, wrapper
 from nbprof.capture.recorder import Recorder
 from nbprof.capture.sources import Sources
 from nbprof.data import ProfileData
 from nbprof.schema import MODULE_KINDS
 from nbprof.summary import Summary
-from nbprof.units import NS_PER_MS, format_ms, format_steps
+from nbprof.units import NS_PER_MS, format_ms, format_steps, listed
 
 #: Above this share of the cell, the profiler's own cost gets a note.
 OVERHEAD_LIMIT = 0.10
@@ -37,6 +37,7 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
         overhead_ms=recorder.overhead_ns() / NS_PER_MS,
         pause_ms=recorder.paused_s * 1e3,
         step_source=log.steps.counter.source,
+        process=limits.THIS_PROCESS if recorder.ops else None,
         compile_ms=compile_s * 1e3,
         page_faults=() if recorder.page_faults is None else (recorder.page_faults,),
         backward_incomplete=bool(recorder.cut_short) or log.graphs_elsewhere,
@@ -66,6 +67,7 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
         notes += (
             _model_notes(recorder, table, summary) if summary.wall_ms or not summary.covers else ()
         )
+        notes += [text.format(listed(paths)) for text, paths in log.models.structure.remarks()]
         notes += _recording_notes(recorder, summary, places, threaded=bool(elsewhere.any()))
         notes += recorder.lines.notes() if recorder.lines else ()
         notes += [] if recorder.options.steps else recorder.audit.notes(recorder.totals, summary)
@@ -121,11 +123,6 @@ def _missing(recorder: Recorder, places: set[str]) -> dict[str, str]:
     return missing
 
 
-def _listed(names: Iterable[str], most: int = 5) -> str:
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
-
-
 def _step_notes(recorder: Recorder, summary: Summary, steps: Columns | None) -> Iterator[str]:
     """Also sets `summary.covers`."""
     if steps is None:
@@ -165,14 +162,14 @@ def _model_notes(recorder: Recorder, table: Table, summary: Summary) -> Iterator
     models = [row for row in tree.root.children if row.kind in MODULE_KINDS]
     idle = [table.paths[row.index] for row in models if not table.ran[row.index]]
     if len(idle) == len(models):
-        where = f" in {_listed(idle)}" if idle else ""
+        where = f" in {listed(idle)}" if idle else ""
         yield f"No module ran{where}, so there are no module times."
     elif idle:
-        yield f"No module ran in {_listed(idle)}."
+        yield f"No module ran in {listed(idle)}."
     sealed = [row for row in tree.rows if row.sealed and table.ran[row.index]]
     if opaque := [table.paths[row.index] for row in sealed if row.kind == "compiled"]:
         yield (
-            f"Compiled code is one row, with no breakdown: {_listed(opaque)}. For the eager "
+            f"Compiled code is one row, with no breakdown: {listed(opaque)}. For the eager "
             "breakdown, profile the uncompiled model, or run under "
             'torch.compiler.set_stance("force_eager").'
         )
@@ -189,7 +186,7 @@ def _model_notes(recorder: Recorder, table: Table, summary: Summary) -> Iterator
             "or use --warmup 1, to see the steady state."
         )
     if scripted := [table.paths[row.index] for row in sealed if row.kind == "scripted"]:
-        yield f"TorchScript code is one row, with no breakdown: {_listed(scripted)}."
+        yield f"TorchScript code is one row, with no breakdown: {listed(scripted)}."
 
 
 def _recording_notes(
@@ -217,8 +214,6 @@ def _recording_notes(
             f"Device time and memory are not measured on {device.upper()}. The CPU times show how "
             "long the host took to queue the work or wait for it."
         )
-    if uncounted := sorted(recorder.adapter.uncounted):
-        yield f"FLOPs leave out operators that have no formula here: {_listed(uncounted, 20)}."
     if summary.overhead_ms and summary.wall_ms:
         share = summary.overhead_ms / summary.wall_ms
         if share > OVERHEAD_LIMIT:

@@ -182,8 +182,3 @@ def replica_key(module: nn.Module) -> int:
 def is_replica(module: nn.Module) -> bool:
     """Whether DataParallel made this module for one call."""
     return "_is_replica" in module.__dict__
-
-
-def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
-    """The stored values of a sparse tensor, coalesced or not."""
-    return tensor._values()

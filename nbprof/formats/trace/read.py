@@ -37,7 +37,7 @@ def read_trace(path: Path) -> ProfileData:
     totals = Totals(tree)
     totals.add(recording)
 
-    summary = Summary(source="trace", missing=_missing(recording), step_source=source)
+    summary = Summary(source="trace", missing=_missing(parts), step_source=source)
     if trace.job:
         summary.rank, summary.world_size = trace.job.rank, trace.job.world_size
     table = Table(totals, summary)
@@ -148,8 +148,13 @@ def _module_names(labels: list[str]) -> dict[str, tuple[str, str]]:
     }
 
 
-def _missing(recording: Recording) -> dict[str, str]:
-    missing = {"flops": "FLOPs are counted only in a live profile, with --ops or ops=True."}
+def _missing(parts: TraceEvents) -> dict[str, str]:
+    missing, recording = {}, parts.recording
+    if not parts.has_shapes:
+        missing["flops"] = (
+            "This trace has no shapes, so FLOPs are missing. To get them, record with "
+            "record_shapes=True."
+        )
     if not len(recording.kernels):
         missing["cuda"] = "This trace has no GPU kernels, so CUDA times are missing."
     if not len(recording.memory):
