@@ -75,6 +75,11 @@ class ProfileData:
         return self._frame("ops")
 
     @property
+    def compiles(self) -> pd.DataFrame:
+        """Each compilation, recompilation, graph break and fallback of torch.compile's."""
+        return self._frame("compiles")
+
+    @property
     def lines(self) -> pd.DataFrame:
         """With `lines=True`, each row's self figures by the line of code that caused them."""
         return self._frame("lines")

@@ -15,7 +15,7 @@ UNATTRIBUTED = "(unattributed)"
 VIEWS = ("cpu", "cuda", "memory")
 DEVICES = ("cpu", "cuda")
 
-MODULE_KINDS = ("module", "container", "uncalled", "compiled", "scripted")
+MODULE_KINDS = ("module", "container", "uncalled", "compiled", "scripted", "fused")
 KINDS = ("root", *MODULE_KINDS, "optimizer", "data", "section", "unattributed")
 
 #: A comparison has each figure three times, with these endings.
@@ -142,6 +142,8 @@ _DETAILS = (
     Column("source_line", "count", mean=Mean.FIRST),
     _text("input_dtypes"),
     _text("output_dtypes"),
+    _text("fused_into", help="The row whose self time has compiled kernels with work of this one."),
+    _text("graph_breaks", help="Each graph break in the row's own code, as file:line: reason."),
     Column("first_call_ms", "ms", help="Host time of the first call.", mean=Mean.WHERE_PRESENT),
     Column("later_call_ms", "ms", help="The mean of the calls after it.", mean=Mean.WHERE_PRESENT),
     Column(
@@ -192,7 +194,8 @@ _OTHERS = (
     _text("role"),
     *map(_index, ("kept_step", "passes")),
     *(Column(name, "ms") for name in _CALL_TIMES[1:]),
-    *map(_text, ("file", "function", "source")),
+    *map(_text, ("file", "function", "source", "fuses", "reason")),
+    Column("ms", "ms"),
     Column("line", "count", mean=Mean.FIRST),
     Column("hits", "calls", "Hits", "How often the line began, recomputation aside.", type=int),
 )
@@ -258,11 +261,16 @@ DETAILS = _frame("path", *(column.name for column in _DETAILS))
 #: `Profile.ops`. `phase` is "forward" or "backward". An operator has `cpu_self_ms` and `flops`; a
 #: kernel has `cuda_ms`. Each is listed under the row whose self time it is part of. `bytes`
 #: are an operator's inputs and outputs, and `kernel_ms` is the GPU time of the kernels that did its
-#: work. `dtype` and `device` are those of its largest call.
+#: work. `dtype` and `device` are those of its largest call. `fuses` has the paths of the modules
+#: that a compiled kernel does the work of, if they are several.
 OPS = _frame(
     *("path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms", "flops"),
-    *("bytes", "kernel_ms", "dtype", "device"),
+    *("bytes", "kernel_ms", "dtype", "device", "fuses"),
 )
+
+#: `Profile.compiles`. `kind` is "compile", "recompile", "graph_break" or "fallback". A graph break
+#: has no `ms` of its own. A mean of runs has the events of them all.
+COMPILES = _frame("kind", "path", "file", "line", "reason", "ms", "start_ms")
 
 #: The figures of `Profile.lines`, where they are without children.
 LINE_FIGURES = tuple(
@@ -339,6 +347,7 @@ PART_OPS = _frame("part", "path", "op", "phase", *(n for n, kind in OPS.items() 
 FRAMES: dict[str, dict[str, type]] = {
     "df": TABLE,
     "ops": OPS,
+    "compiles": COMPILES,
     "lines": LINES,
     "sources": SOURCES,
     "details": DETAILS,

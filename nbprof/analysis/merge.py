@@ -22,7 +22,7 @@ from nbprof.summary import MemoryBudget, Summary
 from nbprof.tree import unused_path
 
 #: A row that ran in only some of the profiles takes the kind that it had there.
-_IDLENESS = {"container": 1, "uncalled": 2}
+_IDLENESS = {"fused": 1, "container": 2, "uncalled": 3}
 
 
 class Merged:
@@ -100,6 +100,8 @@ class Merged:
             frames["lines"] = mean_lines(tables, self.rows["path"])
         if tables := self._each("sources"):
             frames["sources"] = all_sources(tables)
+        if tables := self._each("compiles"):
+            frames["compiles"] = pd.concat(tables, ignore_index=True)
         summary = _mean_summary([profile.summary for profile in self.profiles], typical.summary)
         notes = self._notes()
         for name in ("timeline", "memory_timeline", "blocks", "step_calls"):
@@ -144,7 +146,7 @@ class Merged:
         tables = self._each("ops")
         groups = pd.concat(tables).groupby(["path", "op", "phase"], sort=False, dropna=False)
         ops = groups.sum(min_count=1, numeric_only=True) / len(self.profiles)
-        ops = ops.join(groups[["dtype", "device"]].first()).reset_index()
+        ops = ops.join(groups[["dtype", "device", "fuses"]].first()).reset_index()
         return ops.assign(calls=_whole(ops["calls"].to_numpy(float)))
 
     def _each(self, name: str) -> list[pd.DataFrame]:

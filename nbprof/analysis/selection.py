@@ -68,6 +68,7 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
     summary.steps = len(numbers) if section is None else len(frames.get("steps", ()))
     frames |= carry_over(profile, summary) if section is None else {}
     frames["sources"] = profile.sources
+    summary.compile_ms = float(frames["compiles"]["ms"].sum()) / profile.summary.runs
     if len(profile.lines):
         summary.missing["lines"] = _NO_LINES
     summary.covers = " in ".join(reversed(names))
@@ -197,9 +198,11 @@ def _timelines(
 
     spans = spans[inside((spans["start_ms"] + spans["duration_ms"] / 2).to_numpy())]
     curve = profile.memory_timeline[inside(profile.memory_timeline["time_ms"].to_numpy())]
+    compiles = profile.compiles[inside(profile.compiles["start_ms"].to_numpy())]
     return {
         "timeline": spans.reset_index(drop=True),
         "memory_timeline": curve.reset_index(drop=True),
+        "compiles": compiles.reset_index(drop=True),
     }
 
 

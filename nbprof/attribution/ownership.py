@@ -31,7 +31,7 @@ class Ownership:
         self.start, self.end = recording.start, recording.end
         calls = _in_order(recording.calls)
         backward_owners.learn(calls)
-        nodes, passes = recording.nodes, calls.compress(calls["is_pass"])
+        nodes, passes = recording.nodes, calls.compress(calls["is_pass"] == 1)
         #: Backward nodes as spans of the rows that made them.
         self.nodes = calls[:0]
         #: What follows the last node of a pass under DistributedDataParallel: waits for gradients.

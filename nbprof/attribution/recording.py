@@ -34,6 +34,8 @@ def _fields(names: str) -> np.dtype[np.void]:
 #: A module call or a named range. The autograd nodes made in it have the sequence numbers from
 #: `first_seq` up to `end_seq`. With `is_pass` it is a whole `backward()` made from that row.
 CALL = _fields("thread row start end first_seq end_seq is_pass")
+#: As `is_pass`, marks a stretch of compiled code that belongs to the row but is no further call.
+PART = -1
 #: A backward node, with the thread and sequence number of the forward that made it.
 NODE = _fields("thread start end seq forward_thread")
 #: `type` and `device` are names. Work that is not known is negative, as work/single.py says.

@@ -18,6 +18,8 @@ class Row:
     # Defaults live on the class, so that a row costs little to make.
     #: Set for a module whose calls are compiled or scripted, so that its inside is not seen.
     sealed = False
+    #: Set for a compiled function. Its name is no part of the paths below it.
+    is_function = False
     #: The module's own parameters as (identity, elements, bytes, device type).
     params: tuple[tuple[Any, int, int, str], ...] = ()
     #: What a live row makes `params` from. Each begins with an identity and its elements.
@@ -116,11 +118,12 @@ class RowTree:
         paths: dict[int, str] = {}
         taken: dict[str, int] = {}
         for row in self.root.subtree():
-            if row.parent is None or row.parent is self.root:
+            above = row.parent.parent if row.parent and row.parent.is_function else row.parent
+            if above is None or above is self.root:
                 path = row.name
             else:
                 joint = "/" if row.kind == "section" else "."
-                path = f"{paths[row.parent.index]}{joint}{row.name}"
+                path = f"{paths[above.index]}{joint}{row.name}"
             wanted = path
             while path in taken:
                 taken[wanted] += 1

@@ -120,7 +120,7 @@ class Table:
         for name in names:
             column, values = schema.COLUMNS[name], measured.get(name)
             if values is None or not self._is_measured(name):
-                values = np.full(shape.size, np.nan)
+                values = np.full(shape.size, None if column.type is str else np.nan)
             elif column.rollup is schema.Rollup.SUM:
                 values = shape.total(values)
             elif column.rollup is schema.Rollup.PEAK:

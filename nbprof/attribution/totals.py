@@ -23,6 +23,7 @@ from nbprof.attribution.recording import (
     HOST,
     MAIN_THREAD,
     OPEN,
+    PART,
     UNKNOWN,
     Bools,
     Events,
@@ -205,13 +206,13 @@ class Totals:
         spans = owners.spans
         closed = spans["end"] != OPEN
         shown = closed & (spans["row"] != RowTree.ROOT_INDEX)
-        shown &= owners.is_node | (spans["is_pass"] == 0)
+        shown &= owners.is_node | (spans["is_pass"] != 1)
         start, end, rows, thread = (spans[n][shown] for n in ("start", "end", "row", "thread"))
         self.timeline["cpu"].add(start, end, rows, owners.is_backward[shown], thread, thread)
         if len(owners.nodes):
             self.last_node_row = int(owners.nodes["row"][owners.nodes["start"].argmax()])
 
-        rows, ended = spans["row"], closed & owners.is_call
+        rows, ended = spans["row"], closed & owners.is_call & (spans["is_pass"] != PART)
         self._count("calls", spans["end"][ended] - 1, rows[ended])
         self.sums.add("calls_elsewhere", rows[ended & (spans["thread"] != MAIN_THREAD)])
         self.sums.add("nodes", owners.nodes["row"])
@@ -223,7 +224,7 @@ class Totals:
         self._count(
             "span_ms", start, calls["row"], (end - start) * ((calls["end"] != OPEN) | (not early))
         )
-        calls = calls.compress(calls["end"] != OPEN)
+        calls = calls.compress((calls["end"] != OPEN) & (calls["is_pass"] != PART))
         calls = calls.take(np.lexsort((calls["start"], calls["row"])))
         rows, duration = calls["row"], calls["end"] - calls["start"]
         first = _rises(rows) & (self.sums.own("timed_calls", shape.size)[rows] == 0)

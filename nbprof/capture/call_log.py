@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import threading
 from collections.abc import Callable
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -27,7 +26,7 @@ from nbprof.capture.guard import came_from_signal
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.state_sizes import OptimizerSizes
-from nbprof.capture.modules.structure import PASS, SILENT, LiveRow, source_of
+from nbprof.capture.modules.structure import PASS, LiveRow
 from nbprof.capture.step_watch import StepWatch
 from nbprof.capture.thread_log import Call, ThreadLog
 from nbprof.capture.threads import Threads
@@ -35,6 +34,7 @@ from nbprof.faults import Faults
 
 P = ParamSpec("P")
 T = TypeVar("T")
+L = TypeVar("L", bound="CallLog")
 _MAX_CALLEES = 4096
 
 
@@ -46,13 +46,11 @@ class Token(NamedTuple):
     opened: Call | int
 
 
-def _guarded(
-    method: Callable[Concatenate[CallLog, P], T],
-) -> Callable[Concatenate[CallLog, P], T | None]:
+def guarded(method: Callable[Concatenate[L, P], T]) -> Callable[Concatenate[L, P], T | None]:
     """Run the method under the log's lock. After a fault, or the log's end, it gives `None`."""
 
     @functools.wraps(method)
-    def guarded(log: CallLog, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def run(log: L, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             with log.lock:
                 return None if log.ended else method(log, *args, **kwargs)
@@ -62,7 +60,7 @@ def _guarded(
             log.faults.record("rows", error)
             return None
 
-    return guarded
+    return run
 
 
 class CallLog:
@@ -117,7 +115,7 @@ class CallLog:
         if clock.now() > thread.due:
             self._on_due(thread)
 
-    @_guarded
+    @guarded
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> LiveRow | None:
         """All that a module call can need besides logging. `None` leaves it part of its caller.
 
@@ -157,11 +155,11 @@ class CallLog:
         if thread is self.main and thread.top[0] is self._outside:
             self.steps.ended(row, self.tree.rows[row.index], start)
 
-    @_guarded
+    @guarded
     def end_step(self, source: str) -> None:
         self.steps.end_step(source)
 
-    @_guarded
+    @guarded
     def after_call(self, row: LiveRow, output: Any) -> None:
         """Follows a call for which `before_call` gave this row."""
         if row.outputs is None:
@@ -206,7 +204,7 @@ class CallLog:
         self._flush_if_due(thread)
         return Token(thread, row, thread.push(row))
 
-    @_guarded
+    @guarded
     def close(self, token: Token | None, is_call: bool = True) -> None:
         """End what one of the `open_` methods began."""
         if token is None:
@@ -224,13 +222,13 @@ class CallLog:
         if row.ref() is None:  # A module's call ends in `after_call`.
             self._ended(thread, row)
 
-    @_guarded
+    @guarded
     def open_module(self, module: nn.Module, args: Any) -> Token | None:
         """Begin a module call that a global hook reported."""
         row = self.before_call(module, args, {})
         return None if row is None else self._open(self._thread(), row)
 
-    @_guarded
+    @guarded
     def open_range(self, label: str, owner: Any = None) -> Token | None:
         """Begin a `record_function` range, if it gets a row. `owner` is its optimizer or loader."""
         thread = self._thread()
@@ -258,8 +256,8 @@ class CallLog:
             self.tell_steps(thread, row)
         return self._open(thread, row.stand_in(0, opaque=True) if thread.top[0].opaque else row)
 
-    @_guarded
-    def open_pass(self) -> Token:
+    @guarded
+    def open_pass(self) -> Token | None:
         """Begin a call of the autograd engine."""
         thread = self._thread()
         top = thread.top[0]
@@ -268,45 +266,7 @@ class CallLog:
             row = thread.sections[keys[-1]][0]
         return self._open(thread, row.stand_in(PASS, top.opaque))
 
-    @_guarded
-    def open_compiled(self, function: Any, args: Any, kwargs: Any) -> Token | None:
-        """Begin a call into a compiled module or function."""
-        thread = self._thread()
-        top = thread.top[0]
-        if top.opaque:
-            return None
-        function = inspect.unwrap(function, stop=_is_module_or_method)
-        name = getattr(function, "__name__", type(function).__name__)
-        module = getattr(function, "__self__", args[0] if args and name == "forward" else function)
-        running = top.ref()
-        is_forward = name in ("forward", "_call_impl", "_wrapped_call_impl", "__call__")
-        row: LiveRow | None
-        if running is not None and (
-            torch_state.sealed_kind(type(running)) or (running is module and is_forward)
-        ):
-            row, mark = top, SILENT
-        elif isinstance(module, nn.Module) and (is_forward or module is function):
-            row, mark = self._resolve(thread, module, args, kwargs), 0
-        else:
-            row, mark = self._function_row(thread, name, function), 0
-        if row is None:
-            return None
-        if row.inputs is None:
-            row.inputs = shapes.of(args, kwargs)
-        row.kind, row.sealed = "compiled", True
-        self.tell_steps(thread, row, args, kwargs)
-        return self._open(thread, row.stand_in(mark, opaque=True))
-
-    def _function_row(self, thread: ThreadLog, name: str, function: Any) -> LiveRow | None:
-        source = source_of(function)
-        if torch_state.in_backward():
-            return next((r for r in self.tree.rows if r.sealed and r.source == source), None)
-        caller = self.tree.caller(self._around(thread))
-        row: LiveRow = self.tree.child(caller, name, "function", "compiled")
-        row.source = source
-        return row
-
-    @_guarded
+    @guarded
     def waited(self, start: float) -> None:
         """Take note of a wait for other ranks that has just ended."""
         self._thread().waits += (start, clock.now())
@@ -362,7 +322,3 @@ def drain_waits(readings: list[float], cell: clock.CellClock, thread: int = MAIN
     del readings[: len(taken)]
     start, end = cell.convert(np.reshape(taken, (-1, 2))).T
     return from_columns(WAIT, thread=thread, start=start, end=end)
-
-
-def _is_module_or_method(function: Any) -> bool:
-    return isinstance(getattr(function, "__self__", function), nn.Module)

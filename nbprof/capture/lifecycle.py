@@ -40,7 +40,6 @@ class Run:
         self.recorder: Recorder | None = None
         self._abandoned = False
         self._finalizers: list[weakref.finalize[[], Any]] = []
-        self._compiled_before = 0.0
 
     def end_with(self, handle: object) -> None:
         """Abandon the run if `handle` is dropped while it records."""
@@ -70,7 +69,6 @@ class Run:
     ) -> None:
         try:
             models = Models(given, Variables(namespace))
-            self._compiled_before = torch_state.compile_seconds()
             recorder = Recorder(models, options)
             recorder.start()
         except Exception as error:
@@ -118,8 +116,7 @@ class Run:
                 self._finalizers.pop().detach()
             try:
                 recorder.stop()
-                compile_s = max(torch_state.compile_seconds() - self._compiled_before, 0.0)
-                result = report(recorder, error, compile_s)
+                result = report(recorder, error)
                 if recorder.last is not None:
                     self.op_calls = op_calls(*recorder.last, recorder.totals.tree.paths())
             except Exception as fault:

@@ -17,7 +17,8 @@ from nbprof.attribution.step_counter import BY_TRAINER, StepCounter
 from nbprof.attribution.totals import Totals
 from nbprof.capture import calibration, clock, devices, gpus, schedule, torch_state
 from nbprof.capture.audit import Audit
-from nbprof.capture.call_log import CallLog, drain_waits
+from nbprof.capture.call_log import drain_waits
+from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.contention import page_faults
 from nbprof.capture.guard import undisturbed
 from nbprof.capture.hooks import install
@@ -46,7 +47,8 @@ class Recorder:
         self.memory, self.ops, self._whole = options.memory, options.ops, options.whole
         self.totals = Totals(models.tree)
         self.faults = self.totals.faults
-        self.log = CallLog(models, self.faults, self._on_due)
+        self.log = CompiledLog(models, self.faults, self._on_due)
+        self.totals.followers["compiles"] = self.log.events
         self.lines = LineRecorder(self.log, self.totals, self._on_due) if options.lines else None
         #: Makes the wrapper round module calls. Without one, global hooks are used.
         self.wrap = install.choose_wrapper()
@@ -272,6 +274,8 @@ class Recorder:
             except Exception as error:
                 self.faults.record("rows", error)
                 self.cut_short = "Kineto's events could not be read"
+        with self.faults.contain("compiles"):
+            self.log.add_compiled(recording, self._clock)
         settled = [(recording, True)]
         if self._gate:
             settled = self._gate.put(recording, True in self._wanted, final)

@@ -10,8 +10,10 @@ from nbprof.analysis.forecast import what_would_have_fitted
 from nbprof.attribution import whole_peak
 from nbprof.attribution.steps import MAX_LISTED, Columns
 from nbprof.attribution.table import Table
-from nbprof.capture import devices, failure, limits, torch_state
-from nbprof.capture.hooks import compiled, wrapper
+from nbprof.capture import devices, failure, limits
+from nbprof.capture.compiled.results import Results
+from nbprof.capture.hooks import wrapper
+from nbprof.capture.hooks.compiled import is_recognised
 from nbprof.capture.recorder import Recorder
 from nbprof.capture.sources import Sources
 from nbprof.data import ProfileData
@@ -26,7 +28,7 @@ MANY_STEPS, COST_MS, COST_LIMIT = 10, 500.0, 0.20
 _NOT_BUILT = " On Linux it is lower if nbprof is installed with a C compiler at hand."
 
 
-def report(recorder: Recorder, error: BaseException | None, compile_s: float) -> ProfileData:
+def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
     """Build the profile. `error` is the exception that ended the profiled code."""
     log, rows, faults = recorder.log, recorder.totals.tree.rows, recorder.faults
     with faults.contain("names"):
@@ -38,11 +40,11 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
         pause_ms=recorder.paused_s * 1e3,
         step_source=log.steps.counter.source,
         process=limits.THIS_PROCESS if recorder.ops else None,
-        compile_ms=compile_s * 1e3,
         page_faults=() if recorder.page_faults is None else (recorder.page_faults,),
         backward_incomplete=bool(recorder.cut_short) or log.graphs_elsewhere,
     )
     summary.rank, summary.world_size = recorder.place or (None, None)
+    compiled = Results(log, summary, is_recognised=is_recognised())
     table = Table(recorder.totals, summary)
     summary.varying_inputs = [table.paths[row.index] for row in rows if row.varies]
     elsewhere = table.total("calls_elsewhere")
@@ -52,6 +54,8 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
     sources = Sources()
     with faults.contain("sources"):
         sources.name_cells(frames["details"])
+    with faults.contain("compiles"):
+        compiled.complete(frames, sources)
     if recorder.lines:
         with faults.contain("lines"):
             frames["lines"] = recorder.lines.columns(table.paths, frames["df"], sources)
@@ -64,9 +68,8 @@ def report(recorder: Recorder, error: BaseException | None, compile_s: float) ->
             summary.failure = failure.locate(error, recorder, table)
             notes.append(failure.note(summary.failure, summary, recorder, table))
         notes += _step_notes(recorder, summary, frames.get("steps"))
-        notes += (
-            _model_notes(recorder, table, summary) if summary.wall_ms or not summary.covers else ()
-        )
+        notes += _model_notes(recorder, table) if summary.wall_ms or not summary.covers else ()
+        notes += compiled.notes(table, has_flops=recorder.ops)
         notes += [text.format(listed(paths)) for text, paths in log.models.structure.remarks()]
         notes += _recording_notes(recorder, summary, places, threaded=bool(elsewhere.any()))
         notes += recorder.lines.notes() if recorder.lines else ()
@@ -157,7 +160,7 @@ def _step_notes(recorder: Recorder, summary: Summary, steps: Columns | None) -> 
         yield "Step 0 was not recorded: only at its end did it show that it held several calls."
 
 
-def _model_notes(recorder: Recorder, table: Table, summary: Summary) -> Iterator[str]:
+def _model_notes(recorder: Recorder, table: Table) -> Iterator[str]:
     tree = recorder.totals.tree
     models = [row for row in tree.root.children if row.kind in MODULE_KINDS]
     idle = [table.paths[row.index] for row in models if not table.ran[row.index]]
@@ -167,24 +170,6 @@ def _model_notes(recorder: Recorder, table: Table, summary: Summary) -> Iterator
     elif idle:
         yield f"No module ran in {listed(idle)}."
     sealed = [row for row in tree.rows if row.sealed and table.ran[row.index]]
-    if opaque := [table.paths[row.index] for row in sealed if row.kind == "compiled"]:
-        yield (
-            f"Compiled code is one row, with no breakdown: {listed(opaque)}. For the eager "
-            "breakdown, profile the uncompiled model, or run under "
-            'torch.compiler.set_stance("force_eager").'
-        )
-        if recorder.ops:
-            yield "FLOPs leave out the kernels that the compiler generated."
-    if not compiled.is_recognised() and torch_state.compile_seconds():
-        yield (
-            "nbprof does not recognise how this torch starts compiled code. Compiled functions "
-            "have no row, so their time is their caller's, and they may be compiled again."
-        )
-    if summary.compile_ms:
-        yield (
-            f"The figures include {format_ms(summary.compile_ms)} of compilation. Run it again, "
-            "or use --warmup 1, to see the steady state."
-        )
     if scripted := [table.paths[row.index] for row in sealed if row.kind == "scripted"]:
         yield f"TorchScript code is one row, with no breakdown: {listed(scripted)}."
 

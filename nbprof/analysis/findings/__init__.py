@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbprof.analysis.findings import checkpoint, lines, roofline, rules, steps
+from nbprof.analysis.findings import checkpoint, compiles, lines, roofline, rules, steps
 from nbprof.analysis.findings.figures import Figures
 from nbprof.analysis.ranks import stragglers
 from nbprof.data import ProfileData
@@ -13,6 +13,7 @@ _FAMILIES = (
     rules.find,
     steps.find,
     checkpoint.find,
+    compiles.find,
     roofline.find,
     stragglers,
     lines.find,

@@ -8,7 +8,6 @@ from typing import Any
 
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.findings.figures import Figures, known, largest
 from nbprof.data import ProfileData
 from nbprof.summary import Finding
@@ -73,18 +72,8 @@ class _Rules(Figures):
         return (first - later).where(first > COLD_FACTOR * later, 0.0)
 
     def cold_start(self) -> Iterator[Finding]:
-        compiling = min(self.summary.compile_ms, self.wall)
-        if self.matters(compiling, COLD_SHARE):
-            row = largest(self.rows[self.rows["kind"] == "compiled"], self.rows["cpu_ms"])
-            yield Finding(
-                "compilation",
-                schema.ROOT if row is None else row["path"],
-                "Compilation dominates",
-                f"torch.compile spent {self.of_cell(compiling)}.",
-                "Profile again with --warmup 1 to see the compiled speed.",
-                saving_ms=compiling,
-            )
-            return
+        if self.matters(self.summary.compile_ms, COLD_SHARE):
+            return  # findings/compiles.py tells whether a warm-up would help.
         cold = self._cold_ms()
         row = largest(self.models[~self.models.index.isin(self.summary.varying_inputs)], cold)
         if row is None or not self.matters(cold[row["path"]], COLD_SHARE):

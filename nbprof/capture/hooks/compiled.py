@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-from nbprof.capture.call_log import CallLog, Token
+from nbprof.capture import clock
+from nbprof.capture.call_log import Token
+from nbprof.capture.compiled.events import Cause
+from nbprof.capture.compiled.log import CompiledLog, Region
+from nbprof.capture.hooks import dynamo
+from nbprof.capture.hooks.dynamo import EVAL_FRAME
+from nbprof.capture.hooks.eager import EagerCalls
+from nbprof.capture.hooks.inductor import Inductor, why_not_reached
 from nbprof.capture.hooks.replace import replace
 from nbprof.capture.python_stack import local_variables, outward
 from nbprof.capture.torch_state import hidden_from_dynamo, skipped_by_dynamo
 
-_EVAL_FRAME = "torch._dynamo.eval_frame"
-
 
 def is_recognised() -> bool:
     """Whether calls into compiled code can be seen, as far as can be told before dynamo loads."""
-    return _EVAL_FRAME not in sys.modules or bool(_entries())
+    return EVAL_FRAME not in sys.modules or bool(_entries())
 
 
 def is_running() -> bool:
@@ -31,52 +35,17 @@ def is_running() -> bool:
 
 
 def _entries() -> set[int]:
-    """The code, by id, of the wrapper through which dynamo runs every compiled function.
-
-    It is known by what it does: it is made by dynamo's context, takes any arguments, and switches
-    dynamo on.
-    """
-    with suppress(AttributeError, KeyError):
-        return _entries_of(sys.modules[_EVAL_FRAME]._TorchDynamoContext.__call__.__code__)
-    return set()
-
-
-@functools.cache
-def _entries_of(maker: CodeType) -> set[int]:
-    any_arguments = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-    return {
-        id(code)
-        for code in maker.co_consts
-        if isinstance(code, CodeType)
-        and code.co_flags & any_arguments == any_arguments
-        and "_maybe_set_eval_frame" in code.co_names
-    }
+    """The code, by id, of the wrapper through which dynamo runs every compiled function."""
+    return dynamo.wrappers("_TorchDynamoContext")
 
 
 def _unnamed() -> None:
     """Stands for a compiled function that cannot be found in dynamo's wrapper."""
 
 
-def watch(undo: ExitStack, log: CallLog, vacate: Callable[[int], None]) -> None:
+def watch(undo: ExitStack, log: CompiledLog, vacate: Callable[[int], None]) -> None:
     """Log each call into compiled code, with `vacate(1)` before it and `vacate(-1)` after."""
-    # By thread, the outermost wrapper's frame and its token. Inner ones are part of it.
-    running: dict[int, tuple[int, Token | None]] = {}
-
-    @hidden_from_dynamo
-    def switched(frame: FrameType, callback: Any) -> None:
-        if id(frame.f_code) not in _entries():
-            return  # `torch.compiler.disable` switches too.
-        thread = threading.get_ident()
-        if thread not in running and callback is not None:
-            variables = local_variables(frame)
-            arguments = inspect.getargs(frame.f_code)
-            args, kwargs = (variables.get(str(n)) for n in (arguments.varargs, arguments.varkw))
-            token = log.open_compiled(variables.get("fn", _unnamed), args, kwargs)
-            running[thread] = id(frame), token
-            vacate(1)
-        elif thread in running and running[thread][0] == id(frame):
-            vacate(-1)
-            log.close(running.pop(thread)[1])
+    switched = hidden_from_dynamo(_Calls(undo, log, vacate).switched)
 
     def hook(eval_frame: Any) -> None:
         switch = eval_frame._maybe_set_eval_frame
@@ -91,6 +60,98 @@ def watch(undo: ExitStack, log: CallLog, vacate: Callable[[int], None]) -> None:
     _when_dynamo_loads(undo, hook)
 
 
+class _Thread(threading.local):
+    eager: EagerCalls | None = None
+
+
+class _Calls:
+    """Tells the calls from where dynamo is switched on and off."""
+
+    def __init__(self, undo: ExitStack, log: CompiledLog, vacate: Callable[[int], None]) -> None:
+        self._undo, self._log, self._vacate = undo, log, vacate
+        self._thread = thread = _Thread()
+        self._inductor = Inductor(undo, log)
+        #: By the id of the wrapper's frame. A call inside a region is part of it, and is not here.
+        self._open: dict[int, Token | None] = {}
+        self._sees_compiles: bool | None = None
+        undo.callback(lambda: thread.eager and thread.eager.stop())
+
+    def switched(self, frame: FrameType, callback: Any) -> None:
+        region = self._log.region
+        if id(frame) in self._open:
+            self._leave(self._open.pop(id(frame)), region)
+        elif id(frame.f_code) not in _entries():
+            if region and callback is not None:
+                self._left_disabled(frame, region)
+        elif region is None and (callback is not None or dynamo.is_forced_eager()):
+            self._enter(frame, forced=callback is None)
+
+    def _enter(self, frame: FrameType, forced: bool) -> None:
+        log, thread = self._log, self._thread
+        variables = local_variables(frame)
+        arguments = inspect.getargs(frame.f_code)
+        args, kwargs = (variables.get(str(n)) for n in (arguments.varargs, arguments.varkw))
+        token = log.open_compiled(variables.get("fn", _unnamed), args, kwargs, forced)
+        self._open[id(frame)] = token
+        if forced:
+            return
+        log.local.region = Region(token and log.tree.rows[token.row.index])
+        self._vacate(1)
+        with log.lock:
+            if self._sees_compiles is None and not log.ended:
+                self._sees_compiles = dynamo.watch_compiles(self._undo, self._compiling)
+        self._hook_inductor()
+        if self._sees_compiles and token:
+            thread.eager = thread.eager or EagerCalls(log)
+            thread.eager.start()
+
+    def _hook_inductor(self) -> None:
+        with self._log.lock:
+            if not self._log.ended:
+                self._inductor.hook()
+
+    def _leave(self, token: Token | None, region: Region | None) -> None:
+        if region:
+            if eager := self._thread.eager:
+                eager.stop()
+                eager.forget()
+            self._log.local.region = None
+            self._vacate(-1)
+            if region.row:
+                usage = self._log.usage[region.row]
+                usage.compiled += region.ran_graph
+                if region.ran_graph and not (region.met_inductor or usage.obstacles):
+                    usage.obstacles.add(why_not_reached())
+        self._log.close(token)
+
+    def _left_disabled(self, frame: FrameType, region: Region) -> None:
+        """Dynamo is switched on again after a graph, or after code that it was kept out of."""
+        if (graph := dynamo.graph_called_in(frame)) is not None:
+            region.ran_graph = True
+            if region.row and (cause := dynamo.break_after(graph)):
+                self._log.broke(cause, region.row)
+        if self._thread.eager:
+            self._thread.eager.left(frame)
+
+    def _compiling(self) -> Callable[[Callable[[], list[Cause]]], None]:
+        """Begin a compilation, and return what ends it."""
+        eager, region = self._thread.eager, self._log.region or Region(None)
+        was_on, is_nested = eager and eager.stop(), region.is_compiling
+        region.is_compiling, start = True, clock.now()
+
+        def end(causes: Callable[[], list[Cause]]) -> None:
+            region.is_compiling = is_nested
+            if not is_nested:
+                with self._log.faults.contain("compiles"):
+                    self._log.compiled(causes(), start, region.row)
+                self._inductor.counted()
+                self._hook_inductor()
+            if eager and was_on:
+                eager.start()
+
+        return end
+
+
 class _DynamoWatcher:
     """An import hook that finds nothing, and acts once dynamo's `eval_frame` is there."""
 
@@ -99,7 +160,7 @@ class _DynamoWatcher:
         self.done = False
 
     def find_spec(self, *_: Any, **__: Any) -> None:
-        eval_frame = sys.modules.get(_EVAL_FRAME)
+        eval_frame = sys.modules.get(EVAL_FRAME)
         if not self.done and hasattr(eval_frame, "_maybe_set_eval_frame"):
             self.done = True
             self._action(eval_frame)

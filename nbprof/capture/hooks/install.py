@@ -11,6 +11,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from nbprof.capture.call_log import CallLog, Token
+from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.hooks import compiled, ranges, wrapper
 from nbprof.capture.hooks.replace import replace
 from nbprof.capture.torch_state import hidden_from_dynamo, skipped_by_dynamo
@@ -29,7 +30,7 @@ def choose_wrapper() -> WrapperMaker | None:
     return wrapper.native_wrapper if native else wrapper.python_wrapper
 
 
-def install(undo: ExitStack, log: CallLog, wrap: WrapperMaker | None) -> None:
+def install(undo: ExitStack, log: CompiledLog, wrap: WrapperMaker | None) -> None:
     """Report module calls, named ranges, backward passes and collectives to `log`."""
     if wrap is None:
         _install_global_hooks(undo, log)

@@ -52,23 +52,50 @@ class Models:
         """The row for a forward call, or `None` if the call stays part of its caller."""
         if torch_state.is_replica(module):
             return self._original_row(module, caller)
+        if (
+            caller.facts
+            and caller.facts.sealed_kind
+            and module is torch_state.unwrapped(caller.ref())
+        ):
+            return None  # torch.compile's wrapper and its module are one row.
         if row := self._known_row(module, caller):
             return row
+        if caller.is_function:
+            return self._row_in_function(module, caller)
         if self._limited and caller.kind in ("root", "data"):
             return None
         if caller is self.tree.root:
-            return self._add_model(module)
+            return self._add_model(module, caller)
         return self._add_guest(module, caller)
+
+    def _row_in_function(self, module: nn.Module, function: LiveRow) -> LiveRow | None:
+        """A compiled function's modules get the paths that they would have without it."""
+        root = self.tree.root
+        if function.parent is not root:
+            return self._known_row(module, function.parent) or self._add_guest(module, function)
+        if (row := self._known_row(module, root)) is not None:
+            model = list(row.lineage())[-2]
+            if not model.is_function and all(part.inputs is None for part in model.subtree()):
+                root.children.remove(model)  # It was given, and has run nowhere else.
+                function.children.append(model)
+                model.parent, model.guest = function, True
+                return row
+        elif self._limited and not self.structure.rows_of(module):
+            return None
+        return self._add_model(module, function)
 
     def _known_row(self, module: nn.Module, caller: LiveRow) -> LiveRow | None:
         ranked = []
         around = list(caller.lineage())
+        function = caller if caller.is_function else None
         for row in self.structure.rows_of(module):
             if row in around:
                 return row
             line = list(row.lineage())
             between = line[1 : line.index(caller)] if caller in line else None
-            if between is not None and not any(above.guest for above in between):
+            if between is not None and not any(
+                above.guest and above.parent is not function for above in between
+            ):
                 # Of several places, the likeliest is reached through lists and dicts alone.
                 skipped = sum(bool(r.facts and r.facts.has_forward) for r in between)
                 ranked.append((row.guest, skipped, len(line), row.index, row))
@@ -86,8 +113,8 @@ class Models:
         original = self._replicated[key].ref() if key in self._replicated else None
         return None if original is None else self._known_row(original, caller)
 
-    def _add_model(self, module: nn.Module) -> LiveRow | None:
-        root = self.tree.root
+    def _add_model(self, module: nn.Module, root: LiveRow) -> LiveRow | None:
+        """`root` is the cell, or a compiled function that it called."""
         # A loss that is built anew at every step needs no search for its name.
         if not (torch_state.own_parameters(module) or torch_state.submodules(module)):
             nameless = [row for row in self._dead_like(module, root) if not self._first_names[row]]
@@ -107,6 +134,7 @@ class Models:
         else:
             row = self._watched(self.structure.add(root, "", model))
             row.name = names[0] if names else row.type
+            row.guest = root.is_function
             self._first_names[row] = names
         return self._known_row(module, root)
 
@@ -158,7 +186,7 @@ class Models:
     def finish(self) -> None:
         """Settle the models' names, now that the variables have their final values."""
         self.structure.finish()
-        models = {row: row.ref() for row in self._first_names if row.parent is self.tree.root}
+        models = {row: row.ref() for row in self._first_names if _is_model(row)}
         names: dict[LiveRow, list[str]] = {row: [] for row in models}
         # A name that stood for several models, like a loop variable, is the last resort.
         users = defaultdict(set)
@@ -193,6 +221,11 @@ class Models:
             for name, model in self._variables.plain()
             for pair in torch_state.named_modules(model, name)
         ]
+
+
+def _is_model(row: LiveRow) -> bool:
+    """Whether no module is above it."""
+    return bool(row.parent.is_function or row.parent.kind == "root")
 
 
 def _names(module: nn.Module, named: list[tuple[str, Any]]) -> list[str]:

@@ -1,0 +1,106 @@
+"""What torch.compile did during a capture: the rows of `Profile.compiles`."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbprof import schema
+from nbprof.attribution.recording import Recording
+from nbprof.capture.clock import CellClock
+from nbprof.capture.modules.structure import LiveRow
+from nbprof.units import NS_PER_MS
+
+
+class Cause(NamedTuple):
+    """An event as dynamo tells it."""
+
+    kind: str
+    file: str
+    line: int
+    reason: str | None = None
+
+
+@dataclass(eq=False)
+class Event:
+    cause: Cause
+    row: LiveRow
+    ms: float = math.nan
+
+    def place(self) -> tuple[str, int]:
+        """Its file and line. Dynamo puts a function of its own round a module that is torch's."""
+        file, line = self.cause.file, self.cause.line
+        is_dynamos = not file or f"{os.sep}_dynamo{os.sep}" in file
+        return self.row.source or (file, line) if is_dynamos else (file, line)
+
+
+class History:
+    """A follower of the totals, which tell it the stretches of the cell that they cover."""
+
+    def __init__(self) -> None:
+        #: When each began, in nanoseconds of the cell.
+        self.dated: dict[Event, int] = {}
+        self._undated: dict[Event, float] = {}
+        #: By compiled row and line, each graph break that was traced or that a graph ended in.
+        self.breaks: dict[tuple[LiveRow, str, int], Event] = {}
+        self._covered: list[Event] = []
+
+    def log(self, event: Event, start: float) -> None:
+        if event not in self.dated:
+            self._undated.setdefault(event, start)
+
+    def add_break(self, cause: Cause, compiled: LiveRow, row: LiveRow) -> Event:
+        """Dynamo meets one break again in each frame on the way to it. The innermost has it."""
+        event = self.breaks.setdefault((compiled, cause.file, cause.line), Event(cause, row))
+        if event.row in row.lineage():
+            event.row = row
+        return event
+
+    def date(self, cell: CellClock) -> None:
+        if self._undated:
+            starts = cell.convert(np.array(list(self._undated.values())))
+            self.dated.update(zip(self._undated, starts.tolist(), strict=True))
+            self._undated.clear()
+
+    def add(self, recording: Recording, *_: Any) -> None:
+        self._covered += [
+            e for e, at in self.dated.items() if recording.start <= at < recording.end
+        ]
+
+    @property
+    def covered_ms(self) -> float:
+        """The time of compilation that is in the table."""
+        return float(np.nansum([event.ms for event in self._covered]))
+
+    def frames(self, paths: Any) -> dict[str, dict[str, Any]]:
+        rows = [
+            (e.cause.kind, paths[e.row.index], *e.place(), e.cause.reason, e.ms, start / NS_PER_MS)
+            for e, start in self.dated.items()
+        ]
+        if not rows:
+            return {}
+        columns = zip(schema.COMPILES.items(), zip(*rows, strict=True), strict=True)
+        return {
+            "compiles": {
+                name: np.array(values, dtype=object if kind is str else kind)
+                for (name, kind), values in columns
+            }
+        }
+
+
+def guard_text(reason: str) -> str:
+    """The guard that failed, without dynamo's number for the graph and its comments."""
+    first = reason.strip().partition("\n")[0]
+    return re.sub(r"^!?[\d/_]+: |\s+# .*", "", first)
+
+
+def break_text(reason: str) -> str:
+    """The heading of dynamo's account of a graph break."""
+    if reason.startswith("generic_jump"):
+        return "Data-dependent branching"
+    return reason.strip().partition("\n")[0]

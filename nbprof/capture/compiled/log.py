@@ -1,0 +1,248 @@
+"""A call log that also follows calls into compiled code, and the kernels that they launch."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import fx, nn
+
+from nbprof.attribution.recording import PART, Events, Floats, Recording
+from nbprof.capture import clock, torch_state
+from nbprof.capture.call_log import CallLog, Token, guarded
+from nbprof.capture.compiled.events import Cause, Event, History
+from nbprof.capture.compiled.generated import Program
+from nbprof.capture.compiled.graphs import Binding, Graph, Scopes
+from nbprof.capture.compiled.kernels import Kernels
+from nbprof.capture.compiled.spans import Spans
+from nbprof.capture.modules import shapes
+from nbprof.capture.modules.models import Models
+from nbprof.capture.modules.structure import SILENT, LiveRow, source_of
+from nbprof.capture.thread_log import ThreadLog
+from nbprof.faults import Faults
+
+#: How many forward graphs are remembered for their backward, and how many sets of modules.
+MAX_PENDING, MAX_BINDINGS = 100_000, 4096
+_FORWARD = ("forward", "_call_impl", "_wrapped_call_impl", "__call__")
+
+
+@dataclass
+class Usage:
+    """How the calls of one compiled module or function went."""
+
+    calls: int = 0
+    #: Those in which a compiled graph ran, and those under the stance "force_eager".
+    compiled: int = 0
+    forced: int = 0
+    #: Whether any graph was timed by module, and why others were not.
+    opened: bool = False
+    obstacles: set[str] = field(default_factory=set)
+    has_strangers: bool = False
+
+
+@dataclass
+class Region:
+    """A thread's outermost call into compiled code."""
+
+    row: LiveRow | None
+    is_compiling: bool = False
+    #: Whether a graph has run in it, and whether any of those was Inductor's.
+    ran_graph: bool = False
+    met_inductor: bool = False
+
+
+class CompiledLog(CallLog):
+    def __init__(self, models: Models, faults: Faults, on_due: Callable[[ThreadLog], None]) -> None:
+        super().__init__(models, faults, on_due)
+        self.usage: dict[LiveRow, Usage] = defaultdict(Usage)
+        self.events = History()
+        self.kernels = Kernels()
+        #: The rows that were traced into a graph that ran.
+        self.traced: set[LiveRow] = set()
+        self._functions: dict[tuple[Any, ...], LiveRow] = {}
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
+        #: By the sequence number of its autograd node, each forward graph and its compilation.
+        self._pending: dict[int, tuple[Binding, Event | None]] = {}
+        self._just_compiled: Event | None = None
+
+    @property
+    def region(self) -> Region | None:
+        """The call into compiled code that this thread is in."""
+        return getattr(self.local, "region", None)
+
+    @guarded
+    def open_compiled(self, function: Any, args: Any, kwargs: Any, forced: bool) -> Token | None:
+        """Begin a call into a compiled module or function. If `forced`, it will run eagerly."""
+        thread = self._thread()
+        top = thread.top[0]
+        if top.opaque:
+            return None
+        function = inspect.unwrap(function, stop=_is_module_or_method)
+        name = getattr(function, "__name__", type(function).__name__)
+        module = getattr(function, "__self__", args[0] if args and name == "forward" else function)
+        running = top.ref()
+        row: LiveRow | None
+        if running is not None and (
+            torch_state.sealed_kind(type(running)) or (running is module and name in _FORWARD)
+        ):
+            row, mark = top, SILENT
+        elif isinstance(module, nn.Module) and (name in _FORWARD or module is function):
+            row, mark = self._resolve(thread, module, args, kwargs), 0
+        else:
+            row, mark = None if forced else self._function_row(thread, name, function), 0
+        if row is None:
+            return None
+        if row.inputs is None:
+            row.inputs = shapes.of(args, kwargs)
+        self.usage[row].calls += 1
+        self.usage[row].forced += forced
+        if forced and mark:
+            return None
+        if not forced:
+            row.kind, row.sealed = "compiled", True
+        self.on_call()
+        self.tell_steps(thread, row, args, kwargs)
+        return self._open(thread, row.stand_in(mark, opaque=not forced))
+
+    def open_pass(self) -> Token | None:
+        """AOTAutograd runs the engine to trace a backward graph, which is no pass of the user's."""
+        return None if self.region and self.region.is_compiling else super().open_pass()
+
+    def _function_row(self, thread: ThreadLog, name: str, function: Any) -> LiveRow | None:
+        source = source_of(function)
+        if torch_state.in_backward():
+            return next((row for row in self._functions.values() if row.source == source), None)
+        caller = self.tree.caller(self._around(thread))
+        key = caller, name, source, getattr(function, "__code__", None)
+        if key not in self._functions:
+            row = self._functions[key] = self.tree.add(caller, name, "function", "compiled")
+            row.source, row.is_function = source, True
+        return self._functions[key]
+
+    @guarded
+    def open_eager(self, module: nn.Module, args: Any, kwargs: Any) -> Token | None:
+        """Begin a module call that compiled code makes in Python, as round a graph break."""
+        thread = self._thread()
+        top = thread.top[0]
+        if module is torch_state.unwrapped(self.tree.rows[top.index].ref()):
+            return None
+        row = top.callees.get(id(module))
+        if row is None or row.ref() is not module:
+            row = self._resolve(thread, module, args, kwargs)
+        if row is None or row.index == top.index:
+            return None
+        if row.inputs is None:
+            row.inputs = shapes.of(args, kwargs)
+        row = row.stand_in(0, opaque=True)
+        return Token(thread, row, thread.push(row))
+
+    @guarded
+    def close_eager(self, token: Token, output: Any) -> None:
+        self.close(token)
+        if (row := self.tree.rows[token.row.index]).outputs is None:
+            self.after_call(row, output)
+
+    def _running(self) -> LiveRow:
+        row: LiveRow = self.tree.rows[self._thread().top[0].index]
+        return row
+
+    @guarded
+    def compiled(self, causes: Sequence[Cause], start: float, inside: LiveRow | None) -> None:
+        """Take note of a compilation that has just ended, and of the graph breaks that it met."""
+        row = self._running()
+        self._just_compiled = Event(causes[0], row, (clock.now() - start) * 1e3)
+        self.events.log(self._just_compiled, start)
+        for cause in causes[1:]:
+            self.events.log(self.events.add_break(cause, inside or row, row), start)
+
+    @guarded
+    def broke(self, cause: Cause, inside: LiveRow) -> None:
+        """Take note that a graph which has just run ends in a graph break."""
+        self.events.add_break(cause, inside, self._running())
+
+    @guarded
+    def forward_spans(
+        self,
+        module: fx.GraphModule,
+        program: Program,
+        scopes: Scopes,
+        inside: LiveRow,
+        began: float,
+    ) -> Spans:
+        """The spans of a graph that is about to run, which nbprof has worked on since `began`."""
+        graph, base = Graph.of(module), self._running()
+        key = graph, program, base, graph.modules(scopes)
+        if (binding := self._bindings.get(key)) is None:
+            if len(self._bindings) >= MAX_BINDINGS:
+                self._bindings.clear()
+            binding = self._bindings[key] = Binding(graph, program, scopes, base, self.models)
+            self.usage[inside].has_strangers |= not binding.is_whole
+            self.traced.update(binding.rows)
+            self._own_time(began)
+        self.usage[inside].opened = True
+        if program.saves_for_backward:
+            # AOTAutograd has just made the graph's one node.
+            self._pending[torch_state.next_seq() - 1] = binding, self._just_compiled
+            if len(self._pending) > MAX_PENDING:
+                del self._pending[next(iter(self._pending))]
+        self._just_compiled = None
+        return binding.forward
+
+    @guarded
+    def backward_spans(self, seq: int, program: Program, began: float) -> Spans | None:
+        """The same for the autograd node with this number, if its forward was recorded."""
+        if seq not in self._pending:
+            return None
+        binding = self._pending[seq][0]
+        if (spans := binding.backward.get(program)) is None:
+            spans = binding.add_backward(program)
+            self._own_time(began)
+        return spans
+
+    @guarded
+    def compiled_backward(self, seq: int, seconds: float) -> None:
+        """A backward graph is compiled when it first runs. That counts with its forward."""
+        binding, event = self._pending.get(seq, (None, None))
+        if event is None:
+            row = binding.rows[0] if binding else self._running()
+            cause = Cause("compile", *(row.source or ("", 0)), "the backward pass")
+            self.events.log(event := Event(cause, row, 0.0), clock.now() - seconds)
+        event.ms += seconds * 1e3
+
+    def _own_time(self, began: float) -> None:
+        """Reading a graph is nbprof's work, so it is charged to the cell and not to a module."""
+        self._thread().append((self.tree.root, began, torch_state.next_seq(), None))
+        self.slow_s += clock.now() - began
+
+    @guarded
+    def ran(self, spans: Spans, stamps: Floats) -> None:
+        """Log a graph's launches."""
+        thread = self._thread()
+        thread.records += spans.records(stamps, torch_state.next_seq())
+        self.kernels.ran(thread.number, spans, stamps)
+
+    def add_compiled(self, recording: Recording, cell: clock.CellClock) -> None:
+        """Complete a recording that has Kineto's events."""
+        self.events.date(cell)
+        self.kernels.flush(recording, cell)
+        if closed := [row for row, use in self.usage.items() if use.obstacles and not use.opened]:
+            self._keep_whole(closed, recording.calls)
+
+    def _keep_whole(self, closed: list[LiveRow], calls: Events) -> None:
+        """Where the graphs cannot be opened, the few calls between them would only mislead."""
+        stands_for = np.arange(len(self.tree.rows))
+        for row in closed:
+            stands_for[[r.index for r in row.subtree() if r.module_id]] = row.index
+        rows = stands_for[calls["row"]]
+        calls["is_pass"][(rows != calls["row"]) & (calls["is_pass"] == 0)] = PART
+        calls["row"] = rows
+        for event in (*self.events.dated, *self.events.breaks.values()):
+            event.row = self.tree.rows[stands_for[event.row.index]]
+
+
+def _is_module_or_method(function: Any) -> bool:
+    return isinstance(getattr(function, "__self__", function), nn.Module)

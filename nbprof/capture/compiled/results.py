@@ -1,0 +1,111 @@
+"""What a finished capture says of compiled code: kinds of rows, frames and notes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from torch import nn
+
+from nbprof.attribution.details import objects
+from nbprof.attribution.table import Columns, Table
+from nbprof.capture import torch_state
+from nbprof.capture.compiled.log import CompiledLog
+from nbprof.capture.modules.structure import LiveRow
+from nbprof.capture.sources import Sources
+from nbprof.summary import Summary
+from nbprof.units import listed
+
+
+class Results:
+    """Make it before the table, which needs the rows' final kinds."""
+
+    def __init__(self, log: CompiledLog, summary: Summary, *, is_recognised: bool) -> None:
+        self._log, self._summary, self._is_recognised = log, summary, is_recognised
+        self._fused_into = log.kernels.fused_into()
+        summary.compile_ms = log.events.covered_ms
+        for row in log.tree.rows:
+            if row.kind == "compiled":
+                self._settle(row)
+
+    def _settle(self, row: LiveRow) -> None:
+        outer = [self._log.usage[above] for above in row.lineage() if above in self._log.usage]
+        if outer and outer[0].compiled:
+            row.sealed = bool(outer[0].obstacles)
+        elif row.inputs is not None and self._is_recognised:
+            row.kind, row.sealed = "section" if row.is_function else "module", False
+
+    def complete(self, frames: dict[str, Columns], sources: Sources) -> None:
+        """Add to the table's frames."""
+        log, df = self._log, frames["df"]
+        if not log.usage:
+            return
+        paths = log.tree.paths()
+        by_path = {path: log.tree.rows[index] for index, path in paths.items()}
+        rows = [by_path[path] for path in df["path"]]
+        is_fused = np.array(list(map(self._is_compiled_away, rows))) & (df["cpu_ms"] == 0)
+        df["kind"] = np.where(is_fused, "fused", df["kind"])
+
+        breaks = defaultdict(list)
+        for event in log.events.breaks.values():
+            file, line = event.place()
+            breaks[event.row].append(f"{sources.name(file)}:{line}: {event.cause.reason}")
+        into = {row: paths[owner.index] for row, owner in self._fused_into.items()}
+        frames["details"]["fused_into"] = objects(map(into.get, rows))
+        frames["details"]["graph_breaks"] = objects("\n".join(breaks[r]) or None for r in rows)
+        for ops in filter(None, map(frames.get, ("ops", "part_ops"))):
+            log.kernels.describe(ops, paths)
+        if compiles := frames.get("compiles"):
+            compiles["file"] = objects(map(sources.name, compiles["file"]))
+
+    def _is_compiled_away(self, row: LiveRow) -> bool:
+        """Whether the row's module ran in a graph, if only as part of another's kernel."""
+        if row.kind != "module":
+            return False
+        if row in self._log.traced or row in self._fused_into:
+            return True
+        # A module that hands its input back leaves no trace in the graph.
+        surely_ran = isinstance(row.ref(), nn.Identity) or row.parent.type == "Sequential"
+        return surely_ran and row.parent in self._log.traced
+
+    def notes(self, table: Table, *, has_flops: bool) -> Iterator[str]:
+        log, paths = self._log, table.paths
+        usage = {paths[row.index]: use for row, use in log.usage.items() if table.ran[row.index]}
+        closed = defaultdict(list)
+        for path, use in usage.items():
+            for why in sorted(use.obstacles):
+                closed[why].append(path)
+        for why, names in closed.items():
+            yield (
+                f"Compiled code is one row, with no breakdown, because {why}: {listed(names)}. For "
+                "the eager breakdown, profile the uncompiled model, or run under "
+                'torch.compiler.set_stance("force_eager").'
+            )
+        if self._fused_into:
+            yield (
+                "A compiled kernel that fuses several modules is the self time of their nearest "
+                "common ancestor. `ops` lists it with the modules that it fuses."
+            )
+        if names := [path for path, use in usage.items() if use.has_strangers]:
+            yield (
+                f"Some modules in {listed(names)} could not be identified, so their time is their "
+                "callers'."
+            )
+        if has_flops and any(use.compiled for use in usage.values()):
+            yield "FLOPs leave out the kernels that the compiler generated."
+        if names := [path for path, use in usage.items() if use.forced]:
+            yield f'The stance "force_eager" kept torch.compile out of {listed(names)}.'
+        counts = {path: (u.calls - u.compiled - u.forced, u.calls) for path, u in usage.items()}
+        if names := [f"{path} in {n:,} of {of:,} calls" for path, (n, of) in counts.items() if n]:
+            yield f"torch.compile ran no graph, and fell back to eager, for {listed(names)}."
+        if not self._is_recognised and torch_state.compile_seconds():
+            yield (
+                "nbprof does not recognise how this torch starts compiled code. Compiled functions "
+                "have no row, so their time is their caller's, and they may be compiled again."
+            )
+        if self._summary.compile_ms:
+            again = any(e.cause.kind in ("recompile", "fallback") for e in log.events.dated)
+            yield "The figures include the time of compilation, which `compiles` lists." + (
+                "" if again else " Run it again, or use --warmup 1, to see the steady state."
+            )
