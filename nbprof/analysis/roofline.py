@@ -39,7 +39,10 @@ CALL_MS, KERNEL_MS = 0.001, 0.002
 #: A row has no figures if more than this share of its time went to work that was not counted.
 UNCOUNTED_SHARE = 0.10
 
-_UNCOUNTED = "Too much of its work is not counted, as in compiled code or a custom operator."
+_UNCOUNTED = (
+    "Too much of its time is in work that the roofline does not cover: compiled code, custom "
+    "operators, packed weights, or transfers."
+)
 _UNTIMED = "Its operators ran on a device whose time was not measured."
 
 
@@ -69,10 +72,11 @@ class Roofline:
             raise ProfileError(reason)
         self._profile, df = profile, profile.df
         self._parents = parent_positions(df)
-        ops = profile.ops.assign(
-            row=pd.Index(df["path"]).get_indexer(pd.Index(profile.ops["path"]))
+        ops = profile.ops.reset_index(drop=True).astype({"op": str})
+        self._places = pd.Index(df["path"]).get_indexer(pd.Index(ops["path"]))
+        self._ops, self._kernels = (
+            ops[(self._places >= 0) & ops[time].notna()] for time in ("cpu_self_ms", "cuda_ms")
         )
-        self._ops = ops[(ops["row"] >= 0) & ops["cpu_self_ms"].notna()]
         #: Where the model ran: "cuda" or "cpu".
         self.device = "cuda" if df["cuda_ms"].iloc[0] > 0 else "cpu"
         #: The dtypes of that device's FLOPs, the most used first.
@@ -93,12 +97,12 @@ class Roofline:
 
     def _dtypes(self, device: str) -> list[str]:
         ops = self._ops[(self._ops["device"] == device) & (self._ops["flops"] > 0)]
-        return ops.groupby("dtype")["flops"].sum().sort_values(ascending=False).index.tolist()
+        return list(ops.groupby("dtype")["flops"].sum().sort_values(ascending=False).index)
 
     def _needed(self) -> list[Key]:
         """Beside a GPU, the host's limits are needed only if some row works on the host alone."""
         ops = self._ops[self._ops["bytes"] > 0]
-        alone = ~(self._profile.df["cuda_self_ms"].to_numpy(float)[ops["row"]] > 0)
+        alone = ~(self._profile.df["cuda_self_ms"].to_numpy(float)[self._places[ops.index]] > 0)
         devices = {self.device, *ops["device"][alone]}.intersection({self.device, "cpu"})
         return [(d, kind) for d in sorted(devices) for kind in (*self._dtypes(d), BANDWIDTH)]
 
@@ -115,9 +119,10 @@ class Roofline:
         """The same for each row's self time, so that no time counts twice."""
         return self._judged(self._own_sums)
 
-    def _by_row(self, amounts: Any, wanted: Any = True) -> Floats:
-        weights = np.where(wanted, amounts, 0.0)
-        return np.bincount(self._ops["row"], weights, len(self._parents)).astype(float)
+    def _by_row(self, amounts: pd.Series[Any], wanted: Any = True) -> Floats:
+        """The sums of the wanted amounts, which are indexed as `Profile.ops` is."""
+        rows, weights = self._places[amounts.index], np.where(wanted, amounts, 0.0)
+        return np.bincount(rows, weights, len(self._parents)).astype(float)
 
     @cached_property
     def _own_sums(self) -> pd.DataFrame:
@@ -143,11 +148,11 @@ class Roofline:
         ops, df = self._ops, self._profile.df
         time = df["cpu_self_ms"].to_numpy(float)
         # Other ranges, such as autograd's nodes, spend their self time between operators.
-        is_operator = ops["op"].str.match(r"(?!torch::|autograd::)\w+::", na=False)
+        is_operator = ops["op"].str.match(r"(?!torch::|autograd::)\w+::")
         between = (time - self._by_row(ops["cpu_self_ms"], is_operator)).clip(min=0)
         # Generated kernels are no operators, and other threads' operators are not recorded.
         unseen = ((df["kind"] == "compiled") | df["flops"].isna()).to_numpy()
-        compiled = ops["op"].str.contains("Compiled", na=False)
+        compiled = ops["op"].str.contains("Compiled")
         uncounted = self._by_row(ops["cpu_self_ms"], ~counted | compiled) + between * unseen
         overhead = between + CALL_MS * self._by_row(ops["calls"], is_operator)
         return {"time": time, "uncounted": uncounted, "overhead": overhead}
@@ -155,15 +160,17 @@ class Roofline:
     def _on_gpu(self, counted: Any) -> dict[str, Floats]:
         profile, ops = self._profile, self._ops
         time = np.nan_to_num(profile.df["cuda_self_ms"].to_numpy(float))
-        kernels = profile.ops[profile.ops["cuda_ms"].notna()].groupby("path")["calls"].sum()
-        launches = kernels.reindex(profile.df["path"], fill_value=0).to_numpy(float)
+        kernels = self._kernels
+        launches = self._by_row(kernels["calls"])
+        # A copy to or from the host is bound by the bus.
+        on_bus = self._by_row(kernels["cuda_ms"], kernels["op"].str.contains("HtoD|DtoH"))
         # The host's time holds a row back only as far as the GPU was left idle.
         busy, wall = max(profile.summary.gpu_busy_ms.values(), default=0), profile.summary.wall_ms
         idle = max(1 - busy / wall, 0) if wall else 0
         waiting = idle * (profile.df["cpu_self_ms"].to_numpy(float) - time).clip(min=0)
         return {
             "time": time,
-            "uncounted": time - self._by_row(ops["kernel_ms"].fillna(0), counted),
+            "uncounted": time + on_bus - self._by_row(ops["kernel_ms"].fillna(0), counted),
             "overhead": np.maximum(KERNEL_MS * launches, waiting),
         }
 

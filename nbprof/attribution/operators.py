@@ -18,7 +18,7 @@ PHASES = np.array(["forward", "backward"], dtype=object)
 _NO_FORMULA = "FLOPs leave out operators that have no formula here: {}."
 _HIDDEN = (
     "FLOPs are missing for the rows that ran {}, and for the rows above. The recorded shapes do "
-    "not tell the work, as with sparse, nested, quantised or wrapped tensors."
+    "not tell the work, as with sparse, nested, quantised or wrapped tensors, or in old traces."
 )
 
 

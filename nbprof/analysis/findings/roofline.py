@@ -33,7 +33,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         return
     same_fix = rows[rows["fix"] == rows.groupby("fix")["time_ms"].sum().idxmax()]
     worst = same_fix.iloc[int(same_fix["time_ms"].argmax())]
-    once = worst["calls"] == 1 and profile.summary.runs == 1
+    once = bool(worst["calls"] == 1) and profile.summary.runs == 1
     yield Finding(
         "roofline",
         worst["path"],

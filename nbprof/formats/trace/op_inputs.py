@@ -38,7 +38,7 @@ _DTYPES = {
     )
     for spelling in spellings
 }
-_Number = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
+_Number = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)] | bool
 _Numbers = Annotated[tuple[_Number, ...], msgspec.Meta(max_length=64)]
 #: For each argument, a tensor's numbers or those of each tensor in a list.
 _Shapes = list[list[Any]]
@@ -70,7 +70,7 @@ class OpInputs:
             pairs = zip_longest(shape or (), strides or ())
             return tuple(_operand(*pair, *self._usual_dtype) for pair in pairs)
         with suppress(msgspec.DecodeError):
-            return msgspec.json.decode((value or "").lower(), type=bool | _Number | _Numbers)
+            return msgspec.json.decode((value or "").lower(), type=_Number | _Numbers)
         return 0 if kind == "Scalar" else None
 
     @cached_property

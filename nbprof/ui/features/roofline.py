@@ -7,13 +7,14 @@ from typing import Any
 
 import pandas as pd
 
-from nbprof.analysis.roofline import attempt, why_none
+from nbprof.analysis.roofline import FIXES, Roofline, attempt, why_none
+from nbprof.data import ProfileData
 from nbprof.ui import packing
 from nbprof.ui.charts.roofline import chart
 from nbprof.ui.feature import Feature, Listing
 from nbprof.ui.rates import format_intensity, format_rate, roof
 from nbprof.ui.view_model import ViewModel, format_value
-from nbprof.units import format_bytes, format_ms
+from nbprof.units import MISSING, format_bytes, format_ms
 
 LISTED_ROWS = 8
 
@@ -29,15 +30,27 @@ def _listings(model: ViewModel, view: str) -> list[Listing]:
     rows = found.own_rows.dropna(subset="bound")
     rows = rows[(rows["bytes"] > 0) & (rows["device"] == found.device)]
     rows = rows.nlargest(LISTED_ROWS, "time_ms")
-    figures = ["Self", "Bytes", "FLOPs/byte", "Rate", "Of roof"]
-    return [
-        Listing(
-            f"Roofline of the longest rows, without children. The roof is {roof(found)}.",
-            ["Module", *figures, "Bound"],
-            list(map(_cells, rows.itertuples())),
-            figures,
-        )
-    ]
+    return [_listing(found, rows, "the longest rows, without children")]
+
+
+def in_full(profile: ProfileData, depth: int | None) -> tuple[Listing, list[str]]:
+    """Every row that ran, down to `depth`, and what would help. It raises as `Roofline` does."""
+    found = Roofline(profile)
+    rows = found.rows
+    rows = rows[(rows["time_ms"] > 0) & (depth is None or profile.df["depth"] <= depth)]
+    remarks = [f"Bound by {x}: {fix}" for x, fix in FIXES.items() if (rows["bound"] == x).any()]
+    remarks += [f"A row has {MISSING}: {why}" for why in rows["why_missing"].dropna().unique()]
+    return _listing(found, rows, "each row, with children"), remarks
+
+
+def _listing(found: Roofline, rows: pd.DataFrame, subject: str) -> Listing:
+    figures = ["Time", "Bytes", "FLOPs/byte", "Rate", "Of roof"]
+    return Listing(
+        f"Roofline of {subject}. The roof is {roof(found)}.",
+        ["Module", *figures, "Bound"],
+        list(map(_cells, rows.itertuples())),
+        figures,
+    )
 
 
 def _cells(row: Any) -> list[str]:
@@ -50,7 +63,7 @@ def _cells(row: Any) -> list[str]:
         if row.flops
         else format_rate(1e3 * row.bytes / row.time_ms, "B"),
         format_value(100 * row.efficiency, "percent"),
-        row.bound,
+        row.bound if isinstance(row.bound, str) else MISSING,
     ]
 
 
