@@ -52,6 +52,13 @@ class Job:
             if profiles := self._series.profiles(error):
                 self._deliver(Comparison(*profiles) if len(profiles) > 1 else profiles[0])
                 return
+            if isinstance(error, KeyboardInterrupt):
+                # Or an earlier cell's profile would pass for this one's.
+                unchanged = f"{self._options.output} is unchanged"
+                print(
+                    f"%%modprof was stopped before it had a profile, so {unchanged}.",
+                    file=sys.stderr,
+                )
         if isinstance(error, ProfileError):
             # Recording never began, and neither did the cell.
             raise usage_error(error) from None

@@ -6,13 +6,13 @@ import sys
 
 
 def stop_in(function, skip=0):
-    """Interrupt the main thread in nbprof's function of this name, after `skip` calls of it."""
+    """Interrupt the main thread in nbprof's `function` or `module.function`, after `skip` calls."""
     calls = 0
 
     def watch(frame, event, _):
         nonlocal calls
-        ours = frame.f_globals.get("__name__", "").startswith("nbprof")
-        if event == "call" and ours and frame.f_code.co_name == function:
+        name = f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
+        if event == "call" and name.startswith("nbprof.") and name.endswith(f".{function}"):
             calls += 1
             if calls > skip:
                 sys.setprofile(None)
