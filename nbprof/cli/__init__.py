@@ -1,4 +1,4 @@
-"""The command line: profile a script, show a file, compare two, or check the tool."""
+"""The command line: profile a script, show or forecast a file, compare two, or check the tool."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ def _dispatch(words: list[str]) -> int:
         return 0 if check() else 1
     if words[:1] == ["show"]:
         command, options = "show", parsers.show_parser().parse_args(words[1:])
+    elif words[:1] == ["forecast"]:
+        command, options = "forecast", parsers.forecast_parser().parse_args(words[1:])
     elif words[:1] == ["compare"]:
         command, options = "compare", parsers.compare_parser().parse_args(words[1:])
     else:
@@ -35,8 +37,6 @@ def _dispatch(words: list[str]) -> int:
     from nbprof.cli import commands
 
     try:
-        return {"run": commands.run, "show": commands.show, "compare": commands.compare}[command](
-            options
-        )
+        return int(getattr(commands, command)(options))
     except ProfileError as error:
         return commands.report(error)

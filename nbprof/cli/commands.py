@@ -53,6 +53,17 @@ def show(options: Namespace) -> int:
     return _write(*outputs)
 
 
+def forecast(options: Namespace) -> int:
+    profile, answers = load(options.file), []
+    if options.checkpoint or options.batch is not None:
+        batch = 1.0 if options.batch is None else options.batch
+        answers.append(str(profile.forecast(options.checkpoint, batch)))
+    if options.fit is not None or not answers:
+        answers.append(str(profile.fit(options.fit)))
+    _say("\n\n".join(answers), sys.stdout)
+    return 0
+
+
 def compare(options: Namespace) -> int:
     _check_outputs([options.before, options.after], [options.csv, options.html])
     result = comparison.compare(*(_load_part(f, options) for f in (options.before, options.after)))
@@ -123,10 +134,13 @@ def _write(*outputs: tuple[Callable[[Path], object], Path | None]) -> int:
 
 
 def _print(result: Views, options: Namespace, stream: TextIO) -> None:
+    render = markdown.render if options.markdown else text.render
+    _say(render(result._data(), view=options.view, depth=options.depth), stream)
+
+
+def _say(shown: str, stream: TextIO) -> None:
     if stream.closed:
         return
-    render = markdown.render if options.markdown else text.render
-    shown = render(result._data(), view=options.view, depth=options.depth)
     encoding = stream.encoding or "utf-8"
     try:
         print(shown.encode(encoding, "replace").decode(encoding), file=stream, flush=True)

@@ -78,6 +78,7 @@ def parse_run(words: list[str]) -> argparse.Namespace:
         "Run a script and print its PyTorch models' time and memory, module by module.",
         usage="nbprof [options] script.py [ARGS ...]\n"
         "       nbprof show FILE [options]\n"
+        "       nbprof forecast FILE [options]\n"
         "       nbprof compare BEFORE AFTER [options]\n"
         "       nbprof check",
     )
@@ -97,7 +98,7 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     options = parser.parse_args(words)
     command = options.command[options.command[:1] == ["--"] :]
     if not command:
-        parser.error("name a script to run, or use show, compare or check")
+        parser.error("name a script to run, or use show, forecast, compare or check")
     options.script, *options.arguments = command
     return options
 
@@ -115,6 +116,24 @@ def show_parser() -> argparse.ArgumentParser:
     )
     _add_selection(parser)
     _add_outputs(parser)
+    return parser
+
+
+def forecast_parser() -> argparse.ArgumentParser:
+    parser = _Parser("nbprof forecast", "Print the peak after a change, or what fits a budget.")
+    parser.add_argument("file", help="a .nbprof file, a trace with memory, or a folder of ranks")
+    parser.add_argument(
+        "--checkpoint",
+        metavar="NAME",
+        action="append",
+        help="a path or class to checkpoint; give it again for more",
+    )
+    parser.add_argument("--batch", metavar="FACTOR", type=float, help="such as 0.5 or 4")
+    parser.add_argument(
+        "--fit",
+        metavar="SIZE",
+        help="find what fits in this, such as 16GiB; with no option, in the profile's device",
+    )
     return parser
 
 
