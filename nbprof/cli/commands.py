@@ -11,6 +11,7 @@ from typing import TextIO
 
 from nbprof import comparison
 from nbprof.arguments import capture_options, check_writable, output_file
+from nbprof.cli import roofline
 from nbprof.cli.parsers import FAULT
 from nbprof.cli.script import launcher_rank, run_script
 from nbprof.comparison.gate import LIMITS, regressions
@@ -29,6 +30,11 @@ def run(options: Namespace) -> int:
     profile, code = run_script(options.script, options.arguments, **capture_options(options))
     if profile is None:
         return code
+    try:
+        roofline.keep_limits(profile, options)
+    except ProfileError as error:
+        refusal = report(error)
+        code, options.roofline = code or refusal, False
     fault = _write(
         (profile.save, output),
         (profile.to_csv, _of_rank(options.csv, rank)),
@@ -41,6 +47,7 @@ def run(options: Namespace) -> int:
 
 def show(options: Namespace) -> int:
     profile = _load_part(options.file, options)
+    roofline.keep_limits(profile, options)
     outputs = (
         (profile.save, options.output),
         (profile.to_csv, options.csv),
@@ -48,7 +55,7 @@ def show(options: Namespace) -> int:
         (profile.to_chrome_trace, options.trace),
     )
     _check_outputs([options.file], [path for _, path in outputs])
-    if options.markdown or not any(path for _, path in outputs):
+    if options.markdown or options.roofline or not any(path for _, path in outputs):
         _print(profile, options, sys.stdout)
     return _write(*outputs)
 
@@ -134,6 +141,9 @@ def _write(*outputs: tuple[Callable[[Path], object], Path | None]) -> int:
 
 
 def _print(result: Views, options: Namespace, stream: TextIO) -> None:
+    if isinstance(result, Profile) and options.roofline:
+        _say(roofline.render(result._data(), options), stream)
+        return
     render = markdown.render if options.markdown else text.render
     _say(render(result._data(), view=options.view, depth=options.depth), stream)
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -66,6 +68,26 @@ def _add_selection(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_roofline(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--roofline", action="store_true", help="print what bounds each row, not the tree"
+    )
+    for flag, what in (("--peak-flops", "FLOPs"), ("--bandwidth", "bytes")):
+        explanation = f"the most {what} a second that the device can manage, such as 2e12"
+        parser.add_argument(flag, metavar="N", type=_rate, help=explanation)
+
+
+def wants_roofline(options: argparse.Namespace) -> bool:
+    return bool(options.roofline or options.peak_flops or options.bandwidth)
+
+
+def _rate(word: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(word) < math.inf:
+            return float(word)
+    raise argparse.ArgumentTypeError(f"{word!r} is not a number above 0, such as 2e12")
+
+
 def _percentage(word: str) -> float:
     if not re.fullmatch(r"(\d+\.?\d*|\.\d+)%|0", word):
         raise argparse.ArgumentTypeError(f"{word!r} is not a percentage such as 10%")
@@ -92,6 +114,7 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     )
     _add_outputs(parser)
     add_capture_options(parser)
+    _add_roofline(parser)
     parser.add_argument("--quiet", action="store_true", help="do not print the tree")
     # One remainder for both, as argparse would drop a `--` that follows a separate script.
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -100,6 +123,7 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     if not command:
         parser.error("name a script to run, or use show, forecast, compare or check")
     options.script, *options.arguments = command
+    options.ops |= wants_roofline(options)
     return options
 
 
@@ -114,6 +138,7 @@ def show_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--trace", metavar="FILE", type=_file, help="write the timeline for Perfetto"
     )
+    _add_roofline(parser)
     _add_selection(parser)
     _add_outputs(parser)
     return parser
