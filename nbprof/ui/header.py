@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from nbprof.data import ProfileData
 from nbprof.summary import Finding
+from nbprof.ui import whole_peak
 from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel, format_interval, format_value
 from nbprof.units import format_bytes, format_ms
@@ -75,9 +76,6 @@ def facts(model: ViewModel) -> list[Fact]:
         )
         explanation = "The share of wall time during which at least one kernel ran."
         found.append(Fact(f"GPU busy {shares}", explanation, True))
-    if summary.steps > 1:
-        explanation = "Optimizer steps or, without any, calls of the model."
-        found.append(Fact(f"{summary.steps:,} steps", explanation))
     if summary.runs > 1:
         found.append(Fact(f"mean of {summary.runs:,} runs", "Every figure is per run."))
     if model.ranks:
@@ -87,11 +85,24 @@ def facts(model: ViewModel) -> list[Fact]:
         found.append(Fact(f"rank {summary.rank}{size}", "One process of a distributed job."))
     found += _machine(profile)
     if wall and summary.overhead_ms is not None and math.isfinite(summary.overhead_ms):
-        percent = 100 * summary.overhead_ms / wall
-        amount = f"about {percent:.0f}%" if percent >= 1 else "under 1%"
-        explanation = f"The profiler's own cost, estimated at {format_ms(summary.overhead_ms)}."
-        found.append(Fact(f"overhead {amount}", explanation))
+        found.append(_overhead(profile, summary.overhead_ms, wall))
     return found
+
+
+def _overhead(profile: ProfileData, inside_ms: float, wall_ms: float) -> Fact:
+    pauses_ms = profile.summary.pause_ms
+    if pauses_ms is None:
+        percent = 100 * inside_ms / wall_ms
+        explanation = f"The profiler's own cost, estimated at {format_ms(inside_ms)}."
+    else:
+        whole_ms = float(profile.steps["cpu_ms"].sum()) or wall_ms
+        # The estimate can come near the whole of a very short cell.
+        percent = 100 * (inside_ms + pauses_ms) / max(whole_ms - inside_ms, whole_ms / 10)
+        explanation = (
+            f"What profiling added to the code's own time: about {format_ms(inside_ms)} that is in "
+            f"the figures, and {format_ms(pauses_ms)} of pauses that are not."
+        )
+    return Fact(f"overhead {f'about {percent:.0f}%' if percent >= 1 else 'under 1%'}", explanation)
 
 
 def _counted(count: int, noun: str) -> str:
@@ -197,7 +208,9 @@ def notes(model: ViewModel, view: str) -> list[str]:
 
 
 def budget(model: ViewModel, device: str) -> list[Share]:
-    """The peak on `device`, then the usual owners of memory. Empty if it was not measured."""
+    """The total on `device` and its parts. Without one, the peak and the usual owners of memory."""
+    if parts := whole_peak.parts(model, device):
+        return [Share(*part) for part in parts]
     found = None if model.is_comparison else model.profile.summary.memory.get(device)
     if found is None:
         return []
@@ -216,6 +229,9 @@ def budget(model: ViewModel, device: str) -> list[Share]:
     ]
 
 
-def budget_line(model: ViewModel, device: str) -> str:
-    shares = budget(model, device)
-    return "  ·  ".join(f"{share.label} {format_bytes(share.bytes)}" for share in shares)
+def budget_line(model: ViewModel, view: str) -> str:
+    """The total's parts. Without one, the memory view has the peak and the usual owners."""
+    metrics = model.metrics(view) if view == "memory" else []
+    shares = budget(model, metrics[0].device) if metrics else []
+    sizes = "  ·  ".join(f"{share.label} {format_bytes(share.bytes)}" for share in shares)
+    return whole_peak.line(model) or sizes

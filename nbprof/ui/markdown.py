@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import re
+import textwrap
 from dataclasses import replace
 from numbers import Integral
 
@@ -35,6 +36,7 @@ def render(result: Result, view: str | None = None, depth: int | None = None, to
         blocks.append(f"> **{_text(str(banner))}**")
     facts = (f"**{_text(f.text)}**" if f.lead else _text(f.text) for f in features.facts(model))
     blocks.append(" · ".join(facts))
+    blocks.append(_text(header.budget_line(model, view)))
     # What is left to gain after a change matters to its reviewer too.
     findings = [] if model.is_partial and model.is_comparison else ViewModel(model.profile).findings
     blocks.append(
@@ -43,6 +45,7 @@ def render(result: Result, view: str | None = None, depth: int | None = None, to
             + _text(
                 f"{finding.path}, {header.saving(finding)}. {finding.evidence} {finding.action}"
             )
+            + (finding.code and "\n\n" + textwrap.indent(finding.code, " " * 6) + "\n")
             for finding in findings
         )
     )

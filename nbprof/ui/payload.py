@@ -100,7 +100,7 @@ def _ops(model: ViewModel) -> dict[str, Any]:
     ops = model.profile.ops
     if isinstance(model.result, ComparisonData):
         ops = op_changes(model.result).rename(columns=lambda name: name.removesuffix("_delta"))
-    ops = ops[["path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms"]]
+    ops = ops.filter(["path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms", "fuses"])
     if len(ops) > MAX_OPS:
         cost = ops[["cpu_self_ms", "cuda_ms"]].abs().sum(axis=1)
         ops = ops.iloc[np.argsort(-cost.to_numpy())[:MAX_OPS]]

@@ -43,10 +43,12 @@ def render_html(model: ViewModel, view: str, depth: int | None, *, pair: str = "
     for finding in model.findings:
         rest = f"{finding.path}, {header.saving(finding)}. {finding.evidence} {finding.action}"
         text = f"<b>{escape(finding.title)}</b>: {escape(rest)}"
+        if finding.code:
+            text += f"<details><summary>Code</summary><pre>{escape(finding.code)}</pre></details>"
         parts.append(_remark(text, colours.NAMED["backward"]))
+    if line := header.budget_line(model, view):
+        parts.append(f"<div>{line}</div>")
     if metrics := model.metrics(view):
-        if view == "memory":
-            parts.append(f"<div>{header.budget_line(model, metrics[0].device)}</div>")
         parts.append(_tree(model, metrics[0], depth))
     else:
         parts.append(_remark(escape(model.why_empty(view)), _GREY))

@@ -8,6 +8,7 @@ import sys
 import textwrap
 import unicodedata
 from collections import Counter
+from dataclasses import replace
 from itertools import accumulate
 
 from nbprof.ui import features, header
@@ -51,18 +52,21 @@ def render_model(
     lines = [
         sentence(str(header.banner(model) or "")),
         *_joined([fact.text for fact in features.facts(model)], width),
+        *_joined(header.budget_line(model, view).split(_SEPARATOR), width),
     ]
     if metrics := model.metrics(view):
-        if view == "memory":
-            lines += _joined(header.budget_line(model, metrics[0].device).split(_SEPARATOR), width)
         lines += _table(model, metrics[0], depth, capped, width)
     else:
         lines.append(sentence(model.why_empty(view)))
-    remarks = [
-        f"Finding: {finding} This {header.saving(finding)}." for finding in model.findings
-    ] + [f"Note: {note}" for note in header.notes(model, view)]
+    remarks = []
+    for finding in model.findings:
+        words = replace(finding, code="")
+        remarks.append(sentence(f"Finding: {words} This {header.saving(finding)}."))
+        if finding.code:  # Not indented or wrapped, so that it can be pasted.
+            remarks += ["", *map(_printable, finding.code.split("\n")), ""]
+    remarks += [sentence(f"Note: {note}") for note in header.notes(model, view)]
     listings = (render_listing(listing, width) for listing in features.listings(model, view))
-    blocks = ["\n".join(filter(None, lines)), *listings, "\n".join(map(sentence, remarks))]
+    blocks = ["\n".join(filter(None, lines)), *listings, "\n".join(remarks).rstrip()]
     return "\n\n".join(filter(None, blocks))
 
 

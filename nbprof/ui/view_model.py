@@ -166,8 +166,14 @@ class ViewModel:
             for row in self.replaced if column.key == "type" else ():
                 texts[row] = f"{self.df['type_before'][row]} → {texts[row]}"
             return [texts[row] for row in rows]
-        values = self.values(column.key)[rows].tolist()
-        return [format_value(value, column.unit, signed=column.signed) for value in values]
+        values = self.values(column.key)
+        if column.key.startswith(schema.DEVICES) and not column.key.endswith("_before"):
+            values = self._unless_fused(values)
+        return [format_value(x, column.unit, signed=column.signed) for x in values[rows].tolist()]
+
+    def _unless_fused(self, costs: Floats) -> Floats:
+        """A fused row's work is in the kernels of a row above, so its 0 must not read as free."""
+        return np.where(self.df["kind"] == "fused", np.nan, costs)
 
     def _measured(self, figure: str) -> bool:
         return any(np.isfinite(self.values(key)).any() for key in self.keys(figure))
@@ -242,8 +248,7 @@ class ViewModel:
         else:
             values = self.values(metric.measure)
             whole = np.nan_to_num(values).max()
-        shares: Floats = values / (whole or 1.0)
-        return shares
+        return self._unless_fused(values / (whole or 1.0))
 
     def opened(self, view: str, depth: int | None) -> Bools:
         """The rows that start open, which show where the cell failed and the largest verdicts."""
@@ -264,7 +269,7 @@ class ViewModel:
         """
         status, parents = self.texts("status"), self.outline.parents
         repeated = [row for row in range(1, len(status)) if status[row] == status[parents[row]]]
-        rows = {row for row, word in enumerate(status) if word not in ("same", "unknown")}
+        rows = {row for row, word in enumerate(status) if word not in ("same", "unknown", "fused")}
         rows -= {row if status[row] in ("added", "removed") else parents[row] for row in repeated}
         return sorted(rows.union(self.replaced))
 

@@ -9,7 +9,7 @@ from typing import Any
 from plotly.graph_objects import Figure
 
 from nbprof.errors import ProfileError
-from nbprof.ui.charts import of_rows, over_time, roofline
+from nbprof.ui.charts import of_rows, over_time, roofline, steps
 from nbprof.ui.charts.base import Spec, blank, highlight
 from nbprof.ui.charts.unattended import Chart
 from nbprof.ui.view_model import Result, ViewModel
@@ -36,6 +36,7 @@ KINDS: dict[str, Callable[..., Spec]] = {
     "top": partial(_of_rows, of_rows.top),
     "timeline": _timeline,
     "memory": _memory,
+    "steps": steps.chart,
     "roofline": roofline.chart,
 }
 

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 from nbprof.ui import header
 from nbprof.ui.feature import Feature, Listing, Mark
-from nbprof.ui.features import lines, roofline
+from nbprof.ui.features import compiled, forecast, lines, roofline, steps
 from nbprof.ui.view_model import ViewModel
 
-FEATURES: tuple[Feature, ...] = (lines.FEATURE, roofline.FEATURE)
+FEATURES: tuple[Feature, ...] = (
+    steps.FEATURE,
+    compiled.FEATURE,
+    forecast.FEATURE,
+    lines.FEATURE,
+    roofline.FEATURE,
+)
 
 
 def facts(model: ViewModel) -> list[header.Fact]:
     """The whole header: the leading figures, those of the features, then the circumstances."""
     found = header.facts(model)
     added = [fact for feature in FEATURES for fact in feature.facts(model)]
-    return sorted([*found[:1], *added, *found[1:]], key=lambda fact: not fact.lead)
+    facts = [*(fact for fact in found if fact.lead), *added, *(f for f in found if not f.lead)]
+    return sorted(facts, key=lambda fact: not fact.lead)
 
 
 def marks(model: ViewModel) -> dict[str, list[Mark]]:

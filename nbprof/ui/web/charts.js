@@ -17,6 +17,7 @@ export class Charts {
   /** The open tab, if any. */
   #tab = null;
   #tabs = h("div", { class: "tabs", role: "tablist", "aria-label": "Charts" });
+  #caveat = h("span", { class: "muted" });
   #buttons;
   #message = h("div", { class: "status", role: "status" });
   #plot = h("div", { class: "plot" });
@@ -45,7 +46,7 @@ export class Charts {
         this.#plotly.downloadImage(this.#plot, { filename: this.#tab.kind, scale: 2 }),
       ),
     ];
-    this.bar = h("div", { class: "chart-bar" }, fill(this.#tabs, tabs.map(tabButton)), this.#buttons);
+    this.bar = h("div", { class: "chart-bar" }, fill(this.#tabs, tabs.map(tabButton)), this.#caveat, this.#buttons);
     this.element = h("div", { class: "charts" }, this.#message, this.#plot, this.#panel);
     this.#sizeObserver.observe(this.element);
     for (const host of [document.documentElement, document.body]) {
@@ -61,7 +62,14 @@ export class Charts {
         this.#refresh();
       },
     );
-    this.#show(tabs.find((tab) => tab.kind === kind) ?? null);
+    const open = (wanted) => this.#show(tabs.find((tab) => tab.kind === wanted) ?? null);
+    const openChosen = (tab) => tab && tab.kind !== this.#tab?.kind && open(tab.kind);
+    watch(
+      store,
+      () => [store.choices.tab],
+      () => openChosen(store.choices.tab),
+    );
+    open(kind);
   }
 
   destroy() {
@@ -105,6 +113,10 @@ export class Charts {
   // The figure is made after the tree has painted, and only for the latest of several changes.
   async #refresh() {
     const [store, tab, turn] = [this.#store, this.#tab, ++this.#turns];
+    const isNarrowed = store.part || store.rank !== null;
+    // A tab that chooses a part shows which itself.
+    const differs = isNarrowed && tab && !tab.followsPart && !(store.part && tab.onRange);
+    fill(this.#caveat, differs && (store.part ? "This chart is of all steps" : "Not by rank"));
     if (!tab || !store.metric) return;
     if (tab.element) return fill(this.#panel, tab.element(store));
     const isLatest = () => turn === this.#turns;

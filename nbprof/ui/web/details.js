@@ -36,20 +36,25 @@ function describe(store, node) {
   const isRow = Boolean(node.path) && !node.members;
   const extra = recordOf(store.data.details, node.path);
   const figures = store.data.isComparison ? changeFacts(node) : figureFacts(node);
+  // Their figures are those of the whole run.
+  const features = store.part ? [] : store.features;
   const facts = [
     ...identityFacts(node, extra),
     ...marksOf(store, node).map(({ text, help }) => [text[0].toUpperCase() + text.slice(1), help]),
     ...figures,
-    ...store.features.flatMap((feature) => feature.facts?.(store, node) ?? []),
-    ...(isRow ? [...callFacts(node, extra), ...rankFacts(store, node)] : []),
+    ["Fused", extra.fused_into && node.text("kind") !== "fused" && fusedInto(store, extra)],
+    ...features.flatMap((feature) => feature.facts?.(store, node) ?? []),
+    ...(isRow && !store.part ? [...callFacts(node, extra), ...rankFacts(store, node)] : []),
     ...(node.members ? spreadFacts(store, node) : []),
   ].filter(([, value]) => value);
   const lists = [
-    ...store.features.map((feature) => feature.section?.(store, node)),
+    ...features.map((feature) => feature.section?.(store, node)),
     !isRow && instanceList(store, node),
     operatorList(store, node),
   ].filter(Boolean);
-  const hint = !lists.length && store.data.whyNoOps;
+  const hint = store.part
+    ? `${store.part.label}. Figures that only the whole run has are left out.`
+    : !lists.length && store.data.whyNoOps;
 
   const title = node.members ? `${node.path} and ${node.members.length - 1} repeats` : node.path;
   const onclick = () => store.select(null);
@@ -74,6 +79,8 @@ function describe(store, node) {
   ];
 }
 
+const fusedInto = (store, extra) => ["Some of its work is in ", pathLink(store, extra.fused_into)];
+
 function identityFacts(node, extra) {
   const code = (text) => text && h("span", { class: "code" }, text);
   const joint = extra.source_file?.startsWith("Cell") ? ", line " : ":";
@@ -83,7 +90,6 @@ function identityFacts(node, extra) {
   const remark = {
     uncalled: "It was never called.",
     container: "Only its children ran.",
-    compiled: "It ran compiled, as one piece.",
     scripted: "It ran as TorchScript, as one piece.",
   }[node.text("kind")];
   return [

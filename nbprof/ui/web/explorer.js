@@ -45,7 +45,9 @@ export function mount(parent, store, kind = null) {
   const attributes = { class: "live", style: `--window:${height}`, onkeydown };
   const element = h("div", attributes, screen, noteList(store));
   // Notebook 7 takes a key on its way down, before `onkeydown`, unless it finds this attribute.
-  const claimKey = (event) => element.toggleAttribute("data-lm-suppress-shortcuts", isPlain(event));
+  const claimKey = (event) =>
+    element.contains(event.target) &&
+    event.target.toggleAttribute("data-lm-suppress-shortcuts", isPlain(event));
   window.addEventListener("keydown", claimKey, true);
   // A link or a button may be gone once it has done its work. The tree then takes the keyboard.
   element.addEventListener("click", ({ target }) => {

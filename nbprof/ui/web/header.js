@@ -2,6 +2,7 @@
 
 import { fill, h, meter, pathLink, watch } from "./dom.js";
 import { formatValue } from "./format.js";
+import { snippet } from "./snippet.js";
 
 const NOTES_SHOWN = 3;
 const OUTSIDERS_SHOWN = 4;
@@ -28,13 +29,15 @@ export function failureBanner(store) {
 /** One finding at a time gives its evidence, so that the tree stays on the first screen. */
 export function findingList(store) {
   const item = (finding, at) => {
-    const onclick = () => {
+    const onclick = async () => {
       for (const other of list.querySelectorAll("button")) {
         other.setAttribute("aria-expanded", other === button);
       }
       if (finding.saving_ms === null && store.table.views.memory.metrics.length) {
         store.setView("memory");
       }
+      if (store.part) store.setPart(null);
+      for (const feature of store.features) await feature.onFinding?.(store, finding);
       store.selectPath(finding.path);
     };
     const button = h(
@@ -51,7 +54,7 @@ export function findingList(store) {
         finding.action,
       ),
     );
-    return h("li", {}, button);
+    return h("li", {}, button, finding.code && snippet("Code", finding.code));
   };
   const { findings } = store.data;
   const list = h("ol", { class: "findings", "aria-label": "Findings" }, findings.map(item));

@@ -27,6 +27,11 @@ export class TreeNode {
     return was && was !== this.type ? `${was} → ${this.type}` : this.type;
   }
 
+  /** Whether its work is all in the kernels of a row above, so that its own figures say nothing. */
+  get isFused() {
+    return this.rows.every((row) => this.frame.columns.kind?.[row] === "fused");
+  }
+
   /** The name with its numbers padded, so that "10" sorts after "9". */
   get sortableName() {
     this.#sortableName ??= this.name.toLowerCase().replace(/\d+/g, (n) => n.padStart(9, "0"));

@@ -14,6 +14,7 @@ function totalsWithin(ops, paths, key, phase) {
     const id = `${columns.op[at]} ${columns.phase[at]}`;
     const blank = { name: names[columns.op[at]], phase: columns.phase[at], ms: 0, calls: 0 };
     const total = totals.get(id) ?? blank;
+    total.fuses ??= columns.fuses?.[at];
     total.ms += ms;
     total.calls += columns.calls[at];
     totals.set(id, total);
@@ -22,7 +23,8 @@ function totalsWithin(ops, paths, key, phase) {
 }
 
 export function operatorList(store, node) {
-  const { ops, isComparison } = store.data;
+  const { isComparison } = store.data;
+  const { ops } = store.part ?? store.data;
   if (!ops.size) return null;
   const paths = store.table.pathsWithin(node);
   const phase = { Forward: "forward", Backward: "backward" }[store.metric.label];
@@ -40,10 +42,10 @@ export function operatorList(store, node) {
     };
     const count = (calls) =>
       isComparison ? calls && `${formatValue(calls, "calls", true)}×` : `×${formatCount(calls)}`;
-    const entry = ({ name, phase: pass, ms, calls }) =>
+    const entry = ({ name, phase: pass, ms, calls, fuses }) =>
       h(
         "li",
-        { title: `${name} (${pass})` },
+        { title: `${name} (${pass})${fuses ? `, fuses ${fuses}` : ""}` },
         h("span", { class: "code" }, name.replace(/^void /, "")),
         h("span", { class: "muted" }, count(calls)),
         h("span", {}, formatValue(ms, "ms", isComparison)),

@@ -5,6 +5,8 @@ import { formatCount, formatInterval, formatValue } from "./format.js";
 
 export const INDENT = 14;
 const SPARK_BARS = 32;
+// Times and memory, but for those before a change. `ViewModel.cells` has the same rule.
+const IS_COST = /^(cpu|cuda)_(?!.*_before$)/;
 
 export const SPREAD_COLUMN = {
   key: "spread",
@@ -24,7 +26,9 @@ export function rowCells(store, line, columns, whole, squeeze) {
   return [
     nameCell(store, line, squeeze),
     columns.map((column) => valueCell(store, node, column)),
-    (store.data.isComparison ? changeBar : shareBar)(store, node, whole),
+    node.isFused
+      ? cell("bar", null)
+      : (store.data.isComparison ? changeBar : shareBar)(store, node, whole),
   ];
 }
 
@@ -40,6 +44,7 @@ function nameCell(store, { node, level, open }, squeeze) {
     h("span", { class: "label" }, node.name),
   );
   name.style.paddingLeft = `${level * INDENT * squeeze}px`;
+  name.append(...store.features.flatMap((feature) => feature.marks?.(store, node) ?? []));
   if (node.members) {
     const title = "The sum of this many repeats";
     name.append(h("span", { class: "badge", title }, `×${formatCount(node.members.length)}`));
@@ -60,8 +65,7 @@ function badges(store, node) {
   const kind = node.text("kind");
   return [
     failed && h("span", { class: "badge alert" }, "stopped here"),
-    ...store.features.flatMap((feature) => feature.marks?.(store, node) ?? []),
-    ["compiled", "scripted"].includes(kind) && h("span", { class: "badge" }, kind),
+    kind === "scripted" && h("span", { class: "badge" }, kind),
     ...marksOf(store, node).map(({ text, help, alert }) =>
       h("span", { class: alert ? "badge alert" : "badge", title: help }, text),
     ),
@@ -92,12 +96,12 @@ function valueCell(store, node, { key, unit, signed }) {
   }
   if (unit === "interval") return cell("number muted", null, formatInterval(...node.interval(key)));
   if (key === "type") return cell("text muted", node.classes, node.classes);
-  const value = node.value(key);
+  const value = node.isFused && IS_COST.test(key) ? NaN : node.value(key);
   return cell(value ? "number" : "number faint", null, formatValue(value, unit, signed));
 }
 
 function spreadCell(store, node) {
-  if (!node.members) return cell("spread", null);
+  if (!node.members || node.isFused) return cell("spread", null);
   const spread = store.spread(node.members);
   const [least, middle, most] = [spread.least, spread.median, spread.most].map((value) =>
     formatValue(value, store.metric.unit),

@@ -192,12 +192,12 @@ export class Store {
     let table = this.#mean;
     try {
       if (rank !== null) {
-        this.#report(`Rank ${rank}: ${this.resources.waiting}`);
+        this.report(`Rank ${rank}: ${this.resources.waiting}`);
         table = new Table(await this.resources.json(`rank:${rank}`));
       }
     } catch (error) {
       this.#wantedRank = this.rank;
-      return this.#report(`Rank ${rank} could not be loaded. ${error.message}`);
+      return this.report(`Rank ${rank} could not be loaded. ${error.message}`);
     }
     if (rank !== this.#wantedRank) return;
     Object.assign(this, { rank, part: null, status: null });
@@ -206,7 +206,7 @@ export class Store {
 
   /**
    * Show the figures of a part of the profile, such as some of its steps, or all again for null.
-   * `part.label` names it, and `part.table` has the form of `data.table`.
+   * `part.label` names it, and its `table`, `ops` and `marks` have the form of those in `data`.
    */
   setPart(part) {
     Object.assign(this, { part, rank: null, status: null });
@@ -223,6 +223,11 @@ export class Store {
     const moved = [...this.#open].map((row) => table.byPath.get(this.table.nodes[row].path));
     this.#open = new Set(moved.filter(Boolean).map((node) => node.rows[0]));
     this.table = table;
+    // A section's mark is a figure of the whole run.
+    const lasting = this.data.marks.filter(
+      ([path]) => table === this.#mean || table.byPath.get(path)?.text("kind") !== "section",
+    );
+    this.marks = new Map([...lasting, ...(this.part?.marks ?? [])]);
     this.#spreads = new WeakMap();
     this.#folded = null;
     this.#reshape();
@@ -275,7 +280,8 @@ export class Store {
     this.reveals += 1;
   }
 
-  #report(status) {
+  /** Show a sentence about something that is loading or failed to. */
+  report(status) {
     this.status = status;
     this.#notify();
   }

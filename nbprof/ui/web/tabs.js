@@ -10,6 +10,7 @@
 //   onClick(store, point)   in place of that
 //   onRange(store, [a, b])  for a drag along the x axis, which then does not zoom
 //   isOffered(store)        whether this profile gets the tab
+//   followsPart             true if it draws the tree's figures, and not always the whole run's
 //   onReset(store)          for the Reset button, beside undoing a zoom
 
 import { icicleFigure, topFigure } from "./row-charts.js";
@@ -39,12 +40,14 @@ export const TABS = [
   {
     kind: "icicle",
     label: "Icicle",
+    followsPart: true,
     figure: icicleFigure,
     onReset: (store) => store.select(null),
   },
   {
     kind: "top",
     label: "Top rows",
+    followsPart: true,
     figure: topFigure,
     onClick: (store, point) => store.selectPath(point.customdata, { keepScope: true }),
     onReset: (store) => store.select(null),
