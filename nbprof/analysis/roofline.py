@@ -188,7 +188,7 @@ class Roofline:
         judged = efficiency.notna().to_numpy()
         bound = np.array(list(FIXES), dtype=object)[costs.argmax(axis=1)]
         # Whatever the bound, it does not explain a row that spends far longer inside operators.
-        slow = (efficiency < FAR_BELOW) & (2 * row["overhead"] < time)
+        slow = (efficiency < FAR_BELOW) & (row["overhead"] < FAR_BELOW * time)
         reasons = [_UNCOUNTED, _UNTIMED, "Its device's limit for this work is not known.", None]
         cases = [~counted, ~timed & (size > 0), timed & ~judged]
         return pd.DataFrame(

@@ -121,15 +121,6 @@ class OperatorTotals:
         self._no_formula: set[str] = set()
         self._hidden: set[str] = set()
 
-    def add_operators(self, recording: Recording, owners: Ownership) -> tuple[Ints, Any]:
-        """Take in the operators, and return the row and FLOPs of each."""
-        self.add(runs := operator_runs(recording, owners))
-        return runs.rows, runs.row_flops
-
-    def add_kernels(self, recording: Recording, rows: Ints, phases: Ints) -> None:
-        """Take in the kernels, given their owners."""
-        self.add(kernel_runs(recording, rows, phases))
-
     def add(self, runs: Runs) -> None:
         """Add each run to the totals of its row and phase."""
         names, ids = runs.names, runs.labels[:, 0]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbprof.attribution.recording import Events, Names, from_columns
+from nbprof.attribution.recording import OP, Events, Names, from_columns
 from nbprof.attribution.work.operands import Arguments, Operand
 from nbprof.attribution.work.single import HIDDEN, Kind, Work, kind_of, work_of
 
@@ -21,7 +21,6 @@ Inputs = Callable[[int, bool], Arguments]
 
 #: An operator before its work is counted.
 SPAN = np.dtype([(name, np.int64) for name in ("thread", "start", "end", "name")])
-OP = np.dtype([(n, np.int64) for n in (*(SPAN.names or ()), "flops", "bytes", "type", "device")])
 
 _MODE, _SUBCLASS = "PythonDispatchMode", "PythonSubclass"
 #: In forward-mode autograd, one of these comes between an operator's work and its tangent's.

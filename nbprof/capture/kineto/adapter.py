@@ -44,7 +44,6 @@ class Adapter:
         self._threads, self._main, self._faults, self._ops = threads, kineto_thread, faults, ops
         self._numbers = {kineto_thread: MAIN_THREAD}
         self._threaded = False
-        self.uncounted: set[str] = set()
         #: Whether one of Kineto's ranges was open when it last stopped.
         self.left_open = False
 
@@ -83,8 +82,6 @@ class Adapter:
         if len(ops):
             with self._faults.contain("flops"):
                 recording.ops = nesting.count(ops, names, OpInputs(host.op_events, result.events))
-                left_out = recording.ops["name"][recording.ops["flops"] == -1]
-                self.uncounted.update(np.array(list(names))[left_out].tolist())
         recording.nodes, recording.names = nodes, list(names)
         recording.memory = join(recording.memory, memory)
 
