@@ -19,7 +19,7 @@ from nbprof.attribution.part_ops import PartOperators
 from nbprof.attribution.part_rows import FIGURES, Entries, Levels, combined, gathered
 from nbprof.attribution.recording import Events, Floats, Ints, Recording
 from nbprof.attribution.rows import RowTree
-from nbprof.attribution.segments import MAX_NESTINGS, Nestings, Segments
+from nbprof.attribution.segments import MAX_NESTINGS, Nestings, Numbering, Segments
 from nbprof.attribution.steps import Columns, StepTable, joined, published
 
 #: Steps keep their own parts as far as those have this many rows and operators between them, but
@@ -44,7 +44,7 @@ class PartTotals:
     def __init__(self, tree: RowTree) -> None:
         self.steps = StepTable()
         self._nestings = Nestings(tree)
-        self._next_step = 0
+        self._open_step = 0
         # A part that goes on in the next recording is listed again, until `_compact`.
         self._parts: list[Columns] = []
         self._lines: list[Columns] = []
@@ -54,14 +54,14 @@ class PartTotals:
 
     def cut(self, recording: Recording, sections: Events) -> Segments:
         """The segments of the next recording, given its spans of sections."""
-        segments = Segments(recording, self._next_step, sections, self._nestings)
-        self._next_step = segments.next_step
-        return segments
+        numbering = Numbering(recording, self._open_step)
+        self._open_step = numbering.open_step
+        return Segments(recording, numbering, sections, self._nestings)
 
     def skip(self, recording: Recording) -> None:
         """Take in a stretch of which only the steps' ends were recorded."""
         segments = self.cut(recording, recording.calls[:0])
-        self._add_steps(_figures(segments, "skipped_ms"))
+        self._add_steps(_figures(segments, "skipped_ms"), segments.numbering)
         self._kept = self.steps.keep(self._most(), self._kept)
 
     def add(
@@ -76,7 +76,7 @@ class PartTotals:
         places = [segments.at(entry.time) for entry in amounts]
         levels = {device: Levels(found, segments) for device, found in blocks.items()}
         figures = _measured(segments, shape, amounts, places, levels)
-        self._add_steps(figures)
+        self._add_steps(figures, segments.numbering)
 
         keys = segments.step * MAX_NESTINGS + segments.nesting
         steps = np.unique(segments.step)
@@ -109,13 +109,14 @@ class PartTotals:
     def _most(self) -> int:
         return int(np.clip(MAX_ENTRIES // self._cost, FEWEST_STEPS, MOST_STEPS))
 
-    def _add_steps(self, figures: Columns) -> None:
-        self.steps.add(figures)
-        first = figures["step"][0]
-        self._kept = np.minimum(self._kept, first)
+    def _add_steps(self, figures: Columns, numbering: Numbering) -> None:
+        self.steps.add(figures, numbering)
+        self._kept = numbering.of_earlier(self._kept)
         for parts in self._parts:
+            parts["step"] = numbering.of_earlier(parts["step"])
             # Only when all steps so far become the first are any joined that were not kept.
-            parts["step"] = np.minimum(parts["step"], first) * (first > 0)
+            if numbering.lowest == 0:
+                parts["step"] = parts["step"].clip(min=0)
 
     def _kept_or_other(self, step: Ints) -> Ints:
         return np.where(np.isin(step, self._kept), step, OTHER_STEPS)

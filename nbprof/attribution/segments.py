@@ -49,33 +49,54 @@ class Nestings:
         return self._numbers.get(rows, outer)
 
 
+class Numbering:
+    """The steps of one recording. What follows its last mark begins a step, for now.
+
+    `open_step` is the number that the recording before gave to what followed its own last mark.
+    """
+
+    def __init__(self, recording: Recording, open_step: int) -> None:
+        marks, self._was_open = list(recording.marks), open_step
+        self.open_step: int = marks[-1][1] + 1 if marks else open_step
+        if not marks or marks[-1][0] < recording.end:
+            marks.append((recording.end, self.open_step, None))
+        times, steps, inputs = zip(*marks, strict=True)
+        numbers = np.minimum.accumulate(np.array(steps)[::-1])[::-1]
+        #: No earlier step is numbered higher than this any more.
+        self.lowest = int(numbers[0])
+        # A mark from before the recording only joins earlier steps.
+        own = np.array(times) >= recording.start
+        self.end: Ints = np.minimum(times, recording.end)[own]
+        self.step: Ints = numbers[own]
+        self.inputs: Any = np.array(inputs, dtype=object)[own]
+
+    def of_earlier(self, steps: Any) -> Ints:
+        """The numbers that the steps of earlier recordings have now."""
+        closed = np.minimum(steps, self.lowest)
+        now: Ints = np.where(steps == self._was_open, self.step[0], closed)
+        return now
+
+
 class Segments:
-    """In order of time. What follows the recording's last mark begins a step, for now."""
+    """In order of time."""
 
     def __init__(
-        self, recording: Recording, next_step: int, sections: Events, nestings: Nestings
+        self, recording: Recording, numbering: Numbering, sections: Events, nestings: Nestings
     ) -> None:
-        marks = list(recording.marks)
-        #: The step that the next recording begins in, unless its marks say otherwise.
-        self.next_step: int = marks[-1][1] + 1 if marks else next_step
-        if not marks or marks[-1][0] < recording.end:
-            marks.append((recording.end, self.next_step, None))
-        times, steps, inputs = zip(*marks, strict=True)
-        ends = np.array(times, dtype=np.int64).clip(recording.start, recording.end)
-
+        self.numbering = numbering
         sections = sections.compress(sections["thread"] == MAIN_THREAD)
         opened, closed = (
             sections[n].clip(recording.start, recording.end) for n in ("start", "end")
         )
         # An edge comes before a mark that it ties with, and so is in that mark's step.
-        cuts = np.concatenate([opened, closed, ends])
+        cuts = np.concatenate([opened, closed, numbering.end])
         order = cuts.argsort(kind="stable")
         is_mark = order >= 2 * len(sections)
         mark: Ints = np.cumsum(is_mark) - is_mark
         self.end: Ints = cuts[order]
         self.start: Ints = np.append(recording.start, self.end[:-1])
-        self.step: Ints = np.minimum.accumulate(np.array(steps)[::-1])[::-1][mark]
-        self.inputs: Any = np.array(inputs, dtype=object)[mark]
+        self.step: Ints = numbering.step[mark]
+        self.inputs: Any = numbering.inputs[mark]
         spans = Intervals(opened, closed)
         self.nesting: Ints = appended(nestings.of(sections, spans.outer), 0)[spans.at(self.start)]
 

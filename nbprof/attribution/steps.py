@@ -10,6 +10,7 @@ import numpy as np
 from nbprof import schema
 from nbprof.attribution.intervals import fill_forward
 from nbprof.attribution.recording import Bools, Floats, Ints
+from nbprof.attribution.segments import Numbering
 from nbprof.units import NS_PER_MS
 
 Columns = dict[str, Any]
@@ -23,13 +24,11 @@ class StepTable:
     def __init__(self) -> None:
         self._columns: Columns = {}
 
-    def add(self, segments: Columns) -> None:
+    def add(self, segments: Columns, numbering: Numbering) -> None:
         """Take in the figures of the next recording's segments."""
         old = self._columns or {name: values[:0] for name, values in segments.items()}
-        first = segments["step"][0]
-        # Steps that were numbered higher have been joined to the recording's first.
-        cut = old["step"].searchsorted(first)
-        old["step"][cut:] = first
+        cut = old["step"].searchsorted(numbering.lowest)
+        old["step"][cut:] = numbering.of_earlier(old["step"][cut:])
         tail = {name: np.concatenate([old[name][cut:], segments[name]]) for name in old}
         tail = joined(tail, tail["step"])
         self._columns = {name: np.concatenate([old[name][:cut], tail[name]]) for name in old}

@@ -92,7 +92,7 @@ class CallLog:
         self.main = self._thread()
         self.steps = StepWatch()
         # It remembers no callee, so that every call of a model comes to `before_call`.
-        self._outside = self.tree.root.stand_in(0)
+        self._outside = LiveRow(self.tree.ROOT_INDEX, None, "", "", "root")
         self.main.top = (self._outside, 0, 0, None)
         #: The row and end of each span that was no call after all.
         self._not_calls: list[tuple[int, float]] = []

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from nbprof.attribution.recording import Recording
+from nbprof.attribution.segments import Numbering
 from nbprof.attribution.step_counter import StepCounter
 
 #: Recordings wait until they have this many events between them. Until then, steps can still be
@@ -28,7 +31,7 @@ class StepGate:
         self._wanted, self._counter = wanted, counter
         self._held: list[_Held] = []
         self._events = 0
-        self._next_step = 0
+        self._open_step = 0
         self._last_skipped = -1
 
     def wants(self) -> set[bool]:
@@ -39,18 +42,16 @@ class StepGate:
         self, recording: Recording, recorded: bool, final: bool
     ) -> list[tuple[Recording, bool]]:
         """Hold one more. Returns those that are settled, in order, and whether to keep each."""
-        steps = [step for _, step, _ in recording.marks]
-        if steps:
-            self._next_step = steps[-1] + 1
-        if not steps or recording.marks[-1][0] < recording.end:
-            steps.append(self._next_step)
+        numbering = Numbering(recording, self._open_step)
+        self._open_step = numbering.open_step
+        for held in self._held:
+            held.first, held.last = numbering.of_earlier(np.array([held.first, held.last])).tolist()
+        self._last_skipped = int(numbering.of_earlier(self._last_skipped))
         if not recorded:
             recording = Recording(recording.start, recording.end, marks=recording.marks)
-        new = _Held(recording, recorded, min(steps), steps[-1])
-        for held in self._held:
-            held.first, held.last = min(held.first, new.first), min(held.last, new.first)
-        self._last_skipped = min(self._last_skipped, new.first)
-        self._held.append(new)
+        self._held.append(
+            _Held(recording, recorded, int(numbering.step[0]), int(numbering.step[-1]))
+        )
         self._events += _size(recording)
         return list(self._settled(final))
 

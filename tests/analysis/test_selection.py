@@ -38,7 +38,7 @@ def training(sizes=(4, 16, 8), device="cpu", after_step=lambda: None):
 @pytest.fixture(params=["whole", "flushed"])
 def trained(request):
     if request.param == "flushed":
-        request.getfixturevalue("flush_always")
+        request.getfixturevalue("flush_always")()
     model, run = training()
     with nbprof.profile(model, ops=True) as p:
         run()
@@ -176,6 +176,7 @@ def test_steps_on_a_gpu():
 def test_past_the_bound_the_first_the_slowest_and_a_sample_are_kept(
     fake_clock, monkeypatch, flush_always
 ):
+    flush_always()
     monkeypatch.setattr(parts, "MOST_STEPS", 16)
     model = Loops(fake_clock).model(1)
     with nbprof.profile() as p, torch.no_grad():

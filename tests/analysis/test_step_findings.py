@@ -1,6 +1,7 @@
 """Each speaks on a planted fault, and is silent once its advice is followed."""
 
 import gc
+import time
 
 import pytest
 import torch
@@ -81,6 +82,18 @@ def test_a_long_garbage_collection_is_the_cause_until_the_objects_are_frozen(fak
     finally:
         gc.unfreeze()
         gc.enable()
+
+
+def test_a_recompile_is_the_cause():
+    torch._dynamo.reset()
+    backend = lambda graph, _: time.sleep(0.2) or graph  # noqa: E731
+    model = torch.compile(mlp(), backend=backend, dynamic=False)
+    with nbprof.profile() as p:
+        for step in range(8):
+            model(torch.ones(3 if step == 5 else 2, 8))
+    finding = found(p)["slow_step"]
+    assert finding.step == 5 and "where a recompile took" in finding.evidence
+    assert p.select(steps=5).compiles.kind.tolist() == ["recompile"]
 
 
 def test_validation_and_a_second_prompt_are_not_slow_steps(fake_clock):

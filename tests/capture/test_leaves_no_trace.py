@@ -250,7 +250,7 @@ def test_a_fault_of_the_profiler_does_not_cost_the_cell(
     ("part", "missing"),
     [
         ("attribution.memory.MemoryTotals.add", "cpu_peak_bytes"),
-        ("attribution.operators.OperatorTotals.add_operators", "flops"),
+        ("attribution.operators.OperatorTotals.add", "flops"),
         ("attribution.table.Table._parameters", "params"),
         ("capture.kineto.adapter.Adapter.fill", "cpu_alloc_bytes"),
         ("attribution.operators.OperatorTotals.columns", None),

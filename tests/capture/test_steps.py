@@ -2,10 +2,13 @@
 
 import gc
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.profiler import record_function
 from torch.utils.data import DataLoader
@@ -22,7 +25,7 @@ PHASES = ["data_ms", "forward_ms", "backward_ms", "optimizer_ms", "other_ms"]
 @pytest.fixture(params=["whole", "flushed"])
 def loops(request, fake_clock):
     if request.param == "flushed":
-        request.getfixturevalue("flush_always")
+        request.getfixturevalue("flush_always")()
     return Loops(fake_clock)
 
 
@@ -225,3 +228,35 @@ def test_the_end_of_a_loader_is_no_call_in_any_step():
             for batch in DataLoader(torch.ones(2, 8)):
                 model(batch)
     assert [rows(p.select(steps=step)).calls["DataLoader"] for step in range(4)] == [1] * 4
+
+
+@settings(max_examples=10, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.sampled_from("aabbcxxyzs!"), max_size=14), st.integers(0, 2))
+def test_any_loop_has_the_same_steps_however_it_is_cut_or_sampled(fake_clock, program, first):
+    def run(flush=False, **options):
+        loops = Loops(fake_clock)
+        models = dict(
+            zip("abc", (loops.model(1), loops.model(2, 9), fake_clock.layer(3)), strict=True)
+        )
+        optimizers = {name: loops.trained()[1] for name in "xyz"}
+        with (capture := nbprof.profile(memory=False, **options)) as p:
+            for word in program:
+                fake_clock.spend(1)
+                if flush:
+                    capture.flush()
+                with record_function("s") if word == "s" else nullcontext():
+                    if word in optimizers:
+                        optimizers[word].step()
+                    else:
+                        nbprof.step() if word == "!" else models.get(word, models["a"])(loops.x)
+            fake_clock.spend(1)
+        return p
+
+    whole, cut, sampled = run(), run(flush=True), run(steps=slice(first, None, 2))
+    times = whole.steps.cpu_ms.round(3).tolist()
+    assert cut.steps.cpu_ms.round(3).tolist() == times
+    for p in (whole, cut, sampled):
+        assert_steps_add_up(p)
+    assert [round(cut.select(steps=step).df.cpu_ms[0], 3) for step in cut.steps.step] == times
+    assert sampled.steps.cpu_ms.round(3).tolist()[: len(times) - 1] == times[:-1]
+    assert set(sampled.steps.dropna(subset="other_ms").step) <= set(range(first, 20, 2))

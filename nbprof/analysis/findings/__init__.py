@@ -6,6 +6,7 @@ from nbprof.analysis.findings import checkpoint, compiles, lines, roofline, rule
 from nbprof.analysis.findings.figures import Figures
 from nbprof.analysis.ranks import stragglers
 from nbprof.data import ProfileData
+from nbprof.schema import ROOT
 from nbprof.summary import Finding
 
 MAX_FINDINGS = 5
@@ -23,4 +24,6 @@ _FAMILIES = (
 def find(profile: ProfileData) -> list[Finding]:
     """The findings, ranked by the share of the cell's time or peak memory that each could save."""
     found = [finding for family in _FAMILIES for finding in family(profile)]
+    if any(finding.rule == "between_steps" for finding in found):  # It points to --lines too.
+        found = [f for f in found if (f.rule, f.path) != ("self_time", ROOT)]
     return sorted(found, key=Figures(profile).share, reverse=True)[:MAX_FINDINGS]

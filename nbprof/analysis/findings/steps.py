@@ -115,6 +115,14 @@ class _Rules(Figures):
         """The end of a sentence, and what to do. Both are empty if nothing shows the cause."""
         steps, enough = self.steps, CAUSE_SHARE * excess
         own = steps.loc[step]
+        events = self.profile.compiles
+        events = events[(events["start_ms"] - own["start_ms"]).between(0, own["cpu_ms"])]
+        if (compiling := events["ms"].sum() / self.summary.runs) >= enough:
+            what = "a recompile" if (events["kind"] == "recompile").any() else "compiling"
+            return (
+                f", where {what} took {format_ms(compiling)}",
+                "p.compiles has the reason: avoid it, or warm that case up before the loop.",
+            )
         if own["gc_ms"] >= enough:
             return (
                 f", where garbage collection took {format_ms(steps['gc_ms'][step])}",

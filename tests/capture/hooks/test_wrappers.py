@@ -133,8 +133,10 @@ def test_calls_leak_no_reference(each_wrapper):
     model, x = Does(forward, inner=nn.Identity()), torch.ones(1)
     references = [sys.getrefcount(value) for value in (model, model.inner, x)]
     with (capture := nbprof.profile(memory=False)):
-        blocks_added(MANY)
-        assert blocks_added(2_000) < 200
+        # Inside a module, as a call from outside is a step, whose mark waits for the next flush.
+        loop = Does(lambda _, count: blocks_added(count))
+        loop(MANY)
+        assert loop(2_000) < 200
         row = weakref.ref(capture._run.structure.rows_of(model)[0])
     del capture
     gc.collect()
