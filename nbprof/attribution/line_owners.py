@@ -51,12 +51,11 @@ class Sites:
 
     def __init__(self) -> None:
         self.by_number = {NO_LINE: Site("", "", 0, 0)}
-        self._numbers: dict[tuple[str, int], int] = {}
 
-    def mark(self, file: str, function: str, first_line: int, line: int, home: int) -> int:
-        number = self._numbers.setdefault((file, line), len(self.by_number))
-        self.by_number.setdefault(number, Site(file, function, first_line, line))
-        return number * _HOMES + home
+    def mark(self, site: Site) -> int:
+        """Number a new site, and return its mark in the root. Adding a home gives any other."""
+        self.by_number[number := len(self.by_number)] = site
+        return number * _HOMES
 
 
 def home_of(row: Row) -> int:
@@ -137,5 +136,6 @@ class LineOwners:
         """The row and site of each line that began in a forward pass."""
         lines = self._lines.compress(self._lines["hit"])
         sites, homes = np.divmod(lines["mark"], _HOMES)
-        rows, _ = self.rows.owner(lines["thread"], lines["time"])
-        return np.where(self._homes[rows] == homes, rows, homes), sites
+        rows, phases = self.rows.owner(lines["thread"], lines["time"])
+        forward = (phases == 0) & (homes != BACKWARD)
+        return np.where(self._homes[rows] == homes, rows, homes)[forward], sites[forward]

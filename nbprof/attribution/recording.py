@@ -49,7 +49,7 @@ MEMORY = _fields("thread time size address device")
 WAIT = _fields("thread start end")
 MOMENT = _fields("row time")
 #: A thread comes to a line, which `mark` stands for, when its next autograd node would be numbered
-#: `seq`. `hit` is 1 if the line begins there in a forward pass. They are by thread and time.
+#: `seq`. `hit` is 1 if the line begins there, and does not just go on. They are by thread and time.
 LINE = _fields("thread time seq mark hit")
 
 

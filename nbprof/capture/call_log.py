@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -52,7 +53,7 @@ def guarded(method: Callable[Concatenate[L, P], T]) -> Callable[Concatenate[L, P
     @functools.wraps(method)
     def run(log: L, /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
-            with log.lock:
+            with log.aside(), log.lock:
                 return None if log.ended else method(log, *args, **kwargs)
         except Exception as error:
             if came_from_signal(error):
@@ -76,6 +77,8 @@ class CallLog:
         self._on_due = on_due
         #: Called before at least the first call of each row, and the first on each thread.
         self.on_call: Callable[[], None] = lambda: None
+        #: Keeps a line tracer out of the log's own work.
+        self.aside: Callable[[], AbstractContextManager[None]] = nullcontext
         #: Whoever changes the rows holds it, and so does whoever sums them.
         self.lock = threading.RLock()
         #: Once it is set, calls that other threads are still making change no row.

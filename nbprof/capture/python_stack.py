@@ -28,8 +28,8 @@ def local_variables(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     is_copy = type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED
     if is_copy and sys.getrefcount(snapshot) <= 3 and not _is_debugged(frame):
-        if sys.version_info[:2] == (3, 11) and sys.gettrace():
-            # Until it is written back, the snapshot is filled again before the next traced line.
+        if sys.version_info[:2] == (3, 11):
+            # Until it is written back, the snapshot is filled again if a line is traced.
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
         for name in code.co_varnames + code.co_cellvars + code.co_freevars:
             snapshot.pop(name, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import CodeType, FrameType
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nbprof.attribution.line_owners import BACKWARD, NO_LINE, Sites, home_of
+from nbprof.attribution.line_owners import BACKWARD, NO_LINE, Site, Sites, home_of
 from nbprof.attribution.recording import LINE, Events, events, from_columns, join
 from nbprof.attribution.rows import RowTree
 from nbprof.capture import clock
@@ -18,7 +19,7 @@ from nbprof.capture.call_log import CallLog
 from nbprof.capture.guard import came_from_signal
 from nbprof.capture.lines.scope import Scope
 from nbprof.capture.modules.structure import PASS, LiveRow
-from nbprof.capture.thread_log import LINE_RECORD, Call, ThreadLog
+from nbprof.capture.thread_log import LINE_RECORD, ThreadLog
 from nbprof.capture.torch_state import hidden_from_dynamo, in_backward, next_seq, skipped_by_dynamo
 
 #: A loop that calls no module stops to flush once its thread has logged this many bytes.
@@ -30,34 +31,56 @@ _pack = LINE_RECORD.pack
 class _Function:
     """A function as it runs in one row. A muted one, and all that it calls, claims nothing."""
 
-    def __init__(self, code: CodeType, home: int, muted: bool) -> None:
+    def __init__(self, code: CodeType, home: int, marks: dict[int, int], muted: bool) -> None:
         self.place = code.co_filename, code.co_name, code.co_firstlineno
         self.home, self.muted = home, muted
-        #: By line number.
-        self.marks: dict[int, int] = {}
-
-
-class _Frame:
-    """A running function. It knows its frame by `id`, so as to keep no tensor alive."""
-
-    __slots__ = ("call", "function", "id", "is_forward", "mark", "outer")
-
-    @skipped_by_dynamo
-    def __init__(self, frame_id: int, function: Any, call: Call | None, outer: Any) -> None:
-        self.id, self.call = frame_id, call
-        self.function: _Function = function
-        self.outer: _Frame = outer
-        self.is_forward = not in_backward()
-        self.mark: int = outer.mark if outer else NO_LINE
+        #: Those of its file by line number, each yet to have a home added.
+        self.marks = marks
 
 
 class _Stack:
     """The followed frames of one thread."""
 
     @skipped_by_dynamo
-    def __init__(self, thread: ThreadLog) -> None:
-        self.thread = thread
-        self.top = _Frame(0, None, None, None)
+    def __init__(self, log: LineLog, thread: ThreadLog) -> None:
+        self.log, self.thread = log, thread
+        self.top: Followed | None = None
+
+
+class Followed:
+    """A running function. It knows its frame by `id`, so as to keep no tensor alive."""
+
+    __slots__ = ("call", "function", "id", "mark", "outer", "stack")
+
+    @skipped_by_dynamo
+    def __init__(self, frame: FrameType, function: _Function, stack: _Stack, call: Any) -> None:
+        self.id, self.function, self.stack, self.call = id(frame), function, stack, call
+        self.outer = outer = stack.top
+        self.mark: int = outer.mark if outer else NO_LINE
+        stack.top = self
+
+    @skipped_by_dynamo
+    def on_event(self, frame: FrameType, event: str, number: Any) -> None:
+        """Take a "line", or a "return" of any kind. It has the form of a local trace function."""
+        stack = self.stack
+        records = stack.thread.lines
+        try:
+            if event == "return":
+                mark = self.outer.mark if self.outer else NO_LINE
+                stack.top = self.outer
+                if mark != self.mark:
+                    records += _pack(mark, clock.now(), next_seq(), False)
+                if frame.f_trace == self.on_event:
+                    frame.f_trace = None  # A generator or a traceback may outlive the capture.
+            elif event != "exception" and not (function := self.function).muted:
+                number = number or frame.f_lineno
+                mark = function.marks.get(number) or stack.log.first_mark(function, number)
+                self.mark = mark = mark + function.home
+                records += _pack(mark, clock.now(), next_seq(), event == "line")
+                if len(records) > CROWDED_BYTES:
+                    stack.log.make_room(stack.thread)
+        except Exception as error:
+            stack.log.fault(error)
 
 
 class LineLog:
@@ -75,14 +98,14 @@ class LineLog:
         # By row code and place. `None` is a function that is not followed there.
         self._functions: dict[tuple[int, str, str, int], _Function | None] = {}
         self._ran_forward: set[tuple[str, str, int]] = set()
+        self._marks: dict[str, dict[int, int]] = defaultdict(dict)
 
-    def begin(self, running: list[FrameType]) -> None:
+    def begin(self, running: list[FrameType]) -> list[Followed]:
         """Start on the main thread, in these frames of the user's, given outermost first."""
         self._local = threading.local()
-        stack = self._local.stack = _Stack(self._log.main)
-        for frame in running:
-            function = _Function(frame.f_code, RowTree.ROOT_INDEX, muted=False)
-            stack.top = _Frame(id(frame), function, None, stack.top)
+        stack = self._local.stack = _Stack(self, self._log.main)
+        functions = (self._function(frame.f_code, RowTree.ROOT_INDEX, False) for frame in running)
+        return [Followed(*pair, stack, None) for pair in zip(running, functions, strict=True)]
 
     @property
     def has_ended(self) -> bool:
@@ -104,59 +127,44 @@ class LineLog:
             main.lines[-LINE_RECORD.size :] = _pack(NO_LINE, *_last(main)[1:3], False)
 
     @skipped_by_dynamo
-    def enter(self, frame: FrameType) -> bool:
-        """A function starts, or a generator goes on. Returns whether to report its lines."""
+    def enter(self, frame: FrameType) -> Followed | None:
+        """A function starts, or a generator goes on. Returns what to tell of its lines, if any."""
         try:
             stack: _Stack | None = getattr(self._local, "stack", None)
             if stack is None:
                 if (thread := getattr(self._log.local, "log", None)) is None:
-                    return False  # It has called no module.
-                stack = self._local.stack = _Stack(thread)
+                    return None  # It has called no module.
+                stack = self._local.stack = _Stack(self, thread)
             call, outer, code = stack.thread.top, stack.top, frame.f_code
             row = call[0]
-            if row.opaque or (outer.call is call and outer.function.muted):
-                return False
-            if row is self._log.tree.root and stack.thread is not self._log.main:
-                return False  # A worker's time between its calls belongs to no row.
+            if row.opaque or (outer and outer.call is call and outer.function.muted):
+                return None
+            if call[3] is None and not row.code and stack.thread is not self._log.main:
+                return None  # A worker's time between its calls belongs to no row.
             key = row.code, code.co_filename, code.co_name, code.co_firstlineno
-            if key not in self._functions:
-                self._functions[key] = self._meet(frame, row)
-            if (function := self._functions[key]) is None:
-                return False
-            stack.top = _Frame(id(frame), function, call, outer)
+            try:
+                function = self._functions[key]
+            except KeyError:
+                function = self._functions[key] = self._meet(frame, row)
+            if function is None:
+                return None
+            followed = Followed(frame, function, stack, call)
             if code.co_flags & _RESUMES and frame.f_lineno != code.co_firstlineno:
-                self.line(frame, frame.f_lineno, is_new=False)
+                followed.on_event(frame, "resume", None)
         except Exception as error:
-            self._fault(error)
-            return False
-        return True
+            self.fault(error)
+            return None
+        return followed
 
     @skipped_by_dynamo
-    def line(self, frame: FrameType, number: int, is_new: bool = True) -> None:
-        """A line starts or, in a generator, goes on."""
-        try:
-            stack: _Stack | None = getattr(self._local, "stack", None)
-            if stack is None or (top := stack.top).id != id(frame) or top.function.muted:
-                return
-            mark = top.mark = top.function.marks.get(number) or self._mark(top.function, number)
-            thread, time = stack.thread, clock.now()
-            thread.lines += _pack(mark, time, next_seq(), is_new and top.is_forward)
-            if time > thread.due and len(thread.lines) > CROWDED_BYTES:
-                self._flush(thread)
-        except Exception as error:
-            self._fault(error)
+    def report(self, frame: FrameType, event: str, number: int | None) -> None:
+        """Pass an event on, if its frame is the innermost that is followed."""
+        stack: _Stack | None = getattr(self._local, "stack", None)
+        if stack and (top := stack.top) and top.id == id(frame):
+            top.on_event(frame, event, number)
 
-    @skipped_by_dynamo
-    def leave(self, frame: FrameType) -> None:
-        """A function returns, yields or raises."""
-        try:
-            stack: _Stack | None = getattr(self._local, "stack", None)
-            if stack is not None and (top := stack.top).id == id(frame):
-                outer = stack.top = top.outer
-                if outer.mark != top.mark:
-                    stack.thread.lines += _pack(outer.mark, clock.now(), next_seq(), False)
-        except Exception as error:
-            self._fault(error)
+    def _function(self, code: CodeType, home: int, muted: bool) -> _Function:
+        return _Function(code, home, self._marks[code.co_filename], muted)
 
     @hidden_from_dynamo
     def _meet(self, frame: FrameType, row: LiveRow) -> _Function | None:
@@ -164,7 +172,7 @@ class LineLog:
         in_pass = row.code >= PASS
         # An operator is one line, also where a tensor subclass carries it out in Python.
         muted = code.co_name == "__torch_dispatch__"
-        function = _Function(code, BACKWARD if in_pass else home_of(row), muted)
+        function = self._function(code, BACKWARD if in_pass else home_of(row), muted)
         if in_pass and function.place in self._ran_forward:
             return function  # It is being recomputed.
         if not self.scope.includes(frame, row):
@@ -177,19 +185,21 @@ class LineLog:
         return function
 
     @hidden_from_dynamo
-    def _mark(self, function: _Function, number: int) -> int:
+    def first_mark(self, function: _Function, number: int) -> int:
         with self._log.lock:
-            mark = function.marks[number] = self._sites.mark(*function.place, number, function.home)
-        return mark
+            if number not in function.marks:
+                function.marks[number] = self._sites.mark(Site(*function.place, number))
+        return function.marks[number]
 
     @hidden_from_dynamo
-    def _flush(self, thread: ThreadLog) -> None:
-        with self._log.lock:
-            if not self._log.ended:
-                self._on_due(thread)
+    def make_room(self, thread: ThreadLog) -> None:
+        if clock.now() > thread.due:
+            with self._log.lock:
+                if not self._log.ended:
+                    self._on_due(thread)
 
     @hidden_from_dynamo
-    def _fault(self, error: Exception) -> None:
+    def fault(self, error: Exception) -> None:
         if came_from_signal(error):
             raise error
         self._log.faults.record("lines", error)

@@ -14,7 +14,7 @@ from nbprof.capture import calibration, clock
 from nbprof.capture.call_log import CallLog
 from nbprof.capture.lines.frame import line_columns
 from nbprof.capture.lines.log import LineLog
-from nbprof.capture.lines.scope import is_written_by_user
+from nbprof.capture.lines.scope import users_frames
 from nbprof.capture.lines.tracers import tracer_for
 from nbprof.capture.python_stack import outward
 from nbprof.capture.sources import Sources
@@ -30,6 +30,7 @@ class LineRecorder:
         self._log = LineLog(calls, self._totals.sites, on_due)
         self._tracer = tracer_for(self._log)
         self._wrapper_ns = calibration.costs(None).call
+        calls.on_call, calls.aside = self._on_call, self._tracer.aside
         self._is_on = self._displaced = False
         self._has_traced = False
 
@@ -43,12 +44,11 @@ class LineRecorder:
         """Trace from here on, unless another tool does. Call it on the main thread."""
         if self._is_on:
             return
-        running = list(filter(is_written_by_user, outward(sys._getframe(1))))[::-1]
+        running = users_frames(outward(sys._getframe(1)))[::-1]
         self._log.scope.widen()
         self._is_on = self._tracer.start(running)
         self._has_traced |= self._is_on
         self._displaced |= not self._is_on
-        self._calls.on_call = self._on_call
 
     def stop(self) -> None:
         """Stop tracing. It can be started again."""

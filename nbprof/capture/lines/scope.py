@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dis
+import functools
 import sys
-from types import FrameType
+from collections.abc import Iterable
+from types import CodeType, FrameType
 
 from torch import nn
 
@@ -36,6 +39,21 @@ def is_written_by_user(frame: FrameType) -> bool:
     return is_users(frame) and name.partition(".")[0] != "torch"
 
 
+def can_be_traced(code: CodeType) -> bool:
+    """Under `sys.settrace`, a traced line would change the dictionary that `locals()` returned."""
+    return hasattr(sys, "monitoring") or "locals" not in code.co_names or not _calls_locals(code)
+
+
+@functools.lru_cache(maxsize=256)
+def _calls_locals(code: CodeType) -> bool:
+    return any(i.opname == "LOAD_GLOBAL" and i.argval == "locals" for i in dis.Bytecode(code))
+
+
+def users_frames(frames: Iterable[FrameType]) -> list[FrameType]:
+    """Those of the running frames that are followed from the start."""
+    return [frame for frame in frames if is_written_by_user(frame) and can_be_traced(frame.f_code)]
+
+
 class Scope:
     def __init__(self, tree: RowTree) -> None:
         self._rows = tree.rows
@@ -57,6 +75,8 @@ class Scope:
     def includes(self, frame: FrameType, running: LiveRow) -> bool:
         """Whether to follow the frame while this row's call is the innermost."""
         file = frame.f_code.co_filename
+        if not can_be_traced(frame.f_code):
+            return False
         if is_written_by_user(frame):
             return True
         if file in self._class_files:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import dis
-import functools
 import sys
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
-from nbprof.capture.lines.log import LineLog
+from nbprof.capture.lines.log import Followed, LineLog
 from nbprof.capture.python_stack import local_variables, outward
-from nbprof.capture.torch_state import hidden_from_dynamo, skipped_by_dynamo
+from nbprof.capture.torch_state import skipped_by_dynamo
 
 #: `sys.monitoring`, from Python 3.12 on.
 monitoring: Any = getattr(sys, "monitoring", None)
@@ -54,6 +54,10 @@ class Monitor:
 
     def join(self) -> None:
         """Report this thread too."""
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Keep out of a block of nbprof's own work, which it would slow down."""
+        return nullcontext()
 
     def was_displaced(self) -> bool:
         """Whether something else has ended the main thread's reports."""
@@ -102,11 +106,11 @@ class Monitor:
 
     @skipped_by_dynamo
     def _on_line(self, _code: CodeType, number: int) -> None:
-        self._log.line(sys._getframe(1), number)
+        self._log.report(sys._getframe(1), "line", number)
 
     @skipped_by_dynamo
     def _on_end(self, _code: CodeType, _offset: int, _value: object) -> None:
-        self._log.leave(sys._getframe(1))
+        self._log.report(sys._getframe(1), "return", None)
 
 
 class Trace:
@@ -117,14 +121,13 @@ class Trace:
     def __init__(self, log: LineLog) -> None:
         self._log, self._ignored = log, log.scope.ignored
         self._running = False
+        self._threads_aside: set[int] = set()
 
     def start(self, running: list[FrameType]) -> bool:
         if sys.gettrace() is not None:
             return False
-        running = [frame for frame in running if _is_safe_to_trace(frame.f_code)]
-        self._log.begin(running)
-        for frame in running:
-            frame.f_trace = self._on_event
+        for frame, followed in zip(running, self._log.begin(running), strict=True):
+            frame.f_trace = followed.on_event
         self._running = True
         self.join()
         return True
@@ -133,49 +136,45 @@ class Trace:
         pass
 
     def join(self) -> None:
-        if sys.gettrace() is None:
+        if sys.gettrace() is None and threading.get_ident() not in self._threads_aside:
             sys.settrace(self._on_call)
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        if sys.gettrace() != self._on_call:
+            yield
+            return
+        try:
+            sys.settrace(None)
+            self._threads_aside.add(threading.get_ident())
+            yield
+        finally:
+            self._threads_aside.discard(threading.get_ident())
+            if self._running:
+                self.join()
+
     def was_displaced(self) -> bool:
-        return sys.gettrace() != self._on_call
+        return sys.gettrace() != self._on_call and threading.get_ident() not in self._threads_aside
 
     def stop(self) -> None:
         self._running = False
-        if not self.was_displaced():
+        self._ignored.clear()  # So that the other threads notice.
+        if sys.gettrace() == self._on_call:
             sys.settrace(None)
         for frame in outward(sys._getframe(1)):
-            if frame.f_trace == self._on_event:
+            if isinstance(getattr(frame.f_trace, "__self__", None), Followed):
                 frame.f_trace = None
                 local_variables(frame)  # Drops the copy that Python 3.10 makes at each line.
 
     @skipped_by_dynamo
     def _on_call(self, frame: FrameType, _event: str, _arg: object) -> Any:
-        if not self._running:
-            if self._log.has_ended:
-                sys.settrace(None)  # Only a thread itself can do this.
-        elif (code := frame.f_code).co_filename not in self._ignored:
-            return self._on_event if _is_safe_to_trace(code) and self._log.enter(frame) else None
+        if frame.f_code.co_filename in self._ignored:
+            return None
+        if self._running:
+            return (followed := self._log.enter(frame)) and followed.on_event
+        if self._log.has_ended:
+            sys.settrace(None)  # Only a thread itself can do this.
         return None
-
-    @skipped_by_dynamo
-    def _on_event(self, frame: FrameType, event: str, _arg: object) -> Any:
-        if event == "line":
-            self._log.line(frame, frame.f_lineno)
-        elif event == "return":
-            frame.f_trace = None  # A generator or a traceback may outlive the capture.
-            self._log.leave(frame)
-
-
-@skipped_by_dynamo
-def _is_safe_to_trace(code: CodeType) -> bool:
-    """A traced line would change the dictionary that `locals()` has returned."""
-    return "locals" not in code.co_names or not _uses_builtin_locals(code)
-
-
-@hidden_from_dynamo
-@functools.lru_cache(maxsize=256)
-def _uses_builtin_locals(code: CodeType) -> bool:
-    return any(i.opname == "LOAD_GLOBAL" and i.argval == "locals" for i in dis.Bytecode(code))
 
 
 def tracer_for(log: LineLog) -> Monitor | Trace:
