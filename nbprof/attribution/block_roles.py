@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, defaultdict
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -43,13 +43,14 @@ class Roles:
         start, phase, by_module = blocks["start"], blocks["phase"], self._is_module[blocks["row"]]
         for_backward = (blocks["freed_in_backward"] == 1) & (phase == FORWARD)
         is_input = np.isin(blocks["size"], self._input_sizes)
-        is_weight = self._has_weight_size(blocks)
+        is_weight = self._has_weight_size(blocks, for_backward)
         lasts = (phase != FORWARD) & (blocks["freed_in_backward"] == 0)
         # What a backward pass leaves is the weights' gradients, and perhaps the input's.
         gradient = lasts & ~(is_input & ~np.isin(blocks["size"], list(self._all_weights)))
         by_optimizer, is_state = self._optimizers(step)
         parameter = self._parameters(step, ~by_module & ~by_optimizer & (phase == FORWARD))
         set_up = (start < self._first_call) & ~self._shape.is_kind("data")[blocks["row"]]
+        set_up &= self._first_call != NEVER  # Without modules, nothing tells it from a step.
         workspace = self._workspaces(step) if self._device == "cuda" else self._scratch(blocks)
 
         fixed = gradient | by_optimizer | parameter | is_weight | workspace | (set_up & ~is_input)
@@ -119,17 +120,18 @@ class Roles:
                 found[place] = all(size > n and size % n for n in self._tensor_sizes(row) if n)
         return found
 
-    def _has_weight_size(self, blocks: Events) -> Bools:
+    def _has_weight_size(self, blocks: Events, for_backward: Bools) -> Bools:
         """Whether each block is as large as a weight of its owner, and unlike its other tensors."""
         found = np.zeros(len(blocks), dtype=bool)
         sizes = self._all_weights | {self._rounded(size // 2) for size in self._all_weights}
         places = np.flatnonzero(np.isin(blocks["size"], list(sizes)))
-        known: dict[int, set[int]] = {}
+        telling = cache(self._telling_sizes)
         for place, size, index in _sizes_and_rows(blocks, places):
-            index *= bool(self._is_module[index])
-            if index not in known:
-                known[index] = self._telling_sizes(self._rows[index])
-            found[place] = size in known[index]
+            row = self._rows[index if self._is_module[index] else RowTree.ROOT_INDEX]
+            found[place] = size in telling(row)
+            if found[place] and for_backward[place] and not _is_half(row):
+                # No layer saves a plain copy of a weight, but a norm's statistics are as large.
+                found[place] = size < min(self._tensor_sizes(row), default=0)
         return found
 
     def _telling_sizes(self, row: Row) -> set[int]:
@@ -140,7 +142,7 @@ class Roles:
         holders = [row, *(child for child in row.children if not self._called[child.index])]
         weights = [param for holder in holders for param in holder.params]
         sizes = {self._rounded(param[2]) for param in weights}
-        if row.output_text and "float16" in row.output_text[1]:
+        if _is_half(row):
             sizes |= {self._rounded(2 * param[1]) for param in weights}  # Autocast's copies.
         return sizes if sizes.isdisjoint(self._tensor_sizes(row)) else set()
 
@@ -170,6 +172,10 @@ class Roles:
     def _input_sizes(self) -> list[int]:
         models = np.flatnonzero(self._shape.outermost(self._called))
         return [self._rounded(n) for row in models for n in _sizes(self._rows[row].input_text)]
+
+
+def _is_half(row: Row) -> bool:
+    return row.output_text is not None and "float16" in row.output_text[1]
 
 
 def _sizes_and_rows(blocks: Events, places: Ints) -> list[list[int]]:

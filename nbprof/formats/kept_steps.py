@@ -26,5 +26,6 @@ def check(profile: ProfileData) -> None:
         start, end = figures.columns[-2:]
         if not figures.abs().lt(2**62).all().all() or (figures[start] > figures[end]).any():
             raise ValueError("its kept steps have a value that is missing or out of range")
-    if (calls["path"] == schema.ROOT).any():
-        raise ValueError("its kept steps take the cell for a module")
+    kinds = profile.df["kind"][profile.df["path"].isin(calls["path"])]
+    if not kinds.isin(schema.MODULE_KINDS).all():
+        raise ValueError("its kept steps have a call of a row that is no module")

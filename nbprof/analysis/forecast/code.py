@@ -37,14 +37,16 @@ def checkpoint_code(profile: ProfileData, paths: Sequence[str]) -> str:
     df, details = profile.df, profile.details
     rows = dict(zip(df["path"], zip(df["parent"], df["name"], strict=True), strict=True))
     files = dict(zip(details["path"], details["source_file"], strict=True))
-    blocks, cached = [], {}
+    types = dict(zip(df["path"], df["type"], strict=True))
+    blocks, remarks, cached = [], {}, {}
     for path in paths:
         line = [path]
         while (parent := rows[line[0]][0]) != schema.ROOT:
             line.insert(0, parent)
         model, *inner = (rows[row][1] for row in line)
-        model = model if _EXPRESSION.fullmatch(model) else "model"
-        blocks.append((model, ".".join(inner)))
+        if model == types[line[0]] or not _EXPRESSION.fullmatch(model):
+            model, remarks["model"] = "model", f"# `model` is your {types[line[0]]!r}."
+        blocks.append(_reached(model, inner))
         if any(_TRANSFORMERS.search(str(files.get(row))) for row in line):
             cached[model] = _NO_CACHE.format(model)
 
@@ -53,9 +55,22 @@ def checkpoint_code(profile: ProfileData, paths: Sequence[str]) -> str:
         loop = f"for block in [{items[0][2:-1] if items[0].startswith('*') else items[0]}]:"
     elif len(loop := f"for block in [{', '.join(items)}]:") > _WIDTH:
         loop = "\n".join(["for block in [", *(f"    {item}," for item in items), "]:"])
+    lines = [*remarks.values(), *cached.values(), loop]
     if _takes_growing_list(df, paths):
-        return "\n".join([_IMPORTS, _COPYING, *cached.values(), loop, _WRAP_COPYING])
-    return "\n".join([_IMPORTS, *cached.values(), loop, _WRAP])
+        return "\n".join([_IMPORTS, _COPYING, *lines, _WRAP_COPYING])
+    return "\n".join([_IMPORTS, *lines, _WRAP])
+
+
+def _reached(holder: str, names: list[str]) -> tuple[str, str]:
+    """Python for the last module on the way that a plain list or dict holds, and the rest."""
+    for at, name in enumerate(names):
+        if "[" in name and _EXPRESSION.fullmatch(name):
+            return _reached(f"{_submodule(holder, '.'.join(names[:at]))}.{name}", names[at + 1 :])
+    return holder, ".".join(names)
+
+
+def _submodule(holder: str, name: str) -> str:
+    return f"{holder}.get_submodule({name!r})" if name else holder
 
 
 def _takes_growing_list(df: pd.DataFrame, paths: Sequence[str]) -> bool:
@@ -77,7 +92,7 @@ def _items(blocks: list[tuple[str, str]]) -> list[str]:
     for (model, pattern), members in groups.items():
         names, numbers = zip(*members, strict=True)
         if len(members) == 1 or pattern == repr(names[0]):
-            items.append(f"{model}.get_submodule({names[0]!r})" if names[0] else model)
+            items.append(_submodule(model, names[0]))
         else:
             indexes = f"range({len(numbers)})" if numbers == tuple(range(len(numbers))) else numbers
             items.append(f"*({model}.get_submodule(f'{pattern}') for i in {indexes})")

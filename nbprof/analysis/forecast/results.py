@@ -94,7 +94,7 @@ def listed(paths: Sequence[str]) -> str:
     paths = [path if path.isprintable() else repr(path) for path in paths]
     if len(paths) <= _NAMED:
         return ", ".join(paths)
-    return f"{len(paths):,} modules from {paths[0]} to {paths[-1]}"
+    return f"{len(paths):,} modules ({paths[0]}, …, {paths[-1]})"
 
 
 def shift(before: float, after: float) -> str:

@@ -27,7 +27,7 @@ def test_its_code_saves_what_it_says_and_keeps_the_gradients(small):
     before = train_step(model, X)
     gradients = [parameter.grad for parameter in model.parameters()]
     [finding] = advice(before)
-    assert "5 modules from model.layers.0 to model.layers.4" in finding.evidence
+    assert "5 modules (model.layers.0, …, model.layers.4)" in finding.evidence
     assert finding.code in str(finding)
     paste(finding.code, model)
     after = train_step(model, X)
@@ -93,3 +93,17 @@ def test_odd_names_stay_text():
     exec(forecast.code, {"holder": holder})
     assert all("forward" in vars(block) for block in holder["net"])
     assert "\nimport os" not in str(p.forecast("holder['net'].x\nimport os"))
+
+
+def test_code_reaches_modules_in_a_plain_list_and_a_model_with_no_name():
+    model = Does(lambda self, x: self.plain[1](self.plain[0](x)))
+    model.plain = [stack([32]), stack([32])]
+    paste(train_step(model, X).forecast("Residual").code, model)
+    assert all("forward" in vars(part.layers[0]) for part in model.plain)
+
+    with nbprof.profile() as p:
+        stack()(X).sum().backward()
+    code = p.forecast("Residual").code
+    assert "# `model` is your 'Does'." in code
+    paste(code, model := stack())
+    assert all("forward" in vars(layer) for layer in model.layers)

@@ -69,6 +69,24 @@ def test_the_batch_in_a_loop_with_adam_and_accumulation(rows, factor):
     assert forecast.peak_bytes == pytest.approx(peak(loop(int(rows * factor))), rel=0.05)
 
 
+def test_saved_gates_as_large_as_a_weight_grow_with_the_batch():
+    def unrolled(self, x):
+        state = None
+        for _ in range(20):
+            state = self.cell(x, state)
+        return state[0]
+
+    model = Does(unrolled, cell=nn.LSTMCell(16, 64))
+    forecast = train_step(model, X[:64]).forecast(batch=4)
+    assert forecast.peak_bytes == pytest.approx(peak(train_step(model, X[:256])), rel=0.1)
+
+
+def test_code_without_modules_has_a_batch_too():
+    with nbprof.profile() as p:
+        X.exp().sin()
+    assert p.forecast(batch=2).peak_bytes == 4 * X.nbytes
+
+
 def test_validation_becomes_the_peak_once_training_is_checkpointed():
     def loop(model):
         model.zero_grad()
@@ -132,7 +150,7 @@ def test_the_time_ends_with_the_last_saved_block():
 def test_it_prints_its_figures_assumptions_and_code(stacked):
     forecast = stacked.forecast("Residual", batch=2)
     text = repr(forecast)
-    assert "6 modules from model.layers.0 to model.layers.5 and 2 times the batch" in text
+    assert "6 modules (model.layers.0, …, model.layers.5) and 2 times the batch" in text
     assert nbprof.units.format_bytes(forecast.peak_bytes) in text
     assert len(forecast.notes) == 2 and all(
         part in text for part in (*forecast.notes, forecast.code)
