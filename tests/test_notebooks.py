@@ -35,6 +35,9 @@ for profile, owner in ((plain, "model.head.loss"), (chunked, "model.blocks")):
     rows = profile.df.set_index("path")[at_peak]
     assert rows[owner] > rows["(cell)"] / 2, rows
 assert lean.df[at_peak][0] < 0.7 * chunked.df[at_peak][0] < 0.35 * plain.df[at_peak][0]
+assert abs(peaks["forecast"] / peaks["lean"] - 1) < 0.05, peaks
+assert plain.forecast("Head").peak_bytes > 0.99 * peaks["plain"]
+assert plain.forecast(batch=1 / 8).peak_bytes < peaks["plain"] / 5
 """,
 }
 
