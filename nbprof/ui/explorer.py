@@ -11,6 +11,7 @@ import pandas as pd
 import traitlets
 from IPython.display import display
 
+from nbprof.analysis.selection import select
 from nbprof.errors import ProfileError
 from nbprof.status_line import in_kernel
 from nbprof.ui import assets, cells, payload
@@ -56,12 +57,19 @@ class Explorer(anywidget.AnyWidget):
     def df(self) -> pd.DataFrame:
         """The rows on screen, in their order. A folded row gives the rows that it stands for.
 
-        In the by-class view these are rows of `by_type()`.
+        In the by-class view these are rows of `by_type()`. With steps chosen, they have those
+        steps' figures.
         """
         screen = self._on_screen
         if screen is not None:
             model = self._view_model_of(screen["rank"])
             frame, rows = model.classes() if screen["byClass"] else model.df, screen["rows"]
+            if steps := screen.get("steps"):
+                # The browser's rows are those of the whole table, of which the steps may lack some.
+                part = ViewModel(select(model.profile, steps, None))
+                key, own = ("type", part.classes()) if screen["byClass"] else ("path", part.df)
+                found = pd.Index(own[key]).get_indexer(pd.Index(frame[key].take(rows)))
+                frame, rows = own, found[found >= 0]
         else:
             # No browser has reported yet, so these are the rows that it will start with.
             model = self._view_model_of(self.rank)

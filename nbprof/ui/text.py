@@ -120,15 +120,22 @@ def _table(
 
 
 def render_listing(listing: Listing, width: int) -> str:
-    """Where the listing is too wide, its widest column is clipped."""
-    columns = [
-        list(map(_printable, cells)) for cells in zip(listing.headings, *listing.rows, strict=True)
-    ]
+    """Where the listing is too wide, its widest columns are clipped."""
+    table = zip(listing.headings, *listing.rows, strict=True)
+    columns = [list(map(_printable, cells)) for cells in table]
     widths = [max(map(_width, cells)) for cells in columns]
-    excess = sum(widths) + 2 * (len(widths) - 1) - width
-    longest = max(max(widths) - excess, _LEAST_NAME_WIDTH)
+    longest = max(widths)
+    while longest > _LEAST_NAME_WIDTH and sum(min(w, longest) + 2 for w in widths) - 2 > width:
+        longest -= 1
+
+    def fitted(heading: str, cell: str) -> str:
+        # The end of a path says the most.
+        return (
+            _clipped(cell[::-1], longest)[::-1] if heading == "Module" else _clipped(cell, longest)
+        )
+
     columns = [
-        _aligned([_clipped(cell, longest) for cell in cells], left=cells[0] not in listing.numbers)
+        _aligned([fitted(cells[0], cell) for cell in cells], left=cells[0] not in listing.numbers)
         for cells in columns
     ]
     lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))

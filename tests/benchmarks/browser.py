@@ -15,8 +15,6 @@ from pathlib import Path
 
 from tests.ui import lab
 
-ACTIONS = ("first paint", "expand all", "sort", "filter", "switch view")
-
 # The clock starts when the last message of a displayed widget reaches the page: the data is ready.
 FIRST_PAINT = """async ([index, selector]) => {
   const panel = jupyterapp.shell.currentWidget;
@@ -62,7 +60,12 @@ ACTIONS = {
     "expand all": 'set("[aria-label=Depth]", "all", "change")',
     "sort": 'click("[role=columnheader]", "Self")',
     "switch view": 'click("button", "Memory")',
+    "select": 'cell.querySelectorAll("[role=row][data-path]")[1].click()',
     "filter": 'set("input[type=search]", "linear", "input")',
+    "clear filter": 'set("input[type=search]", "", "input")',
+    "fold": 'click("button", "Fold")',
+    "filter folded": 'set("input[type=search]", "m12", "input")',
+    "by class": 'click("button", "By class")',
 }
 PEER_EXPAND = 'cell.querySelectorAll("details").forEach(details => details.open = true)'
 
@@ -91,7 +94,7 @@ def measure(server, page, rows, repeat):
     server.create(f"{rows}.ipynb", [set_up, "p", "stock_tree(p)"])
     notebook = server.open(page, f"{rows}.ipynb")
     notebook.run(0)
-    ours = {name: [] for name in ACTIONS}
+    ours = {name: [] for name in ("first paint", *ACTIONS)}
     peer = {"first paint": [], "expand all": []}
     for _ in range(repeat):
         ours["first paint"].append(page.evaluate(FIRST_PAINT, [1, "[role=row][data-path]"]))

@@ -68,3 +68,19 @@ def test_terminal_ipython_shows_the_text_tree(capsys):
     finally:
         InteractiveShell.clear_instance()
     assert capsys.readouterr().out == f"{profile}\n"
+
+
+def test_with_steps_chosen_the_rows_on_screen_have_those_steps_figures():
+    torch = pytest.importorskip("torch")
+    net = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    with nbprof.profile() as profile:
+        for _ in range(3):
+            net(torch.ones(2))
+    widget = profile.widget()
+    for by_class, key, names in ((False, "path", ["net.0", "net"]), (True, "type", ["Linear"])):
+        whole = profile.by_type() if by_class else profile.df
+        rows = [whole[key].tolist().index(name) for name in names]
+        screen = {"rank": None, "byClass": by_class, "steps": [1, 2], "rows": rows}
+        widget._handle_custom_msg({"onScreen": screen}, [])
+        assert widget.df[key].tolist() == names
+        assert set(widget.df.calls) == {2}

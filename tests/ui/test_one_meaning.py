@@ -74,3 +74,11 @@ def test_noise_makes_no_red_outlier(open_page, slowdown, deviation, badge):
     page = open_page(profile)
     expect(row(page, "model.layers.2").locator(".nbprof-name")).to_have_text(f"2{badge}")
     assert page.locator(".nbprof-alert").count() == 0
+
+
+def test_a_fused_row_does_not_read_as_free(open_page):
+    fused = samples.node("act", "GELU", kind="fused")
+    profile = samples.profile_of(samples.table(samples.node("net", "Net", fused, fwd=2)))
+    shown = cells(open_page(profile), "net.act")
+    assert [shown[key] for key in ("Calls", "Total", "Self", "CPU time")] == ["1", "–", "–", ""]
+    assert str(profile).splitlines()[-1].split()[-4:] == ["1", "–", "–", "–"]

@@ -190,8 +190,8 @@ function callFacts(node, extra) {
       calls > 0 &&
         joined(
           formatCount(calls),
-          first != null && `first ${asTime(first)}`,
-          later != null && `later ${asTime(later)} each`,
+          first > 0 && `first ${asTime(first)}`,
+          later > 0 && `later ${asTime(later)} each`,
         ),
     ],
     [

@@ -11,6 +11,7 @@ function saveCsv(store, rows) {
   const parts = [
     store.data.isComparison ? "comparison" : "profile",
     store.rank !== null && `rank${store.rank}`,
+    store.part?.label.toLowerCase().replace(/\W+/g, "-"),
     store.byClass && "by-class",
   ];
   const href = URL.createObjectURL(new Blob([toCsv(frameOf(store), rows)], { type: "text/csv" }));

@@ -32,11 +32,15 @@ export function mount(parent, store, kind = null) {
     headerLine(store),
     findingList(store),
     toolbar(store),
-    memoryBudget(store),
-    store.features.map((feature) => feature.strip?.(store)),
-    outsideClasses(store),
-    statusLine(store),
-    grid.element,
+    h(
+      "div",
+      { class: "tree" },
+      memoryBudget(store),
+      store.features.map((feature) => feature.strip?.(store)),
+      outsideClasses(store),
+      statusLine(store),
+      grid.element,
+    ),
     h("div", { class: "dock" }, charts.bar, charts.element, detailsPanel(store)),
   );
   // A frame around one output, as in Colab, is only as tall as what it holds.

@@ -64,7 +64,10 @@ export class Grid {
       this.#body,
     );
     const { nodes, depths, frame, classFrame } = store.table;
-    const widths = nodes.map(({ name }, row) => depths[row] * INDENT + name.length * CHARACTER);
+    const marks = (path) => store.marks.get(path) ?? [];
+    const length = ({ name, path }) =>
+      marks(path).reduce((sum, { text }) => sum + text.length + 1, name.length);
+    const widths = nodes.map((node, row) => depths[row] * INDENT + length(node) * CHARACTER);
     // With room for the twisty and a count of repeats.
     this.#longestName = largestOf(widths) + 40;
     this.#mostCalls = Math.max(largestOf(frame.columns.calls), largestOf(classFrame.columns.calls));

@@ -57,7 +57,8 @@ function nameCell(store, { node, level, open }, squeeze) {
 /** The marks from Python on a row or, for folded repeats, one of each that any of them has. */
 export function marksOf(store, node) {
   const marks = (node.members ?? [node]).flatMap(({ path }) => store.marks.get(path) ?? []);
-  return [...new Map(marks.map((mark) => [mark.text, mark])).values()];
+  const distinct = [...new Map(marks.map((mark) => [mark.text, mark])).values()];
+  return distinct.sort((a, b) => Boolean(b.alert) - Boolean(a.alert));
 }
 
 function badges(store, node) {

@@ -84,8 +84,9 @@ async function render({ model, el }) {
 
   let timer;
   const report = () => {
-    const { rank, byClass } = store;
-    reachesKernel(() => model.send({ onScreen: { rank, byClass, rows: store.rowsOnScreen() } }));
+    const { rank, byClass, part } = store;
+    const onScreen = { rank, byClass, steps: part?.steps, rows: store.rowsOnScreen() };
+    reachesKernel(() => model.send({ onScreen }));
   };
   watch(
     store,
