@@ -149,7 +149,7 @@ class LineLog:
             if function is None:
                 return None
             followed = Followed(frame, function, stack, call)
-            if code.co_flags & _RESUMES and frame.f_lineno != code.co_firstlineno:
+            if code.co_flags & _RESUMES and (frame.f_lineno or 0) > code.co_firstlineno:
                 followed.on_event(frame, "resume", None)
         except Exception as error:
             self.fault(error)
@@ -186,6 +186,8 @@ class LineLog:
 
     @hidden_from_dynamo
     def first_mark(self, function: _Function, number: int) -> int:
+        if not number:
+            return NO_LINE  # An empty module runs a line 0.
         with self._log.lock:
             if number not in function.marks:
                 function.marks[number] = self._sites.mark(Site(*function.place, number))

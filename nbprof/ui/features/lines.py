@@ -70,7 +70,7 @@ def _changes(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
 
 def _data(model: ViewModel) -> Any:
     """The lines, with each one's place and text sent once, as its `site`."""
-    lines, sources = model.profile.lines, model.profile.sources
+    lines, sources = model.profile.lines, model.profile.sources.dropna(subset=list(schema.SOURCES))
     if lines.empty and sources.empty:
         return None
     keys = ["file", "line", "source"]

@@ -31,7 +31,7 @@ export function lineCosts(store, paths = null) {
     if (!totals.has(site)) {
       const [file, line, source] = ["file", "line", "source"].map((k) => sites.columns[k]?.[site]);
       const parts = figures.map((figure) => ({ ...figure, value: 0 }));
-      totals.set(site, { file, line, source, parts, cost: 0, hits: 0, rows: [] });
+      totals.set(site, { file, line: file && line, source, parts, cost: 0, hits: 0, rows: [] });
     }
     const total = totals.get(site);
     let cost = 0;
