@@ -18,8 +18,11 @@ assert _modprof.df.flops[0] > 0
     "bottleneck": """
 assert "data_wait" in [finding.rule for finding in first.findings]
 assert "data_wait" not in [finding.rule for finding in second.findings]
+assert "self_time" in [finding.rule for finding in second.findings]
 forward = second.by_type().set_index("type").cpu_fwd_ms
 assert forward["PositionBias"] > forward["Linear"]
+file, _, source = by_line.cpu_fwd_ms.idxmax()
+assert file == "Cell In[1]" and source.startswith("clipped = ")
 fixes = change.df[(change.df.kind == "data") | (change.df.name == "bias")]
 assert fixes.status.tolist() == ["faster"] * 4, change
 """,
