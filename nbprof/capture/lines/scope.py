@@ -19,6 +19,8 @@ from nbprof.capture.python_stack import is_users
 @per_class
 def _files_of(cls: type) -> frozenset[str]:
     """Where the class is defined, and where its `forward` is, which it may have inherited."""
+    if facts_of(cls).sealed_kind:
+        return frozenset()  # It is torch's wrapper round compiled or scripted code.
     own = getattr(sys.modules.get(cls.__module__), "__file__", None)
     forward, _ = facts_of(cls).source or (None, None)
     return frozenset(filter(None, (own, forward))) - {nn.modules.module.__file__}

@@ -103,6 +103,7 @@ def test_compiled_code_is_neither_traced_nor_compiled_again():
     assert counts == [2, 2, 2]
     assert_lines_add_up(p)
     assert line(p, ".cos()").cpu_bwd_ms > 0 and entries(p, "x.sin()").empty
+    assert p.lines.line[p.lines.path.str.startswith("model.inner")].isna().all()
 
 
 def test_a_tool_that_is_already_tracing_keeps_working():
