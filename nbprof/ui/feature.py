@@ -33,6 +33,8 @@ class Listing:
     rows: Sequence[Sequence[str]]
     #: The headings of the columns that are aligned to the right.
     numbers: Sequence[str] = ()
+    #: In text, the last column is clipped only by a terminal's edge, as suits a line of code.
+    runs_on: bool = False
 
 
 @dataclass(frozen=True)

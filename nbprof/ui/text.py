@@ -123,6 +123,7 @@ def render_listing(listing: Listing, width: int) -> str:
     """Where the listing is too wide, its widest columns are clipped."""
     table = zip(listing.headings, *listing.rows, strict=True)
     columns = [list(map(_printable, cells)) for cells in table]
+    tail = [[_clipped(cell, width) for cell in columns.pop()]] if listing.runs_on else []
     widths = [max(map(_width, cells)) for cells in columns]
     longest = max(widths)
     while longest > _LEAST_NAME_WIDTH and sum(min(w, longest) + 2 for w in widths) - 2 > width:
@@ -138,8 +139,10 @@ def render_listing(listing: Listing, width: int) -> str:
         _aligned([fitted(cells[0], cell) for cell in cells], left=cells[0] not in listing.numbers)
         for cells in columns
     ]
-    lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
-    return "\n".join([prose(listing.title), *lines])
+    lines = ("  ".join(cells).rstrip() for cells in zip(*columns, *tail, strict=True))
+    # Only a terminal would break a line that runs on.
+    edge = shutil.get_terminal_size((0, 0)).columns or sys.maxsize
+    return "\n".join([prose(listing.title), *(_clipped(line, edge) for line in lines)])
 
 
 def _branches(model: ViewModel, rows: list[int]) -> list[str]:

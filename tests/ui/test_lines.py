@@ -8,7 +8,7 @@ from tests.support.synthetic import make_profile
 from tests.ui.screen import choose, row, selected
 
 CELL = "Cell In[1]"
-HOT = 'y = hot("<img src=x> | *")'
+HOT = 'y = hot(x, "<img src=x> | *", with_a_long_list_of_options=True)'
 CODE = ["def forward(self, x):", *(f"    v{n} = {n}" for n in range(20)), f"    {HOT}"]
 
 

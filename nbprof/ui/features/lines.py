@@ -47,7 +47,7 @@ def _top(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
         for line in costliest(model.profile.lines, columns, TOP_LINES).to_dict("records")
     ]
     title = f"{metric.title}: the costliest lines."
-    return Listing(title, ["Line", *figures, "Module", "Code"], rows, list(figures))
+    return Listing(title, ["Line", *figures, "Module", "Code"], rows, list(figures), runs_on=True)
 
 
 def _changes(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
@@ -65,7 +65,7 @@ def _changes(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
     ]
     figures = ["Before", "After", "Change"]
     title = f"{metric.title}: the lines that changed most, with no test for noise."
-    return Listing(title, ["Line", *figures, "Code"], rows, figures)
+    return Listing(title, ["Line", *figures, "Code"], rows, figures, runs_on=True)
 
 
 def _data(model: ViewModel) -> Any:
