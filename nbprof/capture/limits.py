@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import time
 import uuid
 from collections.abc import Callable
@@ -21,8 +22,8 @@ THIS_PROCESS = uuid.uuid4().hex
 #: Matrices double in size until their product takes this long.
 _LONG_ENOUGH_S = 0.004
 _SIDES = (128, 256, 512, 1024, 2048, 4096)
-#: Each of two buffers, which together are larger than most caches.
-_BUFFER_BYTES = 64 * 2**20
+#: Larger than most caches, so that going through its parts in turn finds none of them there.
+_BUFFER_BYTES = 128 * 2**20
 #: The best run counts, of at least this many and as many more as fit in this time.
 _RUNS, _BUDGET_S = 3, 0.05
 
@@ -66,10 +67,13 @@ def _peak_flops(device: str, dtype: torch.dtype) -> float:
 
 
 def _bandwidth(device: str) -> float:
-    a, b = (torch.ones(_BUFFER_BYTES // 4, dtype=torch.float32, device=device) for _ in range(2))
+    # On the host, short runs escape the scheduler. On a GPU they would time the launch.
+    count = 16 if device == "cpu" else 2
+    buffer = torch.ones(_BUFFER_BYTES // 4, dtype=torch.float32, device=device)
+    parts = itertools.cycle(buffer.chunk(count))
     # Writing in place is quicker on most processors, and copying on some.
-    actions = lambda: (a.neg_(), b.neg_()), lambda: (a.copy_(b), b.copy_(a))
-    return 4 * _BUFFER_BYTES / min(_best(device, action) for action in actions)
+    actions = lambda: next(parts).neg_(), lambda: next(parts).copy_(next(parts))
+    return 2 * _BUFFER_BYTES / count / min(_best(device, action) for action in actions)
 
 
 def _best(device: str, action: Callable[[], object]) -> float:

@@ -19,6 +19,8 @@ from nbprof.units import format_ms
 POINTS = 500
 _COLOURS = {"compute": "forward", "memory": "memory", "overhead": "backward"}
 _SMALLEST, _LARGEST = 5, 20
+#: Rows with less than this share of the longest's time do not stretch the vertical axis.
+_IN_VIEW = 0.02
 
 
 def chart(
@@ -61,7 +63,13 @@ def chart(
         "tickvals": [10.0**power for power in powers],
         "ticktext": ["0", *(format_intensity(10.0**power) for power in powers[1:])],
     }
-    yaxis = _log_axis("FLOP/s") | {"dtick": 1, "exponentformat": "SI"}
+    weighty = rows["y"][rows["time_ms"] >= _IN_VIEW * rows["time_ms"].max()]
+    heights = [*weighty, *(height for trace in traces[: len(peaks) or 1] for height in trace["y"])]
+    yaxis = _log_axis("FLOP/s") | {
+        "range": [math.log10(min(heights)) - 0.4, math.log10(max(heights)) + 0.3],
+        "dtick": 1,
+        "exponentformat": "SI",
+    }
     legend = {"x": 1, "xanchor": "right", "y": 0, "bgcolor": "rgba(0,0,0,0)"}
     legend |= {"itemsizing": "constant", "itemclick": False, "itemdoubleclick": False}
     spec = figure(title, traces, xaxis=xaxis, yaxis=yaxis, legend=legend, hovermode="closest")
