@@ -180,6 +180,7 @@ class Roofline:
         row = gpu.where(on_gpu, sums["cpu"], axis=0)
         flops = row["flops"].where(df["flops"].notna().to_numpy())
         counted = flops.notna() & ~(row["uncounted"] > UNCOUNTED_SHARE * row["time"])
+        counted &= (df["kind"] != "fused").to_numpy()  # Its work is in another row's kernel.
         size = row["bytes"].where(counted)
         timed = (row["time"] > 0) & (row["untimed"] == 0)
         time = row["time"].where(timed & counted)
@@ -187,8 +188,8 @@ class Roofline:
         efficiency = costs[:, :2].max(axis=1) / time
         judged = efficiency.notna().to_numpy()
         bound = np.array(list(FIXES), dtype=object)[costs.argmax(axis=1)]
-        # Whatever the bound, it does not explain a row that spends far longer inside operators.
-        slow = (efficiency < FAR_BELOW) & (row["overhead"] < FAR_BELOW * time)
+        # A row with enough work to do can still spend far too long inside its operators.
+        slow = (efficiency < FAR_BELOW) & (bound != "overhead")
         reasons = [_UNCOUNTED, _UNTIMED, "Its device's limit for this work is not known.", None]
         cases = [~counted, ~timed & (size > 0), timed & ~judged]
         return pd.DataFrame(

@@ -70,6 +70,13 @@ def test_a_row_whose_work_is_not_counted_has_no_figures(tmp_path):
     assert list(table.attrs["missing"].values()) == [["(cell)", "Net", "Net.Fused"]]
 
 
+def test_a_fused_row_is_not_said_to_move_nothing(tmp_path):
+    p = layers_with_shapes().load(tmp_path)
+    p.df.loc[p.df.path == "Net.Flatten", "kind"] = "fused"
+    table = p.roofline(PEAK, BANDWIDTH)
+    assert table.path[table.bytes.isna()].tolist() == ["Net.Flatten"]
+
+
 def test_a_loaded_profile_asks_for_limits_and_can_keep_them(tmp_path):
     p = layers_with_shapes().load(tmp_path)
     p.roofline(PEAK, BANDWIDTH)

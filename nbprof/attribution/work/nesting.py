@@ -103,7 +103,9 @@ class _Counter:
     def _close(self, op: _Open) -> None:
         inside = slice(op.first, op.tangent)
         inner = self._counted[inside]
-        if op.in_subclass:
+        # Older torch does not show that a subclass is at work.
+        ran = op.calls_itself and any(w.is_product and w.device != "meta" for _, w in inner)
+        if op.in_subclass or ran:
             # DTensor tries an operator on fake tensors of the whole size before it runs it.
             inner = [entry for entry in inner if entry[1].device != "meta"]
         settle = self._settle_product if op.kind.formula else self._settle_other

@@ -23,7 +23,7 @@ PASSIVE = re.compile(
     |(un)?squeeze|(un)?flatten|ravel|expand(_as)?|select|slice(_inverse)?|narrow|unbind|unfold
     |(linalg_)?diagonal|(tensor_|[hvd])split|atleast_\dd|meshgrid|real|imag|_?conj|_neg_view
     |detach|lift(_fresh)?|resolve_(conj|neg)|c?(row|col)_indices|positive|coalesce
-    |_make_dual|_unpack_dual|_fw_primal|_efficientzerotensor
+    |_make_dual|_unpack_dual|_fw_primal|_efficientzerotensor|rename|refine_names|align_(to|as)
     |_?(new_)?empty\w*|resize(_as)?|set(_data)?|record_stream|requires_grad|retain_grad|data
     |to|_to_copy|type_as|contiguous|clone|_?pin_memory|_autocast_\w+|item|_local_scalar_dense
     |(new_)?(zeros|ones|full)(_like)?|rand(n|int)?_like|scalar_tensor|(feature_)?(alpha_)?dropout

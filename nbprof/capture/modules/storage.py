@@ -103,6 +103,16 @@ def packed_objects(module: nn.Module) -> list[Any]:
     return [value for value in found if type(value) is torch.ScriptObject]
 
 
+def converted_weights(module: nn.Module) -> list[Tensor]:
+    """The parameters that `torch.utils.mkldnn.to_mkldnn` has made buffers."""
+    is_converted = type(module).__module__ == "torch.utils.mkldnn"
+    return (
+        [b for name, b in module.named_buffers() if name in ("weight", "bias")]
+        if is_converted
+        else []
+    )
+
+
 def unpacked_sizes(packed: Any) -> tuple[float, float]:
     """The elements and bytes of the weights and biases in a packed object. It copies them out."""
     with suppress(AttributeError, RuntimeError):

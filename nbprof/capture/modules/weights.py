@@ -58,11 +58,13 @@ def _of_unusual(parameter: Any, thorough: bool) -> Iterator[Weight]:
 
 
 def of_packed(module: nn.Module, whole: bool, thorough: bool) -> Iterator[Weight]:
-    """The weights that a quantised or frozen module has in place of parameters."""
+    """The weights that a quantised, converted or frozen module has in place of parameters."""
     if storage.is_frozen(module):
         yield id(module), math.nan, UNKNOWN, "cpu", None
         return
     for _, part in torch_state.named_modules(module) if whole else [("", module)]:
+        for tensor in storage.converted_weights(part):
+            yield from _of_unusual(tensor, thorough)
         for number, packed in enumerate(storage.packed_objects(part)):
             elements, size = storage.unpacked_sizes(packed) if thorough else (math.nan, math.nan)
             yield (id(part), number), elements, (0, size, ()), "cpu", "packed"

@@ -19,6 +19,7 @@ from tests.support.models import Does, noted
 from tests.support.sharding import mesh_of_two
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+needs_signs = pytest.mark.skipif(torch.__version__ < "2.11", reason="it does not record modes")
 #: The FLOPs of `layer(x)`.
 ONE = 2 * 5 * 8 * 4
 
@@ -111,6 +112,7 @@ def test_an_operator_that_is_handed_on_is_called_once(layer, x, mode, cast):
     assert ops.bytes["aten::mm"] == 3 * (20 + 32 + 40) * (2 if cast else 4)
 
 
+@needs_signs
 def test_a_product_that_selective_checkpointing_kept_is_not_counted_again(layer, x):
     def run(kept):
         context = partial(checkpoint.create_selective_checkpoint_contexts, kept)
@@ -169,7 +171,6 @@ HIDDEN = {
     "csr": lambda: Does(lambda _, x: torch.eye(5).to_sparse_csr() @ x),
     "int8": lambda: torch.ao.nn.quantized.dynamic.Linear(8, 4),
     "int8 lstm": lambda: torch.ao.nn.quantized.dynamic.LSTMCell(8, 4),
-    "subclass": lambda: Does(lambda _, x: torch.mm(Opaque(5, 5), x)),
 }
 
 
@@ -182,3 +183,8 @@ def test_work_that_the_shapes_do_not_tell_is_missing(layer, x, make):
     assert found["model.plain"] == ONE
     assert all(math.isnan(found[path]) for path in ("model.odd", "model", "(cell)"))
     assert noted(p, "FLOPs are missing for the rows that ran")
+
+
+@needs_signs
+def test_a_subclass_that_works_out_of_sight_is_not_taken_at_face_value(x):
+    assert math.isnan(profiled(lambda: torch.mm(Opaque(5, 5), x)).df.flops[0])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.ao.nn import quantized
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.mkldnn import to_mkldnn
 
 import nbprof
 from tests.support.checks import rows
@@ -101,6 +102,10 @@ PACKED = {
 def test_packed_weights_are_parameters(make, count, size):
     p = profiled(make())
     assert sizes(p) == [count, size] and noted(p, "Quantised weights are packed")
+
+
+def test_weights_converted_for_mkldnn_are_parameters():
+    assert sizes(profiled(to_mkldnn(nn.Linear(16, 16).eval()))) == [272, 1088]
 
 
 def test_weights_out_of_reach_are_missing():
