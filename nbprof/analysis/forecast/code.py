@@ -24,7 +24,7 @@ for module in {}.modules():  # A second run would add to the KV cache again.
     if hasattr(module, "config"):
         module.config.use_cache = False"""
 _WIDTH = 88
-_TRANSFORMERS = re.compile(r"[\\/]transformers[\\/]models[\\/]")
+_TRANSFORMERS = r"[\\/]transformers[\\/]models[\\/]"
 # How nbprof names a variable, or a member of one. No other text of a profile may become code.
 _EXPRESSION = re.compile(r"[^\W\d]\w*(\.[^\W\d]\w*|\[(\d+|'[^'\\\n]*')\])*")
 _NUMBERED = re.compile(r"((?:[\w.]*?\.)??)(0|[1-9][0-9]*)((?:\.[\w.]*)?)")
@@ -34,9 +34,8 @@ def checkpoint_code(profile: ProfileData, paths: Sequence[str]) -> str:
     """Empty where the paths are not the modules' real names, as in a trace."""
     if not paths or profile.summary.source != "live":
         return ""
-    df, details = profile.df, profile.details
+    df, with_cache = profile.df, from_transformers(profile)
     rows = dict(zip(df["path"], zip(df["parent"], df["name"], strict=True), strict=True))
-    files = dict(zip(details["path"], details["source_file"], strict=True))
     types = dict(zip(df["path"], df["type"], strict=True))
     blocks, remarks, cached = [], {}, {}
     for path in paths:
@@ -47,7 +46,7 @@ def checkpoint_code(profile: ProfileData, paths: Sequence[str]) -> str:
         if model == types[line[0]] or not _EXPRESSION.fullmatch(model):
             model, remarks["model"] = "model", f"# `model` is your {types[line[0]]!r}."
         blocks.append(_reached(model, inner))
-        if any(_TRANSFORMERS.search(str(files.get(row))) for row in line):
+        if with_cache.intersection(line):
             cached[model] = _NO_CACHE.format(model)
 
     items = _items(blocks)
@@ -59,6 +58,12 @@ def checkpoint_code(profile: ProfileData, paths: Sequence[str]) -> str:
     if _takes_growing_list(df, paths):
         return "\n".join([_IMPORTS, _COPYING, *lines, _WRAP_COPYING])
     return "\n".join([_IMPORTS, *lines, _WRAP])
+
+
+def from_transformers(profile: ProfileData) -> set[str]:
+    """The paths of the modules that are part of a model of Hugging Face's transformers."""
+    files = profile.details["source_file"].astype(str)
+    return set(profile.details["path"][files.str.contains(_TRANSFORMERS, na=False)])
 
 
 def _reached(holder: str, names: list[str]) -> tuple[str, str]:

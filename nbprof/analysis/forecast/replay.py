@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from nbprof.analysis.forecast.code import from_transformers
 from nbprof.attribution.intervals import Intervals, appended
 from nbprof.attribution.peak_steps import MAX_EVENTS
 from nbprof.attribution.recording import Bools, Floats, Ints
@@ -59,6 +60,7 @@ class Replay:
         times = [blocks["start_ms"], blocks["end_ms"], *(calls[f"{n}_ms"].dropna() for n in _EDGES)]
         self.times: Floats = np.unique(np.concatenate(times))
         self._born, self._died = (self._moments(blocks[n]) for n in ("start_ms", "end_ms"))
+        self._owners = blocks["path"]
         growing = blocks["batch_bytes"].to_numpy(float)
         fixed = blocks["bytes"].to_numpy(float) - growing
         self._size, self._grows = fixed + batch * growing, growing > 0
@@ -135,6 +137,9 @@ class Replay:
         kept = (self._died[block] > end[call]) & (end < again)[call]
         call, block = call[kept], block[kept]
         saved = (self._died[block] >= again[call]) & (self._died[block] <= done[call])
+        # transformers' KV cache has to be off under checkpointing, and then these are only saved.
+        cached = self._in_kv_cache()[block] & (self._died[block] > done[call])
+        saved |= cached
         output = self._saved_outputs(call, block, saved, count)
         freed = np.bincount(call, self._size[block] * (saved & ~output), count)
 
@@ -153,12 +158,14 @@ class Replay:
         held = np.where((given >= 0) & (self._died[given] < done), self._size[given], 0)
 
         state = np.full(count, _RNG_STATE_BYTES * (self.device == "cpu"))
-        changes = Changes(
-            np.tile(rows, 4),
-            np.concatenate([end, again, self._died[given], start]),
-            np.concatenate([again, again + 1, done, done]),
-            np.concatenate([-freed, excess, held, state]),
-        )
+        parts = [
+            (rows, end, again, -freed),
+            (rows, again, again + 1, excess),
+            (rows, self._died[given], done, held),
+            (rows, start, done, state),
+            (rows[call], done[call], self._died[block], -self._size[block] * cached),
+        ]
+        changes = Changes(*map(np.concatenate, zip(*parts, strict=True)))
         timed = (calls["kept_step"] == self._timed).to_numpy()
         passes = np.full(size, -1)
         np.maximum.at(passes, rows, calls["passes"].to_numpy(int))
@@ -168,6 +175,15 @@ class Replay:
             np.bincount(rows, freed, size),  # type: ignore[arg-type]
             passes,
         )
+
+    def _in_kv_cache(self) -> Bools:
+        """Which blocks an attention layer of transformers made, itself or by a projection."""
+        df = self.profile.df
+        layers = df["path"][df["type"].str.endswith("Attention", na=False)]
+        layers = layers[layers.isin(from_transformers(self.profile))]
+        makers = df["path"][df["path"].isin(layers) | df["parent"].isin(layers)]
+        found: Bools = self._owners.isin(makers).to_numpy() & self._grows
+        return found
 
     def _rows(self, calls: pd.DataFrame) -> Ints:
         return np.asarray(pd.Index(self.profile.df["path"]).get_indexer(pd.Index(calls["path"])))

@@ -76,7 +76,7 @@ def test_code_for_blocks_that_change_their_arguments(name, block):
     gradients = [parameter.grad for parameter in model.parameters()]
     forecast = before.forecast(block)
     paste(forecast.code, model)
-    assert peak(train_step(model, inputs)) == pytest.approx(forecast.peak_bytes, rel=0.15)
+    assert peak(train_step(model, inputs)) == pytest.approx(forecast.peak_bytes, rel=0.05)
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], gradients)
 
 
