@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbprof import schema
+from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.recording import Recording
 from nbprof.capture.clock import CellClock
 from nbprof.capture.modules.structure import LiveRow
@@ -49,6 +50,8 @@ class History:
         #: By compiled row and line, each graph break that was traced or that a graph ended in.
         self.breaks: dict[tuple[LiveRow, str, int], Event] = {}
         self._covered: list[Event] = []
+        #: When each compilation since the last flush began and ended.
+        self.stretches: list[tuple[float, float]] = []
 
     def log(self, event: Event, start: float) -> None:
         if event not in self.dated:
@@ -61,7 +64,13 @@ class History:
             event.row = row
         return event
 
-    def date(self, cell: CellClock) -> None:
+    def flush(self, recording: Recording, cell: CellClock) -> None:
+        """Also takes what tracing ran on stand-ins for tensors out of the recording."""
+        if self.stretches:
+            compiling = IntervalSet(*cell.convert(np.array(self.stretches)).T)
+            recording.nodes = recording.nodes[~compiling.holds(recording.nodes["start"])]
+            recording.ops = recording.ops[~compiling.holds(recording.ops["start"])]
+            self.stretches.clear()
         if self._undated:
             starts = cell.convert(np.array(list(self._undated.values())))
             self.dated.update(zip(self._undated, starts.tolist(), strict=True))

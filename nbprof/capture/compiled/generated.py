@@ -43,11 +43,6 @@ class Program:
     #: The inputs that are sizes, not tensors.
     sizes: frozenset[int]
 
-    @property
-    def saves_for_backward(self) -> bool:
-        """Whether it is the forward half of a graph that is differentiated."""
-        return bool(self.inputs) and self.inputs[0].startswith("primals")
-
 
 def read(source: str, file: str, stamps: object) -> tuple[Program, CodeType]:
     """The program in a generated file, and code that can stand in for its function `call`.
@@ -143,6 +138,8 @@ class _Reader:
                 return self._buffers.get(name)
             case ast.Subscript(whole) | ast.Call(ast.Name(), [whole, *_]):
                 return self._buffer(whole)
+            case ast.Call(ast.Attribute(whole, "item")):
+                return self._buffer(whole)
         return None
 
     def _new(self, name: str) -> int:
@@ -171,7 +168,8 @@ class _Reader:
             case ast.If() | ast.While() if buffers := frozenset(self._mentioned(statement)):
                 # A branch or a loop of the graph's own is timed whole.
                 if any(not isinstance(inner, ast.Raise) for inner in statement.body):
-                    self._launches.append(Launch("control flow", False, buffers, buffers))
+                    self._launches.append(Launch("control flow", True, buffers, buffers))
+                    self._filled.update(buffers)
                     return True
         return False
 

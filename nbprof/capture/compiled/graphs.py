@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 from torch import fx
 
@@ -19,22 +20,42 @@ from nbprof.capture.modules.structure import LiveRow
 
 Scopes = Mapping[str, Mapping[str, Any]]
 _known: weakref.WeakKeyDictionary[fx.GraphModule, Graph] = weakref.WeakKeyDictionary()
+# Under DistributedDataParallel, a function's graph is cut into pieces that run in turn.
+_calls_begun: weakref.WeakKeyDictionary[CodeType, set[str]] = weakref.WeakKeyDictionary()
+
+
+class Run(NamedTuple):
+    """One call of a graph."""
+
+    module: fx.GraphModule
+    #: The code that dynamo put in place of the traced function's, and that frame's variables.
+    code: CodeType
+    scopes: Scopes
+    #: Its one autograd node, if it has a backward.
+    node: object | None
 
 
 class Graph:
     """What is known of one of dynamo's graphs. It holds no module, so later captures reuse it."""
 
-    def __init__(self, module: fx.GraphModule) -> None:
-        self.traced = traced.read(module)
+    def __init__(self, run: Run) -> None:
+        self.traced = traced.read(run.module)
+        calls, begun = (
+            [s.call for s in self.traced.scopes],
+            _calls_begun.setdefault(run.code, set()),
+        )
+        #: The scopes whose calls begin in this graph.
+        self.begins = {number for number, call in enumerate(calls) if call not in begun}
+        begun.update(calls)
         self._outermost = [scope.path for scope in self.traced.scopes[1:] if not scope.parent]
         self.placement = functools.cache(functools.partial(Placement, self.traced))
         self.backward = functools.cache(Placement.backward)
 
     @classmethod
-    def of(cls, module: fx.GraphModule) -> Graph:
-        if module not in _known:
-            _known[module] = cls(module)
-        return _known[module]
+    def of(cls, run: Run) -> Graph:
+        if run.module not in _known:
+            _known[run.module] = cls(run)
+        return _known[run.module]
 
     def modules(self, scopes: Scopes) -> tuple[int, ...]:
         """A key for the modules that it runs now. Blocks of one class share their graph."""
@@ -47,7 +68,7 @@ class Binding:
     def __init__(
         self, graph: Graph, program: Program, scopes: Scopes, base: LiveRow, models: Models
     ) -> None:
-        self._graph, self._placement = graph, graph.placement(program)
+        self.graph, self._placement = graph, graph.placement(program)
         self.rows = [base]
         #: Whether every module was found. The work of any other is its caller's.
         self.is_whole = True
@@ -55,16 +76,18 @@ class Binding:
             caller = self.rows[scope.parent]
             module = module_at(scope.path, scopes)
             if module is None:
-                same = (row for row in caller.subtree() if str(row.module_id) == scope.identity)
-                module = next(same, caller).ref() if scope.identity else None
+                # The same code may run for other modules than it was traced with.
+                traced_id = scope.call.partition("@")[0]
+                same = (row for row in caller.subtree() if str(row.module_id) == traced_id)
+                module = next(same, caller).ref()
                 self.is_whole &= module is not None and module is not caller.ref()
             row = None if module is None else models.row_for(module, caller)
             self.rows.append(row or caller)
         placed = self._placement.forward
-        self.forward = Spans(graph.traced, self.rows, program, placed, is_backward=False)
+        self.forward = Spans(graph.traced, self.rows, program, placed, graph.begins)
         self.backward: dict[Program, Spans] = {}
 
     def add_backward(self, program: Program) -> Spans:
-        placed = self._graph.backward(self._placement, program)
-        spans = Spans(self._graph.traced, self.rows, program, placed, is_backward=True)
+        placed = self.graph.backward(self._placement, program)
+        spans = Spans(self.graph.traced, self.rows, program, placed, set())
         return self.backward.setdefault(program, spans)

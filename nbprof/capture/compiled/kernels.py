@@ -18,27 +18,26 @@ from nbprof.capture.modules.structure import LiveRow
 
 class Kernels:
     def __init__(self) -> None:
-        #: The thread and stamps of each run of a graph since the last flush.
-        self._runs: dict[Spans, list[tuple[int, Floats]]] = defaultdict(list)
+        #: The thread and stamps of each run of a graph since the last flush, by phase.
+        self._runs: dict[tuple[Spans, bool], list[tuple[int, Floats]]] = defaultdict(list)
         #: By the row that has a kernel, its name and its phase, the rows whose work it does.
         self._fuses: dict[tuple[LiveRow, str, str], set[LiveRow]] = defaultdict(set)
         #: The seconds of the kernels that each row has a share in, by the row that has them.
         self._shared: dict[LiveRow, dict[LiveRow, float]] = defaultdict(lambda: defaultdict(float))
 
-    def ran(self, thread: int, spans: Spans, stamps: Floats) -> None:
-        self._runs[spans].append((thread, stamps))
+    def ran(self, thread: int, spans: Spans, stamps: Floats, in_backward: bool) -> None:
+        self._runs[spans, in_backward].append((thread, stamps))
 
     def flush(self, recording: Recording, cell: CellClock) -> None:
         """Add the kernels to the recording's operators. Those of a GPU are in it already."""
         runs, self._runs = self._runs, defaultdict(list)
         names = Names((name, number) for number, name in enumerate(recording.names))
         reported = set(recording.names)
-        for spans, listed in runs.items():
-            kernels = spans.kernels
+        for (spans, in_backward), listed in runs.items():
+            kernels, phase = spans.kernels, PHASES[int(in_backward)]
             # A run that raised has too few stamps, and its last launches did not happen.
             stamps = np.array([s.take(range(len(kernels) + 1), mode="clip") for _, s in listed])
             for kernel, seconds in zip(kernels, np.diff(stamps).sum(axis=0), strict=True):
-                phase = PHASES[int(spans.is_backward)]
                 self._fuses[kernel.owner, kernel.name, phase].update(kernel.rows)
                 below = {row for fused in kernel.rows for row in fused.lineage()}
                 for row in below.difference(kernel.owner.lineage()):

@@ -7,16 +7,17 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import fx, nn
+from torch import nn
 
 from nbprof.attribution.recording import PART, Events, Floats, Recording
 from nbprof.capture import clock, torch_state
 from nbprof.capture.call_log import CallLog, Token, guarded
 from nbprof.capture.compiled.events import Cause, Event, History
 from nbprof.capture.compiled.generated import Program
-from nbprof.capture.compiled.graphs import Binding, Graph, Scopes
+from nbprof.capture.compiled.graphs import Binding, Graph, Run
 from nbprof.capture.compiled.kernels import Kernels
 from nbprof.capture.compiled.spans import Spans
 from nbprof.capture.modules import shapes
@@ -25,8 +26,8 @@ from nbprof.capture.modules.structure import SILENT, LiveRow, source_of
 from nbprof.capture.thread_log import ThreadLog
 from nbprof.faults import Faults
 
-#: How many forward graphs are remembered for their backward, and how many sets of modules.
-MAX_PENDING, MAX_BINDINGS = 100_000, 4096
+#: For how many sets of modules a graph's rows are remembered.
+MAX_BINDINGS = 4096
 _FORWARD = ("forward", "_call_impl", "_wrapped_call_impl", "__call__")
 
 
@@ -65,8 +66,10 @@ class CompiledLog(CallLog):
         self.traced: set[LiveRow] = set()
         self._functions: dict[tuple[Any, ...], LiveRow] = {}
         self._bindings: dict[tuple[Any, ...], Binding] = {}
-        #: By the sequence number of its autograd node, each forward graph and its compilation.
-        self._pending: dict[int, tuple[Binding, Event | None]] = {}
+        #: The forward graphs that have run, by their autograd node.
+        self._pending: WeakKeyDictionary[object, Binding] = WeakKeyDictionary()
+        #: A graph runs straight after it is compiled, which tells whose compilation that was.
+        self._compilations: dict[Graph, Event] = {}
         self._just_compiled: Event | None = None
 
     @property
@@ -156,6 +159,7 @@ class CompiledLog(CallLog):
         row = self._running()
         self._just_compiled = Event(causes[0], row, (clock.now() - start) * 1e3)
         self.events.log(self._just_compiled, start)
+        self.events.stretches.append((start, clock.now()))
         for cause in causes[1:]:
             self.events.log(self.events.add_break(cause, inside or row, row), start)
 
@@ -165,52 +169,44 @@ class CompiledLog(CallLog):
         self.events.add_break(cause, inside, self._running())
 
     @guarded
-    def forward_spans(
-        self,
-        module: fx.GraphModule,
-        program: Program,
-        scopes: Scopes,
-        inside: LiveRow,
-        began: float,
-    ) -> Spans:
+    def forward_spans(self, run: Run, program: Program, inside: LiveRow, began: float) -> Spans:
         """The spans of a graph that is about to run, which nbprof has worked on since `began`."""
-        graph, base = Graph.of(module), self._running()
-        key = graph, program, base, graph.modules(scopes)
+        graph, base = Graph.of(run), self._running()
+        key = graph, program, base, graph.modules(run.scopes)
         if (binding := self._bindings.get(key)) is None:
             if len(self._bindings) >= MAX_BINDINGS:
                 self._bindings.clear()
-            binding = self._bindings[key] = Binding(graph, program, scopes, base, self.models)
+            binding = self._bindings[key] = Binding(graph, program, run.scopes, base, self.models)
             self.usage[inside].has_strangers |= not binding.is_whole
             self.traced.update(binding.rows)
             self._own_time(began)
         self.usage[inside].opened = True
-        if program.saves_for_backward:
-            # AOTAutograd has just made the graph's one node.
-            self._pending[torch_state.next_seq() - 1] = binding, self._just_compiled
-            if len(self._pending) > MAX_PENDING:
-                del self._pending[next(iter(self._pending))]
-        self._just_compiled = None
+        if run.node is not None:
+            self._pending[run.node] = binding
+        if self._just_compiled:
+            self._compilations[graph], self._just_compiled = self._just_compiled, None
         return binding.forward
 
     @guarded
-    def backward_spans(self, seq: int, program: Program, began: float) -> Spans | None:
-        """The same for the autograd node with this number, if its forward was recorded."""
-        if seq not in self._pending:
+    def backward_spans(self, node: object, program: Program, began: float) -> Spans | None:
+        """The same for an autograd node, if its forward was recorded."""
+        if (binding := self._pending.get(node)) is None:
             return None
-        binding = self._pending[seq][0]
         if (spans := binding.backward.get(program)) is None:
             spans = binding.add_backward(program)
             self._own_time(began)
         return spans
 
     @guarded
-    def compiled_backward(self, seq: int, seconds: float) -> None:
+    def compiled_backward(self, node: object, seconds: float) -> None:
         """A backward graph is compiled when it first runs. That counts with its forward."""
-        binding, event = self._pending.get(seq, (None, None))
+        binding, end = self._pending.get(node), clock.now()
+        self.events.stretches.append((end - seconds, end))
+        event = self._compilations.get(binding.graph) if binding else None
         if event is None:
             row = binding.rows[0] if binding else self._running()
             cause = Cause("compile", *(row.source or ("", 0)), "the backward pass")
-            self.events.log(event := Event(cause, row, 0.0), clock.now() - seconds)
+            self.events.log(event := Event(cause, row, 0.0), end - seconds)
         event.ms += seconds * 1e3
 
     def _own_time(self, began: float) -> None:
@@ -223,11 +219,11 @@ class CompiledLog(CallLog):
         """Log a graph's launches."""
         thread = self._thread()
         thread.records += spans.records(stamps, torch_state.next_seq())
-        self.kernels.ran(thread.number, spans, stamps)
+        self.kernels.ran(thread.number, spans, stamps, torch_state.in_backward())
 
     def add_compiled(self, recording: Recording, cell: clock.CellClock) -> None:
         """Complete a recording that has Kineto's events."""
-        self.events.date(cell)
+        self.events.flush(recording, cell)
         self.kernels.flush(recording, cell)
         if closed := [row for row, use in self.usage.items() if use.obstacles and not use.opened]:
             self._keep_whole(closed, recording.calls)

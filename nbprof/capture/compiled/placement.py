@@ -177,7 +177,8 @@ class Placement:
         # on both sides of a kernel has only had its weights' gradient put off.
         composite = stops & ~self._users(self._parameters)
         waiting = flow.pending(anchors, composite, before, after, order)
-        placed = []
+        placed: list[Nodes] = []
+        last_resort: dict[int, Nodes] = {}
         for launch, anchor, above, below, pending in zip(
             program.launches,
             anchors,
@@ -199,8 +200,16 @@ class Placement:
             for parameter in members(touched & self._parameters):
                 if not (users := self._users(1 << parameter)) & nodes:
                     nodes |= narrowed(users, above | below)
-            # What is left copies a value into the layout that an operator wants.
-            placed.append(nodes or between & self._views or below & stops or above & stops)
+            placed.append(nodes or between & self._views)
+            last_resort[len(placed) - 1] = above & stops
+
+        # What is left prepares a buffer for a later launch, such as by zeroing or reordering it.
+        next_use: dict[int, Nodes] = defaultdict(int)
+        for number, launch in reversed(list(enumerate(program.launches))):
+            if number in last_resort and not placed[number]:
+                served = union(next_use[buffer] for buffer in launch.writes)
+                placed[number] = served or last_resort[number]
+            next_use.update(dict.fromkeys(launch.reads | launch.writes, placed[number]))
         return placed
 
 

@@ -31,7 +31,8 @@ class Results:
 
     def _settle(self, row: LiveRow) -> None:
         outer = [self._log.usage[above] for above in row.lineage() if above in self._log.usage]
-        if outer and outer[0].compiled:
+        # Inside compiled code, the wrapper that torch.compiler.disable makes is never traced.
+        if outer and outer[0].compiled and (row in self._log.usage or row in self._log.traced):
             row.sealed = bool(outer[0].obstacles)
         elif row.inputs is not None and self._is_recognised:
             row.kind, row.sealed = "section" if row.is_function else "module", False

@@ -31,7 +31,8 @@ class Spans:
     """One program's spans, for one set of modules. `rows` has the row of each scope.
 
     A module's call lasts as long as the launches are its own. The compiler may come back to it
-    later, and that is a part, which is not counted again. So is every span of a backward pass.
+    later, and that is a part, which is not counted again. Only the scopes in `begins` are counted
+    at all.
     """
 
     def __init__(
@@ -40,15 +41,13 @@ class Spans:
         rows: Sequence[LiveRow],
         program: Program,
         placed: Sequence[Nodes],
-        *,
-        is_backward: bool,
+        begins: set[int],
     ) -> None:
-        self.is_backward = is_backward
         lineages = [[0]]
         for number, scope in enumerate(traced.scopes[1:], 1):
             is_call = rows[number] is not rows[scope.parent]
             lineages.append(lineages[scope.parent] + [number] * is_call)
-        uncounted = set() if is_backward else {lineage[-1] for lineage in lineages} - {0}
+        uncounted = begins & {lineage[-1] for lineage in lineages} - {0}
         # The row's code and the first and last stamp of each span, inner ones first.
         spans: list[tuple[int, int, int]] = []
         running: list[tuple[int, int, int]] = []

@@ -28,8 +28,8 @@ class Scope(NamedTuple):
     parent: int
     #: How that frame reaches the module, such as `L['self'].blocks.0`.
     path: str
-    #: The `id` of the module that was traced. The same code may run for others of its class.
-    identity: str = ""
+    #: The `id` of the module that was traced, with "@" and a number from its second call on.
+    call: str = ""
 
 
 class Node(NamedTuple):
@@ -100,7 +100,7 @@ def _scope(traced: Traced, scopes: dict[Any, int], stack: dict[str, tuple[str, A
         key = scope, call, path
         if key not in scopes:
             scopes[key] = len(traced.scopes)
-            traced.scopes.append(Scope(scope, path, call.partition("@")[0]))
+            traced.scopes.append(Scope(scope, path, call))
         scope = scopes[key]
     return scope
 

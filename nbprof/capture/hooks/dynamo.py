@@ -14,7 +14,7 @@ from typing import Any
 from torch import fx
 
 from nbprof.capture.compiled.events import Cause, break_text, guard_text
-from nbprof.capture.compiled.graphs import Scopes
+from nbprof.capture.compiled.graphs import Run
 from nbprof.capture.hooks.replace import replace
 from nbprof.capture.python_stack import local_variables, outward
 
@@ -76,15 +76,17 @@ def _module_behind(function: Any) -> fx.GraphModule | None:
     return module if isinstance(module, fx.GraphModule) else None
 
 
-def traced_graph(frame: FrameType) -> tuple[fx.GraphModule, Scopes] | None:
-    """The graph that this frame is in, and the variables of the frame that it was traced from."""
-    module, disabling = None, wrappers("DisableContext")
+def running_graph(frame: FrameType) -> Run | None:
+    """The call of a graph that this frame is part of."""
+    module, node, disabling = None, None, wrappers("DisableContext")
     for outer in outward(frame):
         if module is None and id(outer.f_code) in disabling:
             module = _module_behind(outer.f_locals.get("fn"))
+        elif module is None and outer.f_code.co_varnames[:1] == ("ctx",):
+            node = local_variables(outer)["ctx"]
         elif _graph_names(outer):
             scopes = {"L": local_variables(outer), "G": outer.f_globals}
-            return None if module is None else (module, scopes)
+            return None if module is None else Run(module, outer.f_code, scopes, node)
     return None
 
 

@@ -108,10 +108,9 @@ class Inductor:
             if region is None or region.row is None or region.is_compiling:
                 return None
             region.met_inductor = True
-            if (traced := dynamo.traced_graph(frame)) is None:
+            if (run := dynamo.running_graph(frame)) is None:
                 raise UnreadableError(_UNKNOWN)
-            module, scopes = traced
-            return self._log.forward_spans(module, self._program(graph), scopes, region.row, began)
+            return self._log.forward_spans(run, self._program(graph), region.row, began)
         except Exception as error:
             if came_from_signal(error):
                 raise
@@ -127,9 +126,9 @@ class Inductor:
             return None
         times = dynamo.backward_compile_times()
         if seconds := sum(times[self._backwards_compiled :]):
-            self._log.compiled_backward(node._sequence_nr(), seconds)
+            self._log.compiled_backward(node, seconds)
         self.counted()
-        return self._log.backward_spans(node._sequence_nr(), self._program(graph), began)
+        return self._log.backward_spans(node, self._program(graph), began)
 
     def counted(self) -> None:
         """Take note that every backward graph compiled so far is in an event."""
