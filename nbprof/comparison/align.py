@@ -49,6 +49,8 @@ class _Node:
     children: list[_Node] = field(default_factory=list)
     #: The rows of wrapped models that this row stands for as well.
     absorbed: list[int] = field(default_factory=list)
+    #: The rows that were its children, and now stand beside it.
+    lifted: list[int] = field(default_factory=list)
 
     def traits(self) -> Traits:
         core = self.core()
@@ -67,6 +69,16 @@ class _Node:
         self.type = inner.type
         self.absorbed.append(inner.index)
 
+    def functions(self) -> list[_Node]:
+        """The compiled functions among its children that have rows inside."""
+        return [child for child in self.children if child.type == "function" and child.children]
+
+    def lift_out_of_functions(self) -> None:
+        for function in self.functions():
+            at = self.children.index(function)
+            self.children[at:at] = function.children
+            function.lifted, function.children = [child.index for child in function.children], []
+
 
 _Pair = tuple[_Node | None, _Node | None]
 
@@ -83,6 +95,7 @@ class Side:
         self._absorbed = [
             (at, index) for at, node in enumerate(nodes) if node for index in node.absorbed
         ]
+        self._lifted = [(at, node.lifted) for at, node in enumerate(nodes) if node and node.lifted]
 
     def values(self, metric: str) -> Floats:
         """The table's figure for each row; NaN where this side has no such row."""
@@ -115,18 +128,26 @@ class Side:
         if column.rollup is schema.Rollup.OWN and column.unit != "calls":
             for at, index in self._absorbed:
                 arranged[..., at] += values[..., index]
+        if column.rollup in (schema.Rollup.SUM, schema.Rollup.WHOLE):
+            for at, indexes in self._lifted:
+                arranged[..., at] = (arranged[..., at] - values[..., indexes].sum(-1)).clip(0)
         return arranged
 
 
 def align(before: ProfileData, after: ProfileData) -> tuple[pd.DataFrame, Side, Side]:
     """Lay both trees over each other. Returns the rows' identity columns and the two sides.
 
-    A wrapper that only one side has becomes one row with the model inside it.
+    A wrapper that only one side has becomes one row with the model inside it. The models in a
+    compiled function that only one side has stand beside it, as they do on the other side.
     """
     taken = set(after.df["path"])
     rows: list[tuple[str, str | None, str, int, str, str]] = []
     pairs: list[_Pair] = []
-    stack: list[tuple[_Pair, str | None, int]] = [((_tree(before), _tree(after)), None, 0)]
+    roots = _tree(before), _tree(after)
+    if not all(root.functions() for root in roots):
+        for root in roots:
+            root.lift_out_of_functions()
+    stack: list[tuple[_Pair, str | None, int]] = [(roots, None, 0)]
     while stack:
         (old, new), parent, depth = stack.pop()
         if old and new:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from nbprof import schema
+from nbprof.attribution.recording import Bools
 from nbprof.comparison.align import Side
 from nbprof.data import ProfileData
 
@@ -33,15 +35,29 @@ def differing_work(rows: pd.DataFrame, old: Side, new: Side) -> list[str]:
     for role, side in (("before", old), ("after", new)):
         if failure := side.profile.summary.failure:
             notes.append(f"The profile from {role} is partial: it ended in {failure.type}.")
-    was_whole, is_whole = (side.texts(side.profile.df["kind"]) for side in (old, new))
-    for path, was, now in zip(rows["path"], was_whole, is_whole, strict=True):
-        if was and now and was != now and (opaque := {was, now} & {"compiled", "scripted"}):
+    for side in (old, new):
+        if len(closed := np.flatnonzero(closed_rows(rows, side))):
+            kind = side.texts(side.profile.df["kind"])[closed[0]]
             notes.append(
-                f"{path} is {min(opaque)} on one side only, where it has no breakdown, "
+                f"{rows['path'][closed[0]]} is {kind} on one side only, where it has no breakdown, "
                 "so only its total can be compared."
             )
             break
+    if any(side.profile.details["fused_into"].notna().any() for side in (old, new)):
+        notes.append(
+            "Compiled kernels that fuse several modules count for the row above them. A row that "
+            "is all fused has the status fused, and one with details.fused_into has lost a part of "
+            "its work that way. The row above compares like with like."
+        )
     return notes
+
+
+def closed_rows(rows: pd.DataFrame, side: Side) -> Bools:
+    """Those that are compiled or scripted on this side, and have modules only on the other."""
+    is_whole = pd.Series(side.texts(side.profile.df["kind"])).isin(["compiled", "scripted"])
+    below = rows["parent"][rows["kind"].isin(schema.MODULE_KINDS)]
+    is_open = rows["path"].isin(below[side.present[below.index]])
+    return np.asarray(is_whole & rows["path"].isin(below) & ~is_open)
 
 
 def _conditions(profile: ProfileData) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from nbprof import schema
 from nbprof.attribution.recording import Bools, Floats
 from nbprof.comparison import intervals
 from nbprof.comparison.align import Side
+from nbprof.comparison.conditions import closed_rows
 
 _AGAINST = "%%modprof --against, or nbprof.compare() on two functions"
 #: Of two devices, the one whose status counts for more decides. In a tie, the GPU does.
@@ -51,10 +52,21 @@ def judge(rows: pd.DataFrame, old: Side, new: Side) -> tuple[dict[str, Any], lis
     # A run that was cut short may only not have got as far as a row.
     status[~old.present] = "unknown" if before.failure else "added"
     status[~new.present] = "unknown" if after.failure else "removed"
+    for side in (old, new):
+        status[both & (np.array(side.texts(side.profile.df["kind"])) == "fused")] = "fused"
+        # A module inside code that could not be opened was not seen, but it is not gone.
+        unseen = set(rows["path"][closed_rows(rows, side)])
+        for row in np.flatnonzero(~side.present) if unseen else ():
+            if rows["parent"][row] in unseen:
+                unseen.add(rows["path"][row])
+                status[row] = "unknown"
     columns["status"] = status.tolist()
     if before.failure or after.failure:
         return columns, []
-    notes = _stalls(rows, status, rises), _advice(columns["status"], margins, in_turn, after.runs)
+    notes = (
+        _stalls(rows, status, rises),
+        _advice(np.where(both, status, "").tolist(), margins, in_turn, after.runs),
+    )
     return columns, [*filter(None, notes)]
 
 
