@@ -15,7 +15,7 @@ import torch
 from nbprof._version import __version__
 from nbprof.capture import devices
 from nbprof.capture.hooks import wrapper
-from nbprof.selfcheck import any_device, gpu, host
+from nbprof.selfcheck import any_device, compiled, gpu, host
 from nbprof.selfcheck.outcome import Outcome
 
 Check = Callable[[], Iterator[Outcome]]
@@ -33,6 +33,7 @@ GPU_CHECKS: dict[str, Check] = {
     "Launch counts": gpu.launch_counts,
     "GPU results": partial(any_device.same_results, "cuda"),
     "GPU overhead": partial(any_device.overhead, "cuda"),
+    "Compiled kernels": partial(compiled.kernels, "cuda"),
 }
 
 
@@ -69,7 +70,7 @@ class Report:
 def check() -> Report:
     """Prove nbprof on this machine, and print a report that is fit for a bug report.
 
-    It takes under a minute. On a GPU it uses the current device, and resets its peak statistics.
+    It takes about a minute. On a GPU it uses the current device, and resets its peak statistics.
     """
     has_gpu = torch.cuda.is_available()
     outcomes = [outcome for named in HOST_CHECKS.items() for outcome in _run(*named)]
