@@ -32,6 +32,13 @@ assert attention.status.tolist() == ["faster"] * 2, change
 assert "Attention → FusedAttention" in str(change)
 assert change.df.cpu_peak_bytes_after[0] < change.df.cpu_peak_bytes_before[0] / 2
 """,
+    "steps": """
+assert len(generation.steps) == 24 and len(decode.steps) == 23 and " first " in str(generation)
+assert share_of_blocks(decode) > share_of_blocks(prefill)
+grows = [any(f.rule == "memory_growth" for f in p.findings) for p in (generation, leaking, mended)]
+assert grows == [False, True, False] and mended.steps.cpu_live_bytes.nunique() == 1
+assert epoch.summary.covers == "steps 5, 15 and 25 of 30"
+""",
     "memory_peak": """
 at_peak = f"{device}_at_peak_bytes"
 for profile, owner in ((plain, "model.head.loss"), (chunked, "model.blocks")):
