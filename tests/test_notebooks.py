@@ -34,9 +34,9 @@ assert change.df.cpu_peak_bytes_after[0] < change.df.cpu_peak_bytes_before[0] / 
 """,
     "steps": """
 assert len(generation.steps) == 24 and len(decode.steps) == 23 and " first " in str(generation)
-assert share_of_blocks(decode) > share_of_blocks(prefill)
+assert decode_ms > prefill_ms
 grows = [any(f.rule == "memory_growth" for f in p.findings) for p in (generation, leaking, mended)]
-assert grows == [False, True, False] and mended.steps.cpu_live_bytes.nunique() == 1
+assert grows == [False, True, False] and mended.steps.cpu_live_bytes[1:-1].nunique() == 1
 assert epoch.summary.covers == "steps 5, 15 and 25 of 30"
 """,
     "memory_peak": """

@@ -66,7 +66,10 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
         frames["steps"] = _steps_of(parts)
     summary = result.summary
     summary.steps = len(numbers) if section is None else len(frames.get("steps", ()))
-    frames |= carry_over(profile, summary) if section is None else {}
+    replayed = carry_over(profile, summary) if section is None else {}
+    # They may be of other steps too, with rows that this table lacks.
+    if all(frame["path"].isin(result.df["path"]).all() for frame in replayed.values()):
+        frames |= replayed
     frames["sources"] = profile.sources
     summary.compile_ms = float(frames["compiles"]["ms"].sum()) / profile.summary.runs
     if len(profile.lines):

@@ -170,7 +170,7 @@ def test_a_growing_cache_is_no_leak_but_what_grows_beside_it_is(as_list, leaks):
 
 def test_transformers_cache_is_no_leak():
     config = transformers.GPT2Config(
-        n_layer=2, n_embd=128, n_head=2, vocab_size=50, eos_token_id=None, bos_token_id=None
+        n_layer=2, n_embd=128, n_head=2, vocab_size=8000, eos_token_id=None, bos_token_id=None
     )
     model = transformers.GPT2LMHeadModel(config).eval()
     with nbprof.profile() as p:

@@ -44,9 +44,8 @@ def main():
     plain = [seconds for seconds, _ in results.pop("plain")]
     for name, found in results.items():
         seconds, stated = zip(*found, strict=True)
-        print(
-            f"{name:12} {ratios(seconds, plain)}; the header implies {statistics.median(stated):.2f}"
-        )
+        implied = statistics.median(stated)
+        print(f"{name:12} {ratios(seconds, plain)}; the header implies {implied:.2f}")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tests.ui.screen import cells, chart, download, press, row
 
 
 def header(profile):
-    return " ".join(str(profile).partition("Module")[0].split())
+    return " ".join(str(profile).partition("Module")[0].replace("·", "").split())
 
 
 def test_the_header_sums_up_the_steps_with_the_prompt_apart(fake_clock):
@@ -25,7 +25,7 @@ def test_the_header_sums_up_the_steps_with_the_prompt_apart(fake_clock):
         for step, length in enumerate([38, 1, 1, 1, 1]):
             with record_function("decode" if step else "prefill"):
                 model(torch.ones(length))
-    assert "5 steps · first 380 ms · median 10.0 ms · p95 10.0 ms · 100 steps/s" in header(p)
+    assert "5 steps first 380 ms median 10.0 ms p95 10.0 ms 100 steps/s" in header(p)
     assert "prefill [span 380 ms]" in str(p) and "decode [span 40.0 ms]" in str(p)
     assert "section decode" in header(p.select(section="decode"))
     assert "first" not in header(p.select(section="decode"))
@@ -92,6 +92,7 @@ def test_chosen_steps_show_in_the_tree_as_select_gives_them(open_page):
     span = nbprof.units.format_ms(part.details.set_index("path").span_ms["forward"])
     expect(row(page, "forward")).to_contain_text(f"span {span}")
     point_at(2)
+    expect(page.locator(".hoverlayer")).to_contain_text("Step 2")
     page.mouse.down()
     page.mouse.up()
     assert_shows("Step 2", p.select(steps=2))

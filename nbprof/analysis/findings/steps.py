@@ -97,19 +97,22 @@ class _Rules(Figures):
         return int((times - self.steps["time"].median()).abs().idxmin())
 
     def _holder(self, step: int) -> tuple[Any, float]:
-        """The deepest row that has most of the step's excess, and how much that is."""
+        """The owner of the step's excess."""
         device = "cuda" if self.steps["time"][step] == self.steps["cuda_ms"][step] else "cpu"
         own = self._by_step(f"{device}_fwd_ms", f"{device}_bwd_ms")
         if device == "cpu":
             own -= self._by_step("sync_ms")
-        excess = with_children((own.loc[step] - own.median()).to_numpy(), self.parents)
-        row = 0
+        return self._owner((own.loc[step] - own.median()).to_numpy())
+
+    def _owner(self, own: Any) -> tuple[Any, float]:
+        """The deepest row that has most of an amount, with its children, and how much it has."""
+        total, row = with_children(own, self.parents), 0
         while len(children := np.flatnonzero(self.parents == row)):
-            child = children[excess[children].argmax()]
-            if excess[child] < CAUSE_SHARE * excess[row]:
+            child = children[total[children].argmax()]
+            if total[child] < CAUSE_SHARE * total[row]:
                 break
             row = child
-        return self.rows.iloc[row], float(excess[row])
+        return self.rows.iloc[row], float(total[row])
 
     def _cause(self, step: int, row: Any, excess: float) -> tuple[str, str]:
         """The end of a sentence, and what to do. Both are empty if nothing shows the cause."""
@@ -182,14 +185,14 @@ class _Rules(Figures):
         rate = min(float(leaks.sum()), level[-1] / len(level))
         if rate < GROWTH_BYTES:
             return
-        row = self.rows.iloc[int(leaks.argmax())]
+        row, its_rate = self._owner(leaks)
         where = "GPU memory" if device == "cuda" else "Memory"
         yield Finding(
             "memory_growth",
             row["path"],
             f"{where} grows with every step",
             f"{format_bytes(rate)} more stays alive per step. Of that, {row['path']} allocated "
-            f"{format_bytes(min(float(leaks.max()), rate))}.",
+            f"{format_bytes(min(its_rate, rate))}.",
             "Something keeps its tensors, or a loss with its graph. Keep loss.item() or only what "
             "you need, and validate under torch.no_grad().",
             saving_bytes=rate * len(level),
@@ -205,7 +208,9 @@ class _Rules(Figures):
         steps = net.index.intersection(steps)
         if len(steps) < MIN_STEPS - 1:
             return np.zeros(len(self.rows))
-        growth = net.loc[steps].mean().clip(lower=0).to_numpy()
+        # What a row gained once, in one half of the run, is no growth.
+        halves = [half.mean(axis=0) for half in np.array_split(net.loc[steps].to_numpy(), 2)]
+        growth = np.minimum(net.loc[steps].to_numpy().mean(axis=0), 2 * np.minimum(*halves)).clip(min=0)
         taken = self._by_step(f"{device}_alloc_bytes").loc[steps]
         rise = taken.diff().div(np.diff(steps, prepend=-1), axis=0).median().to_numpy()
         rise = rise * self.rows["kind"].isin([*schema.MODULE_KINDS, "section"]).to_numpy()
