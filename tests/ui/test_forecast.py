@@ -11,13 +11,18 @@ from nbprof.analysis.findings import checkpoint
 from nbprof.ui.static import render_html
 from nbprof.ui.view_model import ViewModel
 from nbprof.units import format_bytes
-from tests.support.changes import stack, train_step
+from tests.support.changes import stack
 from tests.ui.screen import chart, press, row
 
 
 @pytest.fixture(scope="module")
 def profile():
-    return train_step(stack(), torch.ones(1000, 16))
+    model = stack()
+    with nbprof.profile() as p:
+        for _ in range(12):
+            model.zero_grad()
+            model(torch.ones(1000, 16)).mean().backward()
+    return p
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +67,8 @@ def test_ticked_rows_are_forecast_as_in_python(profile, open_page):
     page.locator(".nbprof-plot .legendtext", has_text="forecast").wait_for()
     drawn = chart(page, "tensor memory")[-1]["y"]
     assert max(filter(None, drawn)) * 2**20 == pytest.approx(forecast.peak_bytes)
+    start, end = page.locator(".nbprof-plot").evaluate("plot => plot.layout.xaxis.range")
+    assert 0 < end - start < max(chart(page, "tensor memory")[0]["x"]) / 2
 
     row(page, "model.layers.1").get_by_role("checkbox").uncheck()
     shows([f"model.layers.{i}" for i in (0, 2, 3, 4, 5)])

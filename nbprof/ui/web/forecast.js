@@ -107,7 +107,7 @@ function forecastStrip(store) {
 }
 
 function withForecast(store, kind, figure) {
-  const { curve, levels } = ticksOf(store);
+  const { curve, levels, peak } = ticksOf(store);
   if (kind !== "memory" || !curve || !canForecast(store)) return figure;
   const color = store.data.chartStyle.named.better;
   const trace = {
@@ -121,6 +121,10 @@ function withForecast(store, kind, figure) {
     line: { shape: "hv", width: 1.8, color },
   };
   const layout = { ...figure.layout, showlegend: true };
+  // In a loop only a few steps have a forecast, so the chart closes in on the highest.
+  const top = levels.indexOf(peak);
+  const range = [curve.x[levels.lastIndexOf(null, top) + 1], curve.x.at(levels.indexOf(null, top))];
+  if (range[1] - range[0] < layout.xaxis.range[1] / 2) layout.xaxis = { ...layout.xaxis, range };
   return { ...figure, data: [...figure.data, trace], layout };
 }
 
