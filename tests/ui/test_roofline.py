@@ -28,6 +28,11 @@ def test_each_point_is_as_far_under_the_roof_as_its_efficiency(p):
     assert "longest 1 of 3" in p.plot("roofline", limit=1, **LIMITS).layout.title.text
 
 
+def test_rows_that_do_next_to_nothing_do_not_stretch_the_axis(p):
+    figure = p.plot("roofline", peak_flops=1e9 * PEAK, bandwidth=1e9 * BANDWIDTH)
+    assert min(min(trace.y) for trace in figure.data) == pytest.approx(figure.data[0].y[0] / 1e4)
+
+
 def test_without_a_roofline_the_chart_says_why(p):
     assert "peak_flops" in p.plot("roofline").layout.annotations[0].text
     assert "comparison" in nbprof.compare(p, p).plot("roofline").layout.annotations[0].text

@@ -21,6 +21,8 @@ _COLOURS = {"compute": "forward", "memory": "memory", "overhead": "backward"}
 _SMALLEST, _LARGEST = 5, 20
 #: Rows with less than this share of the longest's time do not stretch the vertical axis.
 _IN_VIEW = 0.02
+#: No point is drawn lower than this share of the roof's left end.
+_FLOOR = 1e-4
 
 
 def chart(
@@ -56,6 +58,7 @@ def chart(
         y=rows["flops_per_s"].where(rows["flops"] > 0, rows["efficiency"] * bandwidth * zero),
         area=_SMALLEST + (_LARGEST - _SMALLEST) * np.sqrt(rows["time_ms"] / rows["time_ms"].max()),
     )
+    rows["y"] = rows["y"].clip(lower=_FLOOR * ends[0] * bandwidth)
     traces = [_roof(peak, bandwidth, *ends) for peak in peaks or [ends[1] * bandwidth]]
     traces += [_points(bound, own) for bound in FIXES if len(own := rows[rows["bound"] == bound])]
     xaxis = _log_axis("FLOPs per byte") | {
