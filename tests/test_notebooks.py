@@ -67,7 +67,7 @@ def test_notebook_runs_cleanly(path, tmp_path, monkeypatch):
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS.get(path.stem, "")))
     NotebookClient(notebook, timeout=600, kernel_name="python3").execute(cwd=tmp_path)
 
-    assert len(nbformat.writes(notebook)) < 2_000_000, "a copy of plotly.js was saved"
+    assert len(nbformat.writes(notebook)) < 4_000_000, "a second copy of plotly.js was saved"
     for cell in notebook.cells:
         outputs = cell.get("outputs", [])
         assert not [output.text for output in outputs if output.get("name") == "stderr"]

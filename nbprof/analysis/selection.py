@@ -48,7 +48,7 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
         paths = _section_paths(profile, section)
         names.append(f"section {section}")
         parts = parts[[not paths.isdisjoint(json.loads(text)) for text in parts["sections"]]]
-        if not parts["duration_ms"].any():
+        if (parts := parts[parts["duration_ms"] > 0]).empty:
             raise ProfileError(f"Section {section!r} did not run in {names[0]}.")
     if parts.empty:  # The run is one part.
         return copy.deepcopy(profile)

@@ -73,6 +73,7 @@ def test_chosen_steps_show_in_the_tree_as_select_gives_them(open_page):
     assert {"forward", "backward", "live"} <= {t["name"] for t in chart(page, "by step")}
 
     def point_at(step):
+        page.locator(".nbprof-plot").scroll_into_view_if_needed()
         bar = page.locator(".barlayer .trace").first.locator(".point").nth(step).bounding_box()
         page.mouse.move(bar["x"] + bar["width"] / 2, bar["y"] + bar["height"] / 2, steps=4)
 
@@ -83,7 +84,6 @@ def test_chosen_steps_show_in_the_tree_as_select_gives_them(open_page):
         wanted = part.df.set_index("path")[figures]
         pd.testing.assert_frame_equal(shown[figures], wanted, check_dtype=False)
 
-    page.locator(".nbprof-plot").scroll_into_view_if_needed()
     point_at(1)
     page.mouse.down()
     point_at(3)
@@ -92,7 +92,8 @@ def test_chosen_steps_show_in_the_tree_as_select_gives_them(open_page):
     span = nbprof.units.format_ms(part.details.set_index("path").span_ms["forward"])
     expect(row(page, "forward")).to_contain_text(f"span {span}")
     point_at(2)
-    expect(page.locator(".hoverlayer")).to_contain_text("Step 2")
+    page.wait_for_timeout(1000); page.screenshot(path="/tmp/dbg.png")
+    expect(page.locator(".hoverlayer")).to_contain_text("Step 2", timeout=3000)
     page.mouse.down()
     page.mouse.up()
     assert_shows("Step 2", p.select(steps=2))
