@@ -70,7 +70,7 @@ def test_chosen_steps_show_in_the_tree_as_select_gives_them(open_page):
             optimizer.step()
     page = open_page(p)
     page.get_by_role("tab", name="Steps").click()
-    assert {"forward", "backward", "live"} <= {t["name"] for t in chart(page, "by step")}
+    assert {"forward", "backward", "live"} <= {t.get("name") for t in chart(page, "by step")}
 
     def point_at(step):
         page.locator(".nbprof-plot").scroll_into_view_if_needed()
@@ -92,8 +92,7 @@ def test_chosen_steps_show_in_the_tree_as_select_gives_them(open_page):
     span = nbprof.units.format_ms(part.details.set_index("path").span_ms["forward"])
     expect(row(page, "forward")).to_contain_text(f"span {span}")
     point_at(2)
-    page.wait_for_timeout(1000); page.screenshot(path="/tmp/dbg.png")
-    expect(page.locator(".hoverlayer")).to_contain_text("Step 2", timeout=3000)
+    expect(page.locator(".hoverlayer")).to_contain_text("Step 2")
     page.mouse.down()
     page.mouse.up()
     assert_shows("Step 2", p.select(steps=2))

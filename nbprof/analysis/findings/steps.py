@@ -210,7 +210,9 @@ class _Rules(Figures):
             return np.zeros(len(self.rows))
         # What a row gained once, in one half of the run, is no growth.
         halves = [half.mean(axis=0) for half in np.array_split(net.loc[steps].to_numpy(), 2)]
-        growth = np.minimum(net.loc[steps].to_numpy().mean(axis=0), 2 * np.minimum(*halves)).clip(min=0)
+        growth = np.minimum(net.loc[steps].to_numpy().mean(axis=0), 2 * np.minimum(*halves)).clip(
+            min=0
+        )
         taken = self._by_step(f"{device}_alloc_bytes").loc[steps]
         rise = taken.diff().div(np.diff(steps, prepend=-1), axis=0).median().to_numpy()
         rise = rise * self.rows["kind"].isin([*schema.MODULE_KINDS, "section"]).to_numpy()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
@@ -44,48 +46,51 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
         zip(schema.STEP_PHASES, (shown[c] for c in schema.step_phases(device)), strict=True)
     )
     times["only timed"] = shown[f"{device}_ms"].where(shown["other_ms"].isna())
-    headings = [
-        f"<b>Step {step}: {format_ms(ms)}</b>"
-        + (f"<br>{plain(text)}" if isinstance(text, str) else "")
-        for step, ms, text in zip(
-            shown["step"], each[shown.index], shown["input_shapes"], strict=True
-        )
-    ]
+    times = {name: time / shown["steps"] for name, time in times.items() if (time > 0).any()}
     traces = [
-        _bars(name, shown["step"], time / shown["steps"], size, headings, 0.85 * stride)
-        for name, time in times.items()
-        if (time > 0).any()
+        _bars(name, shown["step"], time / size, 0.85 * stride) for name, time in times.items()
     ]
+    texts = [_summary(shown.loc[at], each[at], times, at) for at in shown.index]
+    # One unseen point on each bar takes the pointer, so that a low bar is as easy to hit as any.
+    tops = {"x": shown["step"].tolist(), "y": (each[shown.index].fillna(0) / size).tolist()}
+    unseen = {
+        "mode": "markers",
+        "marker": {"opacity": 0, "color": colours.INK},
+        "showlegend": False,
+    }
+    traces.append({"type": "scatter", "hovertext": texts, "hoverinfo": "text", **tops, **unseen})
     xaxis = {"tickformat": "d", "automargin": True, "zeroline": False, "showgrid": False}
     xaxis |= {"dtick": 1} if len(steps) < 10 else {}
-    layout = {"xaxis": xaxis, "yaxis": yaxis, "barmode": "stack", "showlegend": True}
-    spec = figure(title, traces, **layout)
+    layout = {
+        "xaxis": xaxis,
+        "yaxis": yaxis | {"rangemode": "tozero"},
+        "barmode": "stack",
+        "showlegend": True,
+    }
+    spec = figure(title, traces, hovermode="x", hoverdistance=-1, **layout)
     spec["layout"]["legend"] |= {"traceorder": "normal", "itemwidth": 30, "font": {"size": 10}}
     if metrics := model.metrics("memory"):
         _add_memory(spec, steps.iloc[::stride], metrics[0].device)
     return spec
 
 
-def _bars(
-    name: str,
-    steps: pd.Series[int],
-    times: pd.Series[float],
-    size: float,
-    headings: list[str],
-    width: float,
-) -> Spec:
+def _bars(name: str, steps: pd.Series[int], heights: pd.Series[float], width: float) -> Spec:
     return {
         "type": "bar",
         "name": name,
         "x": steps.tolist(),
-        "y": (times / size).tolist(),
+        "y": heights.tolist(),
         "width": width,
         "marker": {"color": _COLOURS[name], "line": {"width": 0}},
-        "hovertext": [
-            f"{h}<br>{name} {format_ms(ms)}" for h, ms in zip(headings, times, strict=True)
-        ],
-        "hoverinfo": "text",
+        "hoverinfo": "skip",
     }
+
+
+def _summary(step: pd.Series[Any], ms: float, times: dict[str, pd.Series[float]], at: Any) -> str:
+    lines = [f"<b>Step {step['step']}: {format_ms(ms)}</b>"]
+    lines += [plain(step["input_shapes"])] if isinstance(step["input_shapes"], str) else []
+    lines += [f"{name} {format_ms(time[at])}" for name, time in times.items() if time[at] > 0]
+    return "<br>".join(lines)
 
 
 def _add_memory(spec: Spec, steps: pd.DataFrame, device: str) -> None:
@@ -109,7 +114,7 @@ def _add_memory(spec: Spec, steps: pd.DataFrame, device: str) -> None:
                 "line": {"color": colours.NAMED["memory"], "width": 1.5, **style},
                 "marker": {"size": 3},
                 "hovertext": texts,
-                "hoverinfo": "text",
+                "hoverinfo": "text" if name == "live" else "skip",
             }
         )
     layout = spec["layout"]

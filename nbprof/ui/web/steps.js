@@ -24,7 +24,8 @@ async function stepsFigure({ resources, view, part }) {
   const [x0, x1] = [part?.steps[0] - 0.5, part?.steps.at(-1) + 0.5];
   const band = { type: "rect", yref: "paper", x0, x1, y0: 0, y1: 1, layer: "below" };
   const shapes = part ? [{ ...band, fillcolor: CHOSEN_FILL, line: { width: 0 } }] : [];
-  return { data, layout: { ...layout, shapes, selections: [] } };
+  // A new revision takes away plotly's own box round a drag, which would swallow the next click.
+  return { data, layout: { ...layout, shapes, selections: [], selectionrevision: performance.now() } };
 }
 
 /** Steps that were not kept have no rows, so the nearest one that was stands in. */
