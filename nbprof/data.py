@@ -42,7 +42,13 @@ class ProfileData:
         #: `memory_bytes`. What is not known is `None`.
         self.env = env or {}
         self.summary = summary or Summary()
-        self._frames = {name: _completed(name, columns) for name, columns in frames.items()}
+        # Making a frame takes about a millisecond, so the others wait until they are read.
+        self._frames: dict[str, Any] = {
+            name: _completed(name, columns)
+            if name == "df" or isinstance(columns, pd.DataFrame)
+            else columns
+            for name, columns in frames.items()
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         frames = dict(state["_frames"])
@@ -60,9 +66,9 @@ class ProfileData:
     def _frame(self, name: str) -> pd.DataFrame:
         if "df" not in self._frames:
             raise ProfileError("The profile is not ready: read it after the `with` block ends.")
-        if name not in self._frames:
-            self._frames[name] = _completed(name, {})
-        return self._frames[name]
+        if not isinstance(frame := self._frames.get(name, {}), pd.DataFrame):
+            frame = self._frames[name] = _completed(name, frame)
+        return frame
 
     @property
     def df(self) -> pd.DataFrame:

@@ -107,10 +107,8 @@ class Profile(ProfileData, Views):
     def _data(self) -> ProfileData:
         """The profile as the layers below need it, with every frame in its first order."""
         handed_out = vars(self).get("_handed_out", {})
-        frames = {
-            name: in_order_of(frame, handed_out[name]) if name in handed_out else frame
-            for name, frame in self._frames.items()
-        }
+        frames = {name: ProfileData._frame(self, name) for name in self._frames}
+        frames |= {name: in_order_of(frames[name], frame) for name, frame in handed_out.items()}
         return ProfileData(notes=self.notes, env=self.env, summary=self.summary, **frames)
 
     @property

@@ -115,7 +115,7 @@ class Recording:
 
     def counts(self) -> dict[str, int]:
         """How many events it has of each of the numerous kinds."""
-        kinds = ("calls", "nodes", "ops", "memory", "kernels", "lost")
+        kinds = ("calls", "nodes", "ops", "memory", "kernels", "lost", "marks")
         return {kind: len(getattr(self, kind)) for kind in kinds}
 
 

@@ -99,7 +99,9 @@ class StepCounter:
             return
         self.source = BY_MODEL
         self._calls[row] += 1
-        if self._main is None or self._rank(row) > self._rank(self._main):
+        if self._main is None or (
+            row is not self._main and self._rank(row) > self._rank(self._main)
+        ):
             again = self._calls[row] > 1
             self._done = set()
             if not (again and self.step == 1 and self._main and self._leads(self._main, row)):

@@ -29,6 +29,8 @@ class Costs(NamedTuple):
     """Nanoseconds that the profiler adds to the cell for each of these."""
 
     call: float
+    #: A call from outside any module, which the step counter is told of.
+    step: float
     allocation: float
     range: float
 
@@ -36,8 +38,8 @@ class Costs(NamedTuple):
 def costs(wrap: Callable[[CallLog], Wrapper] | None) -> Costs:
     """What recording costs with this wrapper. Global hooks cost at least what Python's does."""
     _, allocation, operator = _warm_up()
-    each = _call_cost(wrap or python_wrapper), allocation, operator
-    return Costs(*(COLD_FACTOR * max(cost, 0) for cost in each))
+    call, step = _call_costs(wrap or python_wrapper)
+    return Costs(*(COLD_FACTOR * max(cost, 0) for cost in (call, step, allocation, operator)))
 
 
 def kineto_thread() -> int:
@@ -56,12 +58,15 @@ def _best(action: Callable[[], object]) -> float:
 
 
 @functools.cache
-def _call_cost(wrap: Callable[[CallLog], Wrapper]) -> float:
+def _call_costs(wrap: Callable[[CallLog], Wrapper]) -> tuple[float, float]:
+    """Of a call inside a row, and of what a call from outside any costs more."""
     module = Probe()
     log = CallLog(Models([module], Variables({})), Faults(), lambda thread: None)
-    log.main.push(log.tree.root)  # A call from outside any row would be counted as a step.
     wrapper = wrap(log)
-    return _best(lambda: wrapper(module)) - _best(module.forward)
+    outside = _best(lambda: wrapper(module))
+    log.main.push(log.tree.root)
+    inside = _best(lambda: wrapper(module))
+    return inside - _best(module.forward), outside - inside
 
 
 def _warm_up() -> tuple[int, float, float]:

@@ -148,11 +148,7 @@ class CallLog:
     ) -> None:
         """Count a call that begins now towards the steps, if it is made outside any module."""
         if thread is self.main and self._remembering(top := thread.top[0]) is not top:
-            began = clock.now()
-            news = self.steps.began(row, args, kwargs)
-            self.slow_s += clock.now() - began
-            if news:
-                self.steps.on_news(False)
+            self.steps.began(row, args, kwargs)
 
     def _ended(self, thread: ThreadLog | None, row: LiveRow, start: float = 0.0) -> None:
         if thread is self.main and thread.top[0] is self._outside:

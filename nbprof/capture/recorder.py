@@ -325,6 +325,7 @@ class Recorder:
         counts, costs = self.counts, self._costs
         ranges = counts["nodes"] + counts["ops"] + counts["kernels"]
         estimate = counts["calls"] * costs.call + counts["memory"] * costs.allocation
+        estimate += counts["marks"] * costs.step
         # Reading a first call's inputs and outputs costs about as much as logging a few calls.
         first_calls = sum(row.inputs is not None for row in self.totals.tree.rows)
         estimate += 4 * first_calls * costs.call + ranges * costs.range + self.log.slow_s * 1e9

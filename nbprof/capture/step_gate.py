@@ -70,4 +70,4 @@ class StepGate:
 
 def _size(recording: Recording) -> int:
     # Each counts for some events more, so that not too many small ones are held either.
-    return sum(recording.counts().values()) + len(recording.marks) + MAX_HELD // 100
+    return sum(recording.counts().values()) + MAX_HELD // 100

@@ -28,14 +28,14 @@ class StepWatch:
         self.collections: list[float] = []
         self._optimizers: dict[type, list[weakref.ref[Any]]] = defaultdict(list)
 
-    def began(self, row: LiveRow, args: Any = None, kwargs: Any = None) -> bool:
-        """Returns whether this is the first call since the last mark."""
+    def began(self, row: LiveRow, args: Any = None, kwargs: Any = None) -> None:
         counter, text = self.counter, None
         if args is not None and counter.wants_inputs(row):
             text = shapes.as_text(shapes.of(args, kwargs))
         begun = counter.begun
         counter.began(row, text and text[0])
-        return counter.begun != begun
+        if counter.begun != begun:
+            self.on_news(False)
 
     def ended(self, row: LiveRow, tree_row: LiveRow, start: float = 0.0) -> None:
         """`row` is `tree_row`, or stands in for it."""
