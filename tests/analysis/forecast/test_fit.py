@@ -35,7 +35,7 @@ def test_it_takes_the_blocks_that_cost_the_least_time():
     # Two layers are made slow where it counts, by stretching the recorded time before `down`.
     for layer in (0, 2):
         at = p.step_calls.set_index("path").start_ms[f"model.layers.{layer}.act"]
-        for frame in (p.blocks, p.step_calls):
+        for frame in (p._data().blocks, p._data().step_calls):
             times = frame.columns[frame.columns.str.endswith("_ms")]
             frame[times] += 1000.0 * (frame[times] >= at)
         vars(p).pop("_handed_out")
