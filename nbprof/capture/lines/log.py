@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -157,11 +158,18 @@ class LineLog:
         return followed
 
     @skipped_by_dynamo
-    def report(self, frame: FrameType, event: str, number: int | None) -> None:
-        """Pass an event on, if its frame is the innermost that is followed."""
-        stack: _Stack | None = getattr(self._local, "stack", None)
+    def on_line(self, _code: CodeType, number: int) -> None:
+        """For `sys.monitoring`, which also reports frames of followed code that `enter` refused."""
+        stack, frame = getattr(self._local, "stack", None), sys._getframe(1)
         if stack and (top := stack.top) and top.id == id(frame):
-            top.on_event(frame, event, number)
+            top.on_event(frame, "line", number)
+
+    @skipped_by_dynamo
+    def on_end(self, _code: CodeType, _offset: int, _value: object) -> None:
+        """As `on_line`, for a function that returns, yields or raises."""
+        stack, frame = getattr(self._local, "stack", None), sys._getframe(1)
+        if stack and (top := stack.top) and top.id == id(frame):
+            top.on_event(frame, "return", None)
 
     def _function(self, code: CodeType, home: int, muted: bool) -> _Function:
         return _Function(code, home, self._marks[code.co_filename], muted)

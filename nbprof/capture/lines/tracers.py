@@ -12,7 +12,7 @@ from typing import Any
 
 from nbprof.capture.lines.log import Followed, LineLog
 from nbprof.capture.python_stack import local_variables, outward
-from nbprof.capture.torch_state import skipped_by_dynamo
+from nbprof.capture.torch_state import hidden_from_dynamo, skipped_by_dynamo
 
 #: `sys.monitoring`, from Python 3.12 on.
 monitoring: Any = getattr(sys, "monitoring", None)
@@ -77,25 +77,24 @@ class Monitor:
             events.PY_START: self._on_start,
             events.PY_RESUME: self._on_start,
             events.PY_THROW: self._on_throw,
-            events.LINE: self._on_line,
-            events.PY_RETURN: self._on_end,
-            events.PY_YIELD: self._on_end,
-            events.PY_UNWIND: self._on_end,
+            events.LINE: self._log.on_line,
+            events.PY_RETURN: self._log.on_end,
+            events.PY_YIELD: self._log.on_end,
+            events.PY_UNWIND: self._log.on_end,
         }
 
-    @skipped_by_dynamo
+    @hidden_from_dynamo
     def _watch(self, code: CodeType) -> None:
         events = monitoring.events
-        if not monitoring.get_local_events(self._tool, code):
-            self._watched[id(code)] = code
-            wanted = events.LINE | events.PY_RETURN | events.PY_YIELD
-            monitoring.set_local_events(self._tool, code, wanted)
+        self._watched[id(code)] = code
+        wanted = events.LINE | events.PY_RETURN | events.PY_YIELD
+        monitoring.set_local_events(self._tool, code, wanted)
 
     @skipped_by_dynamo
     def _on_start(self, code: CodeType, _offset: int) -> Any:
         if code.co_filename in self._log.scope.ignored:
             return monitoring.DISABLE
-        if self._log.enter(sys._getframe(1)):
+        if self._log.enter(sys._getframe(1)) and not monitoring.get_local_events(self._tool, code):
             self._watch(code)
         return None
 
@@ -103,14 +102,6 @@ class Monitor:
     def _on_throw(self, code: CodeType, _offset: int, _error: BaseException) -> None:
         if code.co_filename not in self._log.scope.ignored and self._log.enter(sys._getframe(1)):
             self._watch(code)
-
-    @skipped_by_dynamo
-    def _on_line(self, _code: CodeType, number: int) -> None:
-        self._log.report(sys._getframe(1), "line", number)
-
-    @skipped_by_dynamo
-    def _on_end(self, _code: CodeType, _offset: int, _value: object) -> None:
-        self._log.report(sys._getframe(1), "return", None)
 
 
 class Trace:

@@ -154,7 +154,7 @@ function costliestLines(store) {
         lineCostCells(store, cost, costs[0].cost),
         h("span", { class: "code" }, source),
         h("span", { class: "muted" }, rows.length > 1 && count),
-        h("span", { class: "line-place muted" }, placeOfLine(file, line)),
+        h("span", { class: "line-place muted" }, h("bdi", {}, placeOfLine(file, line))),
       ),
     );
   };
