@@ -53,7 +53,9 @@ def judge(rows: pd.DataFrame, old: Side, new: Side) -> tuple[dict[str, Any], lis
     status[~old.present] = "unknown" if before.failure else "added"
     status[~new.present] = "unknown" if after.failure else "removed"
     for side in (old, new):
-        status[both & (np.array(side.texts(side.profile.df["kind"])) == "fused")] = "fused"
+        fused = both & (np.array(side.texts(side.profile.df["kind"])) == "fused")
+        status[fused] = "fused"
+        columns |= {name: np.where(fused, np.nan, columns[name]) for name in schema.RATIO_COLUMNS}
         # A module inside code that could not be opened was not seen, but it is not gone.
         unseen = set(rows["path"][closed_rows(rows, side)])
         for row in np.flatnonzero(~side.present) if unseen else ():

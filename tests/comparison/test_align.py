@@ -196,3 +196,4 @@ def test_a_compiled_model_pairs_with_its_eager_self():
     assert top.kind.tolist() == ["compiled", "module"]
     assert top.cpu_ms_before.notna().all() and top.cpu_ms_after.notna().all()
     assert any("only its total" in note for note in comparison.notes)
+    assert comparison.df.status[comparison.df.depth == 2].tolist() == ["unknown"] * 2

@@ -50,8 +50,8 @@ class History:
         #: By compiled row and line, each graph break that was traced or that a graph ended in.
         self.breaks: dict[tuple[LiveRow, str, int], Event] = {}
         self._covered: list[Event] = []
-        #: When each compilation since the last flush began and ended.
-        self.stretches: list[tuple[float, float]] = []
+        #: When each compilation since the last flush began and ended, and if it was a backward's.
+        self.stretches: list[tuple[float, float, bool]] = []
 
     def log(self, event: Event, start: float) -> None:
         if event not in self.dated:
@@ -67,7 +67,12 @@ class History:
     def flush(self, recording: Recording, cell: CellClock) -> None:
         """Also takes what tracing ran on stand-ins for tensors out of the recording."""
         if self.stretches:
-            compiling = IntervalSet(*cell.convert(np.array(self.stretches)).T)
+            readings, is_backward = np.hsplit(np.array(self.stretches), [2])
+            start, end = cell.convert(readings).T
+            # A backward graph is compiled as its node begins, a little before dynamo's timer does.
+            nodes = np.sort(recording.nodes["start"])
+            of_node = np.append(recording.start, nodes + 1)[nodes.searchsorted(start)]
+            compiling = IntervalSet(np.where(is_backward[:, 0], of_node, start), end)
             recording.nodes = recording.nodes[~compiling.holds(recording.nodes["start"])]
             recording.ops = recording.ops[~compiling.holds(recording.ops["start"])]
             self.stretches.clear()

@@ -159,7 +159,7 @@ class CompiledLog(CallLog):
         row = self._running()
         self._just_compiled = Event(causes[0], row, (clock.now() - start) * 1e3)
         self.events.log(self._just_compiled, start)
-        self.events.stretches.append((start, clock.now()))
+        self.events.stretches.append((start, clock.now(), False))
         for cause in causes[1:]:
             self.events.log(self.events.add_break(cause, inside or row, row), start)
 
@@ -201,7 +201,7 @@ class CompiledLog(CallLog):
     def compiled_backward(self, node: object, seconds: float) -> None:
         """A backward graph is compiled when it first runs. That counts with its forward."""
         binding, end = self._pending.get(node), clock.now()
-        self.events.stretches.append((end - seconds, end))
+        self.events.stretches.append((end - seconds, end, True))
         event = self._compilations.get(binding.graph) if binding else None
         if event is None:
             row = binding.rows[0] if binding else self._running()
@@ -212,7 +212,6 @@ class CompiledLog(CallLog):
     def _own_time(self, began: float) -> None:
         """Reading a graph is nbprof's work, so it is charged to the cell and not to a module."""
         self._thread().append((self.tree.root, began, torch_state.next_seq(), None))
-        self.slow_s += clock.now() - began
 
     @guarded
     def ran(self, spans: Spans, stamps: Floats) -> None:

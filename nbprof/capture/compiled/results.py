@@ -86,7 +86,7 @@ class Results:
         if self._fused_into:
             yield (
                 "A compiled kernel that fuses several modules is the self time of their nearest "
-                "common ancestor. `ops` lists it with the modules that it fuses."
+                "common ancestor. p.ops lists it with the modules that it fuses."
             )
         if names := [path for path, use in usage.items() if use.has_strangers]:
             yield (
@@ -107,6 +107,6 @@ class Results:
             )
         if self._summary.compile_ms:
             again = any(e.cause.kind in ("recompile", "fallback") for e in log.events.dated)
-            yield "The figures include the time of compilation, which `compiles` lists." + (
+            yield "The figures include the time of compilation, which p.compiles lists." + (
                 "" if again else " Run it again, or use --warmup 1, to see the steady state."
             )

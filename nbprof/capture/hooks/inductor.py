@@ -120,6 +120,8 @@ class Inductor:
             if not isinstance(error, UnreadableError | AttributeError):
                 self._log.faults.record("rows", error)
             return None
+        finally:
+            self._log.slow_s += clock.now() - began
 
     def _backward(self, graph: Any, began: float) -> Spans | None:
         if (node := torch._C._current_autograd_node()) is None:
@@ -151,6 +153,7 @@ class Inductor:
         if len(stamps) <= len(spans.kernels):  # A launch raised, or there are none.
             stamps.append(clock.now())
         self._log.ran(spans, np.array(stamps))
+        self._log.slow_s += clock.now() - stamps[-1]
 
 
 def _restore(ref: weakref.ref[FunctionType], code: CodeType) -> None:

@@ -11,6 +11,9 @@ from nbprof.capture.session import Capture
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, mlp, noted
 
+pytestmark = pytest.mark.skipif(
+    torch.__version__ < "2.11", reason="dynamo tells less, or otherwise"
+)
 X = torch.ones(2, 8)
 
 

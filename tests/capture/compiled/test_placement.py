@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import nbprof
 from nbprof.capture.session import Capture
 from tests.support.checks import assert_adds_up, rows
-from tests.support.models import Does
+from tests.support.models import Does, noted
 from tests.support.triton_form import triton_form
 
 
@@ -77,7 +77,7 @@ def test_each_layer_has_the_products_and_calls_that_it_has_in_eager(call, dynami
     assert p.ops.calls[p.ops.op.str.startswith("triton")].sum() == len(launched)
 
 
-def test_a_fused_kernel_is_the_self_time_of_the_nearest_common_ancestor(fake_clock):
+def test_a_fused_kernel_is_the_self_time_of_the_nearest_common_ancestor(fake_clock, tmp_path):
     with triton_form(lambda name: fake_clock.spend(3 if "silu" in name else 1)), torch.no_grad():
         net = torch.compile(Net(plainly))
         net(torch.ones(5, 16))
@@ -93,6 +93,20 @@ def test_a_fused_kernel_is_the_self_time_of_the_nearest_common_ancestor(fake_clo
     assert gated.path.tolist() == ["net.blocks.0", "net.blocks.1"]
     assert gated.fuses.tolist()[0] == "net.blocks.0, net.blocks.0.act"
     assert p.details.set_index("path").fused_into["net.blocks.0.act"] == "net.blocks.0"
+
+    p.to_csv(tmp_path / "table.csv")
+    assert nbprof.load(tmp_path / "table.csv").df.kind.tolist() == p.df.kind.tolist()
+    (act, _) = (line for line in str(p).splitlines() if "act [fused]" in line)
+    assert " 0 " not in act and "0%" not in act
+
+
+def test_a_fused_layer_does_not_compare_as_a_gain():
+    net, x = nn.Sequential(linear(), nn.Tanh(), nn.Sigmoid()), torch.ones(5, 16)
+    with triton_form(), torch.no_grad():
+        fast = torch.compile(net)
+        change = nbprof.compare(lambda: net(x), lambda: fast(x), repeat=2, progress=False)
+    assert (change.df.status == "fused").tolist() == [False] * 3 + [True] * 2
+    assert "-100%" not in str(change) and noted(change, "count for the row above")
 
 
 def test_a_kernel_that_raises_leaves_what_ran_before_it(fake_clock):
