@@ -42,7 +42,7 @@ class Kernels:
                 below = {row for fused in kernel.rows for row in fused.lineage()}
                 for row in below.difference(kernel.owner.lineage()):
                     self._shared[row][kernel.owner] += seconds
-            wanted = [n for n, k in enumerate(kernels) if k.is_generated and k.name not in reported]
+            wanted = [n for n, k in enumerate(kernels) if k.is_listed and k.name not in reported]
             times = cell.convert(stamps.ravel()).reshape(stamps.shape)
             ops = np.zeros((len(listed), len(wanted)), OP)
             ops["thread"] = [[thread] for thread, _ in listed]

@@ -18,7 +18,9 @@ from nbprof.capture.compiled.traced import Traced, Work
 
 # Draws the seeds for all of a graph's random numbers, though its comment names only the first.
 _SEEDS = "aten.randint.low_out"
-_PRODUCT = re.compile(r"mm|conv|linear")
+_PRODUCT = re.compile(r"mm(_|$)|conv(?!ert)|(?<![a-z])q?linear")
+# What else in dynamo's graph is made of products.
+_HAS_PRODUCTS = re.compile(r"matmul|einsum|tensordot|attention|transformer|lstm|gru|rnn")
 
 
 class Placement:
@@ -114,7 +116,20 @@ class Placement:
         if named[-1].bit_count() > 1:  # Each subgraph has names of its own.
             later = narrowed(narrowed(named[-1], candidates), -floor)
             return later & -later & self._computing
-        return max(nodes for nodes in named if nodes.bit_count() == 1) & self._computing
+        node = max(nodes for nodes in named if nodes.bit_count() == 1) & self._computing
+        return self._from_product(node, floor) if node and _family(launch) == "product" else node
+
+    def _from_product(self, last: Nodes, floor: Nodes) -> Nodes:
+        """A product's call that is named after what follows it, such as a ReLU, does that too."""
+        nodes, index = last, last.bit_length() - 1
+        while True:
+            node = self._traced.nodes[index]
+            if _PRODUCT.search(node.function) or _HAS_PRODUCTS.search(node.function):
+                return nodes & self._computing
+            operations = [n for n in node.inputs if self._traced.nodes[n].function]
+            if (index := max(operations, default=-1)) < floor.bit_length():
+                return 0
+            nodes |= 1 << index
 
     def _anchors_by_operand(
         self,
@@ -175,7 +190,7 @@ class Placement:
         constant = ~union(onward[n] for n in members(stops | bits(self._traced.inputs)))
         # Attention can be several launches with kernels between them. A layer with weights that is
         # on both sides of a kernel has only had its weights' gradient put off.
-        composite = stops & ~self._users(self._parameters)
+        composite = union(a for a in anchors if a.bit_count() == 1) & ~self._users(self._parameters)
         waiting = flow.pending(anchors, composite, before, after, order)
         placed: list[Nodes] = []
         last_resort: dict[int, Nodes] = {}

@@ -45,7 +45,8 @@ class Results:
         paths = log.tree.paths()
         by_path = {path: log.tree.rows[index] for index, path in paths.items()}
         rows = [by_path[path] for path in df["path"]]
-        is_fused = np.array(list(map(self._is_compiled_away, rows))) & (df["cpu_ms"] == 0)
+        is_fused = np.array(list(map(self._is_compiled_away, rows, df["calls"])))
+        is_fused &= df["cpu_ms"] == 0
         df["kind"] = np.where(is_fused, "fused", df["kind"])
 
         breaks = defaultdict(list)
@@ -60,11 +61,11 @@ class Results:
         if compiles := frames.get("compiles"):
             compiles["file"] = objects(map(sources.name, compiles["file"]))
 
-    def _is_compiled_away(self, row: LiveRow) -> bool:
+    def _is_compiled_away(self, row: LiveRow, calls: int) -> bool:
         """Whether the row's module ran in a graph, if only as part of another's kernel."""
         if row.kind != "module":
             return False
-        if row in self._log.traced or row in self._fused_into:
+        if (calls and row in self._log.traced) or row in self._fused_into:
             return True
         # A module that hands its input back leaves no trace in the graph.
         surely_ran = isinstance(row.ref(), nn.Identity) or row.parent.type == "Sequential"

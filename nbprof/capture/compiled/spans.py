@@ -26,6 +26,11 @@ class Kernel(NamedTuple):
     #: Their nearest common ancestor.
     owner: LiveRow
 
+    @property
+    def is_listed(self) -> bool:
+        """Whether `Profile.ops` has it. One of torch's operators is there if it fuses modules."""
+        return self.is_generated or len(self.rows) > 1
+
 
 class Spans:
     """One program's spans, for one set of modules. `rows` has the row of each scope.

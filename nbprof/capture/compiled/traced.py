@@ -38,6 +38,8 @@ class Node(NamedTuple):
     scope: int = 0
     work: Work = Work.COMPUTES
     is_parameter: bool = False
+    #: The name of the function or method that it calls.
+    function: str = ""
 
 
 @dataclass(eq=False)
@@ -76,7 +78,9 @@ def _add_graph(
         ):
             subgraphs[node] = inner
             continue
-        work = _work(node, value, arguments)
+        is_operation = node.op.startswith("call")
+        function = getattr(node.target, "__name__", str(node.target)) if is_operation else ""
+        work = _work(node, function, value, arguments)
         if node.op == "placeholder" and given is None:
             traced.inputs.append(len(traced.nodes))
         elif node.op == "placeholder" and given is not None:
@@ -86,11 +90,10 @@ def _add_graph(
             work = Work.NONE
         if isinstance(value, int | torch.SymInt | torch.SymBool):
             inputs = []  # No kernel follows from asking for a size.
-        is_operation = node.op.startswith("call")
         scope = _scope(traced, scopes, node.meta.get("nn_module_stack", {})) if is_operation else 0
         places[node] = len(traced.nodes)
         is_parameter = node.op == "placeholder" and isinstance(value, nn.Parameter)
-        traced.nodes.append(Node(node.name, tuple(inputs), scope, work, is_parameter))
+        traced.nodes.append(Node(node.name, tuple(inputs), scope, work, is_parameter, function))
     return []
 
 
@@ -105,14 +108,13 @@ def _scope(traced: Traced, scopes: dict[Any, int], stack: dict[str, tuple[str, A
     return scope
 
 
-def _work(node: fx.Node, value: Any, arguments: list[fx.Node]) -> Work:
-    name = getattr(node.target, "__name__", str(node.target))
+def _work(node: fx.Node, name: str, value: Any, arguments: list[fx.Node]) -> Work:
     values = [argument.meta.get("example_value") for argument in arguments]
     if name == "setitem":
         return Work.COMPUTES
     results = value if isinstance(value, tuple | list) else [value]
     tensors = [result for result in results if isinstance(result, torch.Tensor)]
-    if not (node.op.startswith("call") and tensors) or name == "detach":
+    if not (name and tensors) or name == "detach":
         return Work.NONE
     if name == "getitem" and isinstance(values[0], tuple | list):
         return Work.NONE

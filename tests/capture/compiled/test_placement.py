@@ -140,6 +140,19 @@ def test_a_tied_weight_goes_to_the_layer_that_uses_it_each_time():
     assert backward.fuses.tolist() == ["model.embed, model.act"] * 2
 
 
+def test_a_frozen_convolution_is_not_taken_for_the_relu_that_it_is_named_after():
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    stages = (nn.Sequential(nn.Conv2d(4, 4, 3, bias=False), nn.ReLU()) for _ in range(2))
+    with triton_form(), torch._inductor.config.patch(freezing=True), torch.no_grad():
+        model = torch.compile(nn.Sequential(*stages).eval())
+        with nbprof.profile() as p:
+            model(torch.ones(1, 4, 8, 8))
+    assert set(p.df.kind[p.df.depth == 3]) == {"fused"}
+    fuses = p.ops.fuses[p.ops.op.str.contains("mkldnn")].tolist()
+    assert fuses == ["model.0.0, model.0.1", "model.1.0, model.1.1"]
+
+
 def test_a_call_that_ddp_splits_between_graphs_counts_once(tmp_path):
     distributed = torch.distributed
     store = distributed.FileStore(str(tmp_path / "store"), 1)
