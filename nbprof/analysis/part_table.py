@@ -148,6 +148,7 @@ def _summary(
             parameter_bytes=whole.parameter_bytes,
             gradient_bytes=whole.gradient_bytes,
             optimizer_bytes=whole.optimizer_bytes,
-            activation_bytes=None if whole.activation_bytes is None else float(held[models].sum()),
+            activation_bytes=whole.activation_bytes
+            and min(float(held[models].sum()), whole.activation_bytes),
         )
     return summary

@@ -30,6 +30,7 @@ class MemoryTotals:
         self._live = np.zeros((6, 0), dtype=np.int64)
         # For each call that is still running: its starting level, and the highest since.
         self._running: dict[tuple[int, ...], tuple[int, int]] = {}
+        self._last_pass = -1
         self.events = 0
         #: False once an event came without an address, after which owners are unknown.
         self.has_owners = True
@@ -92,6 +93,7 @@ class MemoryTotals:
 
         if len(moments):
             blocks.fullest_pass = self._add_held(blocks, tree)
+            self._add_activations(blocks, tree)
             kept = forward & (np.arange(len(size)) < moments[-1]) & (release == NEVER)
             self.lasting = np.bincount(rows[kept], size[kept], tree.size).astype(np.float64)
 
@@ -164,14 +166,30 @@ class MemoryTotals:
     def _add_held(self, blocks: Blocks, tree: Hierarchy) -> Ints:
         """Returns `Blocks.fullest_pass`."""
         fullest = np.full(tree.size, -1)
-        models = (tree.depth == 1) & tree.is_kind("module", "compiled", "scripted")
         for passes, live in blocks.live_before(blocks.backward_moments, blocks.forward, tree.size):
             held = tree.total(live)
             higher = held.max(axis=1) > self.held
             fullest = np.where(higher, passes.start + held.argmax(axis=1), fullest)
             self.held = np.maximum(self.held, held.max(axis=1))
-            self.activation_bytes = max(self.activation_bytes, held[models].sum(axis=0).max())
         return fullest
+
+    def _add_activations(self, blocks: Blocks, tree: Hierarchy) -> None:
+        """A block that no backward pass frees, as in a leak, counts for its first pass only."""
+        models = (tree.depth == 1) & tree.is_kind("module", "compiled", "scripted")
+        wanted = np.flatnonzero(blocks.forward & tree.inherited(models)[blocks.row])
+        moments, size, release = (
+            blocks.backward_moments,
+            blocks.size[wanted],
+            blocks.release[wanted],
+        )
+        first = moments.searchsorted(wanted, side="right")
+        once = first + (blocks.time[wanted] > self._last_pass)
+        last = np.where(release == NEVER, once, moments.searchsorted(release, side="right"))
+        change = np.bincount(first, size, len(moments) + 2) - np.bincount(
+            last, size, len(moments) + 2
+        )
+        self.activation_bytes = max(self.activation_bytes, change.cumsum()[:-2].max())
+        self._last_pass = int(blocks.backward_times[-1])
 
 
 def _thinned(curve: Ints) -> Ints:

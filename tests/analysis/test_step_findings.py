@@ -127,6 +127,7 @@ def leaky(keep, device="cpu", every=1):
             optimizer.zero_grad()
             if step % every == 0:
                 kept.append(keep(model(x).sum()))
+    assert p.summary.memory[device].activation_bytes < 3 * MIB
     return found(p)
 
 
