@@ -39,6 +39,13 @@ grows = [any(f.rule == "memory_growth" for f in p.findings) for p in (generation
 assert grows == [False, True, False] and mended.steps.cpu_live_bytes[1:-1].nunique() == 1
 assert epoch.summary.covers == "steps 5, 15 and 25 of 30"
 """,
+    "compiled": """
+assert first.compiles.path[first.compiles.kind == "graph_break"].tolist() == ["fast.0"]
+assert "graph_break" in [finding.rule for finding in first.findings]
+assert second.details.graph_breaks.isna().all()
+assert second.df.kind[second.df.name == "norm"].tolist() == ["fused"] * 2
+assert change.df.status[change.df.name == "act"].tolist() == ["faster"] * 2, change
+""",
     "memory_peak": """
 at_peak = f"{device}_at_peak_bytes"
 for profile, owner in ((plain, "model.head.loss"), (chunked, "model.blocks")):

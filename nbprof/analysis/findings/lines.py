@@ -70,7 +70,12 @@ def _has_code_of_its_own(rows: pd.DataFrame) -> pd.Series[bool]:
     files = rows["source_file"].tolist()
     is_users = np.array([isinstance(file, str) and not _INSTALLED.search(file) for file in files])
     is_module = (rows["kind"] == "module") & (rows["path"].isin(rows["parent"]) | is_users)
-    return is_module | rows["kind"].isin(["root", "section"])
+    # Compiled code has no lines.
+    compiled = set(rows["path"][rows["kind"] == "compiled"])
+    for path, parent in zip(rows["path"], rows["parent"], strict=True):
+        if parent in compiled:
+            compiled.add(path)
+    return (is_module | rows["kind"].isin(["root", "section"])) & ~rows["path"].isin(compiled)
 
 
 def _largest_class(rows: pd.DataFrame, values: pd.Series[float]) -> tuple[float, Any, Any]:
