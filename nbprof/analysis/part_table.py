@@ -93,7 +93,7 @@ def _spans(df: pd.DataFrame, parts: pd.DataFrame, of_calls: Floats) -> Floats:
     for text, time in parts.groupby("sections")["duration_ms"].sum().items():
         spans.update(dict.fromkeys(json.loads(str(text)), time))
     found = np.where(df["kind"] == "section", [spans[path] for path in df["path"]], of_calls)
-    return np.where(found > 0, found, np.nan)
+    return np.where(found > 0, np.minimum(found, parts["duration_ms"].sum()), np.nan)
 
 
 def _has_first_calls(profile: ProfileData, parts: pd.DataFrame) -> bool:

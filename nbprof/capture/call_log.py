@@ -151,7 +151,12 @@ class CallLog:
             self.steps.began(row, args, kwargs)
 
     def _ended(self, thread: ThreadLog | None, row: LiveRow, start: float = 0.0) -> None:
-        if thread is self.main and thread.top[0] is self._outside:
+        if thread is not self.main:
+            return
+        # An optimizer ends a step wherever it runs, but for compiled code.
+        if thread.top[0] is self._outside or (
+            row.kind == "optimizer" and row.code == row.index and not row.opaque
+        ):
             self.steps.ended(row, self.tree.rows[row.index], start)
 
     @guarded

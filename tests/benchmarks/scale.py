@@ -102,7 +102,13 @@ def worker(count):
     return run
 
 
-AWKWARD = {unregistered: 1_000, tasks: 3_000, worker: 200_000}
+def steps(count):
+    """Calls of one small model from the cell, each of which is a step."""
+    model, x = nn.Linear(4, 4).requires_grad_(False), torch.ones(4)
+    return lambda: all(model(x) is not None for _ in range(count))
+
+
+AWKWARD = {unregistered: 1_000, tasks: 3_000, worker: 200_000, steps: 100_000}
 
 
 def awkward(name, count):

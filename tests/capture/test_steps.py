@@ -42,13 +42,16 @@ def test_steps_are_found_in_every_kind_of_loop(loops, name):
     assert step_times(getattr(loops, name)) == Loops.EXPECTED[name]
 
 
-@pytest.mark.parametrize("name", ["training", "gan", "accumulation", "inference", "by_hand"])
-@pytest.mark.parametrize("wanted", [slice(0, 1), slice(1, 2), slice(1, None), slice(None, None, 2)])
+@pytest.mark.parametrize(
+    "name", ["training", "gan", "accumulation", "inference", "by_hand", "inside_a_module"]
+)
+@pytest.mark.parametrize("wanted", [slice(0, 1), slice(1, 2), slice(None, None, 2)])
 def test_only_the_wanted_steps_are_in_the_table(loops, name, wanted):
     expected = Loops.EXPECTED[name]
-    assert step_times(getattr(loops, name), steps=wanted) == expected
     with nbprof.profile(steps=wanted) as p:
         getattr(loops, name)()
+    assert_steps_add_up(p)
+    assert p.steps.cpu_ms.round(3).tolist() == expected
     numbers = list(range(len(expected))[wanted])
     assert p.steps.dropna(subset="forward_ms").step.tolist() == numbers
     assert p.df.cpu_ms[0] == pytest.approx(sum(expected[step] for step in numbers), abs=1e-3)

@@ -33,6 +33,7 @@ class Loops:
         "accumulation": [33, 33, 33],
         "two_phases": [13, 13, 14, 14],
         "closure": [23, 23],
+        "inside_a_module": [13, 13, 13],
         "validation": [13, 33],
         "inference": [13, 13, 13],
         "no_optimizer": [12, 12],
@@ -96,6 +97,10 @@ class Loops:
         model, optimizer = self.trained()
         for _ in range(2):
             optimizer.step(lambda: model(model(self.x)))
+
+    def inside_a_module(self):
+        model, optimizer = self.trained()
+        Does(lambda _: [(model(self.x), optimizer.step()) for _ in range(3)], model=model)()
 
     def validation(self):
         model, optimizer = self.trained()

@@ -17,7 +17,7 @@ def triton_form(on_launch=lambda name: None):
     pytest.importorskip("triton")
     pytest.importorskip("torch._inductor.output_code")
 
-    def kernel(_self, name, source, device_str):
+    def kernel(_self, name, source, device_str=None):
         return SimpleNamespace(run=lambda *args, **options: on_launch(name))
 
     patches = {
