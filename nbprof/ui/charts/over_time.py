@@ -70,9 +70,9 @@ def timeline(model: ViewModel, view: str, limit: int = TIMELINE_SPANS) -> Spec:
         xaxis=xaxis,
         yaxis=yaxis,
         barmode="overlay",
-        showlegend=True,
-        uniformtext={"minsize": 9, "mode": "hide"},
-        meta={"leastHeight": min(700, 80 + round(12 * max(levels)))},
+        showlegend=len(traces) > 1,
+        uniformtext={"minsize": 8, "mode": "hide"},
+        meta={"leastHeight": min(700, 80 + round(16 * max(levels)))},
         height=min(700, 110 + round(20 * max(levels))),
     )
 

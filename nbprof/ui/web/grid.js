@@ -149,8 +149,8 @@ export class Grid {
 
   #widthOf({ key, label, unit, signed }) {
     const usual = WIDTHS[key] ?? WIDTHS[unit] ?? WIDTHS[signed ? "signed" : "other"];
-    const longest = unit === "calls" ? `${formatCount(this.#mostCalls)}.0` : label;
-    return Math.max(usual, longest.length * CHARACTER);
+    const digits = unit === "calls" ? formatCount(this.#mostCalls).length + 2 : 0;
+    return Math.max(usual, Math.max(digits, label.length + 1) * CHARACTER);
   }
 
   #widthBesideName(columns) {
