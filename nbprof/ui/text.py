@@ -41,7 +41,7 @@ def render_model(
     """With `capped`, the rows are limited to `MAX_ROWS` even when a depth is given."""
     view = model.resolve(view)
     check_depth(depth)
-    terminal = shutil.get_terminal_size((0, 0)).columns
+    terminal = _terminal_width()
     width = terminal or (COLUMNS if depth is None else sys.maxsize)
 
     def sentence(text: str) -> str:
@@ -68,6 +68,11 @@ def render_model(
     listings = (render_listing(listing, width) for listing in features.listings(model, view))
     blocks = ["\n".join(filter(None, lines)), *listings, "\n".join(remarks).rstrip()]
     return "\n\n".join(filter(None, blocks))
+
+
+def _terminal_width() -> int:
+    """0 unless the output is a terminal: readline sets $COLUMNS for a pipe or a kernel too."""
+    return shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else 0
 
 
 def _joined(items: list[str], width: int) -> list[str]:
@@ -141,7 +146,7 @@ def render_listing(listing: Listing, width: int) -> str:
     ]
     lines = ("  ".join(cells).rstrip() for cells in zip(*columns, *tail, strict=True))
     # Only a terminal would break a line that runs on.
-    edge = shutil.get_terminal_size((0, 0)).columns or sys.maxsize
+    edge = _terminal_width() or sys.maxsize
     return "\n".join([prose(listing.title), *(_clipped(line, edge) for line in lines)])
 
 

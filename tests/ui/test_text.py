@@ -1,6 +1,7 @@
 import math
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -98,8 +99,8 @@ def test_a_large_table_shows_its_hottest_path_and_says_what_it_leaves_out():
 @pytest.mark.parametrize("columns", [None, 72, 160])
 @pytest.mark.parametrize("view", ["cpu", "memory"])
 def test_the_text_fits_the_terminal(monkeypatch, columns, view):
-    monkeypatch.setenv("COLUMNS", str(columns or ""))
-    monkeypatch.setattr("sys.__stdout__", None)
+    monkeypatch.setenv("COLUMNS", str(columns or 300))
+    monkeypatch.setattr("sys.stdout", SimpleNamespace(isatty=lambda: bool(columns)))
     tree = samples.node("lora_A" * 6, "Linear", fwd=1, bwd=1, mib=1)
     for level in range(9):
         tree = samples.node(f"level{level}", "PeftModelForCausalLanguageModelling", tree, fwd=1)
