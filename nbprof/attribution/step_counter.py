@@ -191,7 +191,7 @@ class StepCounter:
         """Its parameters and its rows. A compiled function is taken to have some of the first."""
         if row not in self._sizes:
             rows = list(row.subtree())
-            elements = sum(inner.elements for inner in rows)
+            elements = sum(inner.elements for inner in rows if inner.weights)
             self._sizes[row] = max(elements, row.kind == "compiled"), len(rows)
         return self._sizes[row]
 

@@ -26,7 +26,9 @@ def _bytes(tensors: Iterable[Any]) -> Sizes:
     extents: dict[str, list[Extent]] = defaultdict(list)
     with torch_state.unobserved():
         for tensor in {id(t): t for t in tensors if t is not None}.values():
-            if not storage.is_imaginary(tensor):
+            if address := storage.plain_address(tensor):
+                extents[tensor.device.type].append((address, tensor.nbytes, ()))
+            elif not storage.is_imaginary(tensor):
                 extents[tensor.device.type] += storage.extents(tensor)
     return {device: total_size(found) for device, found in extents.items()}
 

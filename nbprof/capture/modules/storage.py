@@ -28,10 +28,12 @@ _PACKED = ("_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_wei
 
 
 def plain_address(tensor: Tensor) -> int:
-    """Where an ordinary parameter's `nbytes` begin, or 0 for any other. This is the quick case."""
-    plain = type(tensor) is nn.Parameter and tensor.layout is torch.strided
-    plain = plain and tensor.is_contiguous() and not (tensor.is_meta or tensor.is_quantized)
-    return tensor.data_ptr() if plain else 0
+    """Where an ordinary tensor's `nbytes` begin, or 0 for any other. This is the quick case."""
+    if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
+        return 0
+    if tensor.is_nested or tensor.is_meta or tensor.is_quantized or not tensor.is_contiguous():
+        return 0
+    return tensor.data_ptr() if torch._C._has_storage(tensor) else 0
 
 
 def extents(tensor: Tensor, *, thorough: bool = True) -> list[Extent]:

@@ -144,7 +144,6 @@ class Structure:
         row.weights = weights.of_module(module, whole, self._ended)
         if facts.may_pack:
             row.weights += weights.of_packed(module, whole, self._ended)
-        row.params = weights.at_face_value(row.weights)
         if whole or not (children := torch_state.submodules(module)):
             return
 

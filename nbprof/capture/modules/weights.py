@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -32,8 +32,11 @@ Weight = tuple[Any, float, Extent, str, str | None]
 
 def parameters_of(module: nn.Module, whole: bool) -> list[Any]:
     """The parameters that the module holds itself or, with `whole`, all in its subtree."""
-    parts = torch_state.named_modules(module) if whole else [("", module)]
-    return list({id(p): p for _, part in parts for p in torch_state.own_parameters(part)}.values())
+    found = torch_state.own_parameters(module)
+    if whole:
+        parts = torch_state.named_modules(module)
+        found = [p for _, part in parts for p in torch_state.own_parameters(part)]
+    return list({id(p): p for p in found}.values()) if found else found
 
 
 def of_module(module: nn.Module, whole: bool, thorough: bool) -> list[Weight]:
@@ -68,11 +71,6 @@ def of_packed(module: nn.Module, whole: bool, thorough: bool) -> Iterator[Weight
         for number, packed in enumerate(storage.packed_objects(part)):
             elements, size = storage.unpacked_sizes(packed) if thorough else (math.nan, math.nan)
             yield (id(part), number), elements, (0, size, ()), "cpu", "packed"
-
-
-def at_face_value(found: Sequence[Weight]) -> tuple[tuple[Any, Any, Any, str], ...]:
-    """A row's `params` while the cell runs."""
-    return tuple((w[0], w[1], size_of(w[2]), w[3]) for w in found) if found else ()
 
 
 def settle(rows: list[Any]) -> None:
