@@ -13,9 +13,10 @@ from itertools import accumulate
 
 from nbprof.ui import features, header
 from nbprof.ui.feature import Listing
-from nbprof.ui.metrics import Metric
+from nbprof.ui.metrics import CLASS, Metric
 from nbprof.ui.outline import check_depth
 from nbprof.ui.view_model import Result, ViewModel, format_value
+from nbprof.units import listed
 
 #: A notebook's copy of the text is cut down to its largest rows, whatever the depth.
 MAX_ROWS = 400
@@ -119,6 +120,11 @@ def _table(
     for spare in (4, 3, 2, 1):
         if room() < max(map(_width, names)):
             columns = {column: cells for column, cells in columns.items() if column.spare != spare}
+    # A replaced layer is said in full where its cell is clipped, or its row or column left out.
+    shown = {cell.strip() for cells in columns.values() for cell in cells}
+    swaps = dict.fromkeys(map(_printable, model.cells(CLASS, model.replaced)))
+    if unseen := [swap for swap in swaps if swap not in shown]:
+        ending.append(f"Replaced: {listed(unseen)}.")
     names = _aligned([_clipped(name, max(room(), _LEAST_NAME_WIDTH)) for name in names], left=True)
     table = zip(names, *columns.values(), last, strict=True)
     return ["  ".join(cells).rstrip() for cells in table] + ending

@@ -68,6 +68,15 @@ def test_replaced_layers_keep_their_places_and_show_both_classes():
         assert "ReLU → GELU" in text and "ReLU → Tanh" in text and "2 replaced" in text
 
 
+def test_a_replaced_layer_is_named_when_the_text_has_no_room_for_it():
+    old, new = stack(), stack()
+    new[1] = type("AnActivationWithAVeryLongName", (nn.GELU,), {})()
+    new[3] = nn.Tanh()
+    change = compared(old, new)
+    assert "\nReplaced: ReLU → AnActivationWithAVeryLongName.\n" in change.to_text(depth=2)
+    assert "LongName, ReLU → Tanh.\n" in change.to_text(depth=1)
+
+
 def test_a_chosen_name_pairs_a_layer_and_an_equal_layer_can_be_renamed():
     def named(**layers):
         return nn.Sequential(OrderedDict(layers))
