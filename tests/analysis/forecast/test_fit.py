@@ -33,12 +33,13 @@ def test_it_takes_the_blocks_that_cost_the_least_time():
     model = stack()
     p = train_step(model, X)
     # Two layers are made slow where it counts, by stretching the recorded time before `down`.
+    stored = p._data()
     for layer in (0, 2):
-        at = p.step_calls.set_index("path").start_ms[f"model.layers.{layer}.act"]
-        for frame in (p._data().blocks, p._data().step_calls):
+        at = stored.step_calls.set_index("path").start_ms[f"model.layers.{layer}.act"]
+        for frame in (stored.blocks, stored.step_calls):
             times = frame.columns[frame.columns.str.endswith("_ms")]
             frame[times] += 1000.0 * (frame[times] >= at)
-        vars(p).pop("_handed_out")
+    assert p.forecast("model.layers.2").extra_ms > 1000
     budget = 0.75 * total(p)
     layers = [f"model.layers.{i}" for i in range(6)]
     choices = [p.forecast(names) for count in (1, 2, 3) for names in combinations(layers, count)]
