@@ -36,6 +36,8 @@ SLOW_KERNELS = (
 )
 #: About the least that calling an operator takes, and that a kernel does.
 CALL_MS, KERNEL_MS = 0.001, 0.002
+#: Operators or kernels that take this long on average would gain little from being fewer.
+LONG_MS = 0.1
 #: A row has no figures if more than this share of its time went to work that was not counted.
 UNCOUNTED_SHARE = 0.10
 
@@ -149,13 +151,19 @@ class Roofline:
         time = df["cpu_self_ms"].to_numpy(float)
         # Other ranges, such as autograd's nodes, spend their self time between operators.
         is_operator = ops["op"].str.match(r"(?!torch::|autograd::)\w+::")
-        between = (time - self._by_row(ops["cpu_self_ms"], is_operator)).clip(min=0)
+        inside, calls = (self._by_row(ops[name], is_operator) for name in ("cpu_self_ms", "calls"))
+        between = (time - inside).clip(min=0)
         # Generated kernels are no operators, and other threads' operators are not recorded.
         unseen = ((df["kind"] == "compiled") | df["flops"].isna()).to_numpy()
         compiled = ops["op"].str.contains("Compiled")
         uncounted = self._by_row(ops["cpu_self_ms"], ~counted | compiled) + between * unseen
-        overhead = between + CALL_MS * self._by_row(ops["calls"], is_operator)
-        return {"time": time, "uncounted": uncounted, "overhead": overhead}
+        return {
+            "time": time,
+            "inside": inside,
+            "calls": calls,
+            "uncounted": uncounted,
+            "overhead": between + CALL_MS * calls,
+        }
 
     def _on_gpu(self, counted: Any) -> dict[str, Floats]:
         profile, ops = self._profile, self._ops
@@ -170,6 +178,8 @@ class Roofline:
         waiting = idle * (profile.df["cpu_self_ms"].to_numpy(float) - time).clip(min=0)
         return {
             "time": time,
+            "inside": time,
+            "calls": launches,
             "uncounted": time + on_bus - self._by_row(ops["kernel_ms"].fillna(0), counted),
             "overhead": np.maximum(KERNEL_MS * launches, waiting),
         }
@@ -184,6 +194,8 @@ class Roofline:
         size = row["bytes"].where(counted)
         timed = (row["time"] > 0) & (row["untimed"] == 0)
         time = row["time"].where(timed & counted)
+        in_long_operators = row["inside"] > np.maximum(row["overhead"], LONG_MS * row["calls"])
+        row["overhead"] = row["overhead"].mask(in_long_operators & (size > 0), 0)
         costs = row[list(FIXES)].to_numpy()
         efficiency = costs[:, :2].max(axis=1) / time
         judged = efficiency.notna().to_numpy()

@@ -64,6 +64,18 @@ def test_each_bound(tmp_path, on_gpu):
     assert p.roofline(100 * PEAK, BANDWIDTH / 10).set_index("path").bound["Net.Linear"] == "memory"
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_one_long_operator_is_not_put_down_to_overhead(tmp_path, on_gpu):
+    trace = layers_with_shapes(on_gpu)
+    trace.module("Pool_0", 5000, 4000)
+    args = {"Input Dims": [[1000]], "Input type": ["float"]}
+    trace.span("cpu_op", "aten::relu", 5100, 3800, **args)
+    if on_gpu:
+        trace.kernel(5110, 5120, 3800)
+    table = trace.load(tmp_path).roofline(PEAK, BANDWIDTH).set_index("path")
+    assert table.bound["Pool"] == "memory" and table.efficiency["Pool"] < 0.001
+
+
 def test_a_row_whose_work_is_not_counted_has_no_figures(tmp_path):
     trace = layers_with_shapes(on_gpu=True)
     trace.module("Fused_0", 4300, 20)
