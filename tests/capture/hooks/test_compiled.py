@@ -182,7 +182,10 @@ def test_loading_dynamo_does_not_rule_out_the_wrapper_in_c(native):
 def test_dynamo_may_be_imported_inside_the_cell():
     code = """
 import sys, torch, nbprof
-model = torch.nn.Linear(2, 2)
+class Model(torch.nn.Module):  # torch 2.5 compiles nothing for one of its own layers.
+    def forward(self, x):
+        return x + 1
+model = Model()
 with nbprof.profile() as p:
     assert "torch._dynamo" not in sys.modules
     model.compile(backend="eager")
