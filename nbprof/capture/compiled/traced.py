@@ -66,6 +66,8 @@ def _add_graph(
     placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
     places: dict[fx.Node, int] = {}
     subgraphs: dict[fx.Node, fx.GraphModule] = {}
+    # Under freezing, torch 2.11 drops the values, and then any operation may compute.
+    has_values = any("example_value" in node.meta for node in module.graph.nodes)
     for node in module.graph.nodes:
         arguments: list[fx.Node] = []
         fx.map_arg((node.args, node.kwargs), arguments.append)
@@ -80,7 +82,8 @@ def _add_graph(
             continue
         is_operation = node.op.startswith("call")
         function = getattr(node.target, "__name__", str(node.target)) if is_operation else ""
-        work = _work(node, function, value, arguments)
+        may_compute = is_operation and not has_values
+        work = Work.COMPUTES if may_compute else _work(node, function, value, arguments)
         if node.op == "placeholder" and given is None:
             traced.inputs.append(len(traced.nodes))
         elif node.op == "placeholder" and given is not None:

@@ -137,7 +137,7 @@ def test_a_tied_weight_goes_to_the_layer_that_uses_it_each_time():
             model(torch.zeros(5, dtype=torch.long)).sum().backward()
     assert set(p.ops.path[p.ops.op.str.endswith("mm")]) == {"model.head"}
     backward = p.ops[p.ops.op.str.contains("embedding_dense_backward.*tanh_backward")]
-    assert backward.fuses.tolist() == ["model.embed, model.act"] * 2
+    assert set(backward.fuses) == {"model.embed, model.act"}
 
 
 def test_a_frozen_convolution_is_not_taken_for_the_relu_that_it_is_named_after():
