@@ -77,7 +77,8 @@ def _check_steps(profile: ProfileData, path: Path) -> None:
 
 def _in_tree_order(df: pd.DataFrame, details: pd.DataFrame) -> pd.DataFrame:
     paths = df["path"]
-    if not paths.is_unique or paths.hasnans or paths[df["parent"].isna()].tolist() != [schema.ROOT]:
+    repeats = len(set(paths)) < len(paths)  # `is_unique` of pandas 2 errs on NULs and surrogates.
+    if repeats or paths.hasnans or paths[df["parent"].isna()].tolist() != [schema.ROOT]:
         raise ValueError("its table lacks a root or repeats a path")
     if len(details) and (len(details), set(details["path"])) != (len(df), set(paths)):
         raise ValueError("its details do not match its table")

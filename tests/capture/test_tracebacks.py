@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import sys
 import traceback
 
 import pytest
@@ -11,6 +12,10 @@ from torch import nn
 import nbprof
 from tests.support.interrupts import stop_in
 
+exact_frames = pytest.mark.skipif(
+    sys.version_info < (3, 11), reason="Python 3.10 puts back the frame of nbprof's with block"
+)
+
 
 def functions_of(error):
     """The traceback's functions, but for torch's."""
@@ -18,6 +23,7 @@ def functions_of(error):
     return [frame.name for frame in frames if "/torch/" not in frame.filename]
 
 
+@exact_frames
 @pytest.mark.parametrize("function", ["before_call", "report"])
 def test_an_interrupt_in_a_profiled_block_shows_only_the_users_frames(function):
     def block():
@@ -30,6 +36,7 @@ def test_an_interrupt_in_a_profiled_block_shows_only_the_users_frames(function):
     assert functions_of(raised.value)[1:] == ["block"]
 
 
+@exact_frames
 def test_an_interrupt_in_a_measured_function_ends_there():
     def work():
         stop_in("before_call")
