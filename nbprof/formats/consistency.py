@@ -102,7 +102,8 @@ def _rows_of(frame: pd.DataFrame, paths: pd.Series[str]) -> pd.DataFrame:
 def _tables_in_order(frame: pd.DataFrame, key: str, df: pd.DataFrame) -> pd.DataFrame:
     """One table for each run or rank, with its rows in the order of `df`."""
     rows = pd.Index(df["path"]).get_indexer(pd.Index(frame["path"]))
-    if frame[key].dtype.kind != "i" or rows.min() < 0 or frame.duplicated([key, "path"]).any():
+    repeats = frame[[key]].assign(row=rows).duplicated().any()
+    if frame[key].dtype.kind != "i" or rows.min() < 0 or repeats:
         raise ValueError(f"its {key}s do not match its table")
     frame = frame.take(np.lexsort((rows, frame[key]))).reset_index(drop=True)
     if key == "rank":

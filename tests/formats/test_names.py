@@ -60,6 +60,14 @@ def test_names_come_back(tmp_path_factory, modules, ranges):
     assert (folder / "page.html").read_text(encoding="utf-8").endswith("</html>\n")
 
 
+def test_repeats_come_back_with_names_that_differ_only_after_a_nul(tmp_path):
+    net = nn.Sequential()
+    net._modules.update({"a": nn.ReLU(), "a\0": nn.ReLU()})
+    profile = nbprof.measure(lambda: net(torch.ones(1)), repeat=2, progress=False)
+    profile.save(tmp_path / "run.nbprof")
+    assert_same(nbprof.load(tmp_path / "run.nbprof"), profile)
+
+
 @pytest.mark.parametrize(
     ("write", "name", "what"),
     [
