@@ -70,6 +70,8 @@ def test_notebook_runs_cleanly(path, tmp_path, monkeypatch):
     if path.stem == "before_and_after":
         # Its verdicts have to hold as a reader gets them, with torch's default threads.
         monkeypatch.delenv("OMP_NUM_THREADS")
+        # Other tests share the cores, and there a thread that spins holds up the one it waits for.
+        monkeypatch.setenv("OMP_WAIT_POLICY", "PASSIVE")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(CLAIMS.get(path.stem, "")))
     NotebookClient(notebook, timeout=600, kernel_name="python3").execute(cwd=tmp_path)
