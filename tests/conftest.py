@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 
@@ -17,6 +18,8 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a GPU; {elsewhere}")
     if item.get_closest_marker("simulated_gpu") and not SIMULATED:
         pytest.skip(f"needs the simulated GPU; {elsewhere}")
+    if item.get_closest_marker("gpu") or item.get_closest_marker("simulated_gpu"):
+        gc.collect()  # Otherwise an earlier test's garbage could lower the GPU's level in this one.
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ MARKED = re.compile(r"pytest\.mark\.(simulated_)?gpu\b")
 def test_the_gpu_tests_pass_on_the_simulated_gpu():
     files = [path for path in ROOT.glob("tests/**/test_*.py") if MARKED.search(path.read_text())]
     options = ["-p", "tests.support.simulated_gpu", "-m", "gpu or simulated_gpu", "-q"]
-    command = [sys.executable, "-m", "pytest", *options, "-p", "no:cacheprovider", *files]
+    command = [sys.executable, "-m", "pytest", *options, "-p", "no:cacheprovider", *sorted(files)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout

@@ -116,7 +116,7 @@ def test_a_slow_generator_is_time_between_steps(fake_clock):
     assert finding.saving_ms == pytest.approx(800)
 
 
-def leaky(keep, device="cpu", every=1):
+def leaky(keep, device="cpu", every=1, then=lambda step: None):
     model, kept = mlp(64, 2048).to(device), []
     optimizer = torch.optim.Adam(model.parameters())
     x = torch.ones(256, 64, device=device)
@@ -127,6 +127,7 @@ def leaky(keep, device="cpu", every=1):
             optimizer.zero_grad()
             if step % every == 0:
                 kept.append(keep(model(x).sum()))
+            then(step)
     assert p.summary.memory[device].activation_bytes < 3 * MIB
     return found(p)
 
@@ -137,6 +138,31 @@ def test_kept_losses_are_a_leak_and_no_reason_to_checkpoint(device):
     assert "checkpoint" not in findings and findings["memory_growth"].path == "model.1"
     assert findings["memory_growth"].evidence.startswith("2.00 MiB more stays alive per step")
     assert "memory_growth" not in leaky(lambda loss: loss.item(), device)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("size", [MIB // 16, 64 * MIB])
+@pytest.mark.parametrize("at", [2, 6, 10])
+def test_releasing_an_older_tensor_neither_shrinks_nor_hides_a_leak(device, size, at):
+    older = {at: torch.empty(size, dtype=torch.uint8, device=device)}
+    findings = leaky(lambda loss: loss, device, then=lambda step: older.pop(step, None))
+    assert findings["memory_growth"].evidence.startswith("2.00 MiB more stays alive per step")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize("until", range(4, 25, 4))
+def test_replacing_older_tensors_on_a_gpu_is_no_leak(every, until):
+    model, x = nn.Linear(1, MIB // 4).cuda(), torch.ones(1, 1, device="cuda")
+    with torch.no_grad():
+        buffer = {step: model(x) for step in range(0, until, every)}
+        with nbprof.profile() as p:
+            for step in range(24):
+                if step in buffer:
+                    buffer[step] = model(x)
+                else:
+                    model(x)
+    assert p.steps.cuda_live_bytes.abs().max() <= MIB and "memory_growth" not in found(p)
 
 
 def test_a_leak_in_every_third_step_is_found():

@@ -171,9 +171,9 @@ class _Rules(Figures):
         if gain.empty:  # Each recorded step began at level 0, and could not see older releases.
             return
         gain = gain.drop(self.last, errors="ignore") if len(gain) >= MIN_STEPS else gain
-        level = gain.cumsum().to_numpy()
-        if len(level) < MIN_STEPS - 1:
+        if len(gain) < MIN_STEPS - 1:
             return
+        level = self._without_old_releases(device, gain).cumsum().to_numpy()
         # A leak raises the floor from each third of the run to the next.
         floors = [third.min() for third in np.array_split(level, 3)]
         if (
@@ -195,8 +195,20 @@ class _Rules(Figures):
             f"{format_bytes(min(its_rate, rate))}.",
             "Something keeps its tensors, or a loss with its graph. Keep loss.item() or only what "
             "you need, and validate under torch.no_grad().",
-            saving_bytes=rate * len(level),
+            saving_bytes=float(rate * len(level)),
         )
+
+    def _without_old_releases(self, device: str, gain: pd.Series[float]) -> pd.Series[float]:
+        """Each step's gain, as if no tensor older than the cell had happened to be released.
+
+        A GPU's level falls when an earlier cell's garbage is collected, which would hide a leak.
+        Releases that go on through the run still count: new tensors are replacing old ones.
+        """
+        released = (self._by_step(f"{device}_net_bytes").sum(axis=1) - gain).dropna()
+        if len(released) < MIN_STEPS - 1:
+            return gain
+        steady = np.median([third.mean() for third in np.array_split(released.to_numpy(), 3)])
+        return gain.add(released - steady, fill_value=0)
 
     def _leaks(self, device: str, steps: pd.Index[int]) -> Any:
         """The bytes per step that each row leaves alive, other than in a cache.
