@@ -1,6 +1,7 @@
 """Each speaks on a planted fault, and is silent once its advice is followed."""
 
 import gc
+import json
 import time
 
 import pytest
@@ -163,6 +164,25 @@ def test_replacing_older_tensors_on_a_gpu_is_no_leak(every, until):
                 else:
                     model(x)
     assert p.steps.cuda_live_bytes.abs().max() <= MIB and "memory_growth" not in found(p)
+
+
+@pytest.mark.parametrize("addresses", [True, False])
+@pytest.mark.parametrize("emptied_at", [6, None])
+def test_a_list_that_is_emptied_is_no_leak_in_a_trace(addresses, emptied_at, tmp_path):
+    model, kept, path = nn.Linear(1, MIB // 4), [], tmp_path / "trace.json"
+    with torch.no_grad(), torch.profiler.profile(profile_memory=True) as recorded:
+        for step in range(13):
+            with torch.profiler.record_function(f"ProfilerStep#{step}"):
+                kept.append(model(torch.ones(1, 1)))
+                if step == emptied_at:
+                    kept.clear()
+    recorded.export_chrome_trace(str(path))
+    trace = json.loads(path.read_text())
+    if not addresses:
+        for event in trace["traceEvents"]:
+            event.get("args", {}).pop("Addr", None)
+    path.write_text(json.dumps(trace))
+    assert ("memory_growth" in found(nbprof.load(path))) == (emptied_at is None)
 
 
 def test_a_leak_in_every_third_step_is_found():

@@ -205,7 +205,8 @@ class _Rules(Figures):
         Releases that go on through the run still count: new tensors are replacing old ones.
         """
         released = (self._by_step(f"{device}_net_bytes").sum(axis=1) - gain).dropna()
-        if len(released) < MIN_STEPS - 1:
+        # A trace without addresses has no at-peak bytes, and cannot tell old tensors from new.
+        if len(released) < MIN_STEPS - 1 or pd.isna(self.root[f"{device}_at_peak_bytes"]):
             return gain
         steady = np.median([third.mean() for third in np.array_split(released.to_numpy(), 3)])
         return gain.add(released - steady, fill_value=0)
