@@ -1,5 +1,6 @@
 import gc
 import logging
+import signal
 import sys
 
 import pytest
@@ -20,6 +21,12 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs the simulated GPU; {elsewhere}")
     if item.get_closest_marker("gpu") or item.get_closest_marker("simulated_gpu"):
         gc.collect()  # Otherwise an earlier test's garbage could lower the GPU's level in this one.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_interrupts():
+    """A shell's background job ignores SIGINT, and so would the processes that tests start."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
