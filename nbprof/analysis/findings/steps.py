@@ -173,7 +173,8 @@ class _Rules(Figures):
         gain = gain.drop(self.last, errors="ignore") if len(gain) >= MIN_STEPS else gain
         if len(gain) < MIN_STEPS - 1:
             return
-        level = self._without_old_releases(device, gain).cumsum().to_numpy()
+        net = self._by_step(f"{device}_net_bytes")
+        level = self._without_old_releases(device, net, gain).cumsum().to_numpy()
         # A leak raises the floor from each third of the run to the next.
         floors = [third.min() for third in np.array_split(level, 3)]
         if (
@@ -181,7 +182,7 @@ class _Rules(Figures):
             or level[-1] < TOTAL_GROWTH_BYTES
         ):
             return
-        leaks = self._leaks(device, gain.index)
+        leaks = self._leaks(device, net, gain.index)
         rate = min(float(leaks.sum()), level[-1] / len(level))
         if rate < GROWTH_BYTES:
             return
@@ -198,26 +199,27 @@ class _Rules(Figures):
             saving_bytes=float(rate * len(level)),
         )
 
-    def _without_old_releases(self, device: str, gain: pd.Series[float]) -> pd.Series[float]:
+    def _without_old_releases(
+        self, device: str, net: pd.DataFrame, gain: pd.Series[float]
+    ) -> pd.Series[float]:
         """Each step's gain, as if no tensor older than the cell had happened to be released.
 
         A GPU's level falls when an earlier cell's garbage is collected, which would hide a leak.
         Releases that go on through the run still count: new tensors are replacing old ones.
         """
-        released = (self._by_step(f"{device}_net_bytes").sum(axis=1) - gain).dropna()
+        released = (net.sum(axis=1) - gain).dropna()
         # A trace without addresses has no at-peak bytes, and cannot tell old tensors from new.
         if len(released) < MIN_STEPS - 1 or pd.isna(self.root[f"{device}_at_peak_bytes"]):
             return gain
         steady = np.median([third.mean() for third in np.array_split(released.to_numpy(), 3)])
         return gain.add(released - steady, fill_value=0)
 
-    def _leaks(self, device: str, steps: pd.Index[int]) -> Any:
+    def _leaks(self, device: str, net: pd.DataFrame, steps: pd.Index[int]) -> Any:
         """The bytes per step that each row leaves alive, other than in a cache.
 
         A cache is read again, so the row or its parent allocates more in each step, by about as
         much as the cache has grown.
         """
-        net = self._by_step(f"{device}_net_bytes")
         steps = net.index.intersection(steps)
         if len(steps) < MIN_STEPS - 1:
             return np.zeros(len(self.rows))
