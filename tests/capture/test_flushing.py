@@ -131,11 +131,9 @@ def test_an_interrupt_during_a_flush_waits_for_it(flush_always, monkeypatch):
 
     monkeypatch.setattr(Totals, "add", interrupted)
     model = mlp()
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt), nbprof.profile() as p:
         for _ in range(5):
             model(torch.ones(8))
-    signal.signal(signal.SIGINT, previous)
     assert_adds_up(p)
     assert list(calls(p).values()) == [2] * 4
     assert rows(p).cpu_alloc_bytes["model.0"] == 2 * 32

@@ -22,14 +22,12 @@ X = torch.ones(2, 8)
 @pytest.fixture
 def model():
     model = mlp()
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     before = torch_state(model)
     yield model
     with nbprof.profile() as p:
         model(X).sum().backward()
     assert (p.df.cpu_bwd_ms > 0).all() and p.df.cpu_peak_bytes[0] > 0
     assert torch_state(model) == before
-    signal.signal(signal.SIGINT, previous)
 
 
 def is_recording():
