@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from nbprof.capture.session import profile, step
     from nbprof.comparison import Comparison, compare
     from nbprof.loading import load
+    from nbprof.model.summary import Finding
     from nbprof.result import Profile
     from nbprof.selfcheck import check
-    from nbprof.summary import Finding
     from nbprof.torchprof import LatencyObserver
 
 __all__ = [
@@ -36,10 +36,13 @@ __all__ = [
     "step",
 ]
 
+# Stored pickles name modules that have since moved.
+__path__.append(f"{__path__[0]}/pickled")
+
 # Names load on first use, so that opening a stored profile does not import torch.
 _HOMES = {
     "Comparison": "comparison",
-    "Finding": "summary",
+    "Finding": "model.summary",
     "LatencyObserver": "torchprof",
     "Profile": "result",
     "check": "selfcheck",

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from nbprof import schema
+from nbprof.model import schema
 
 #: Files of code and of weights, which a slip on the line must not cost the user.
 _WORK_SUFFIXES = (".py", ".ipynb", ".pt", ".pth", ".ckpt", ".safetensors")

@@ -10,11 +10,11 @@ import stat
 from functools import partial
 from pathlib import Path
 
-from nbprof import schema
-from nbprof.data import ProfileData, StrPath
 from nbprof.errors import ProfileError
 from nbprof.formats import limits
 from nbprof.formats.csv.read import read_csv
+from nbprof.model import schema
+from nbprof.model.data import ProfileData, StrPath
 from nbprof.result import Profile
 
 _HEAD_BYTES = 64 * 1024

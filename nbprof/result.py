@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from nbprof.data import ComparisonData, ProfileData, StrPath
-from nbprof.summary import Finding
+from nbprof.model.data import ComparisonData, ProfileData, StrPath
+from nbprof.model.summary import Finding
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

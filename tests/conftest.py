@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from nbprof.capture import clock, schedule
-from nbprof.capture.hooks import wrapper
 from tests.support.models import FakeClock
 
 SIMULATED = sys.modules.get("tests.support.simulated_gpu")
@@ -78,17 +77,3 @@ def flush_always(monkeypatch):
             monkeypatch.setattr(schedule, name, 0)
 
     return switch_on
-
-
-@pytest.fixture
-def native():
-    if wrapper.native_class() is None:
-        pytest.skip("the wrapper in C is not built")
-
-
-@pytest.fixture(params=["c", "python"])
-def each_wrapper(request, monkeypatch):
-    if request.param == "c":
-        request.getfixturevalue("native")
-    else:
-        monkeypatch.setattr(wrapper, "native_class", lambda: None)

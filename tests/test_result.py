@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import nbprof
-from nbprof import schema
+from nbprof.model import schema
 from tests.support.stored import assert_same, sent
 
 RELEASED = Path(__file__).parent / "data" / "released"

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof.attribution.part_rows import FIGURES, combined
-from nbprof.data import ProfileData
+from nbprof.attribution.steps.part_rows import FIGURES, combined
+from nbprof.model.data import ProfileData
 
 
 def rows_by_step(profile: ProfileData) -> pd.DataFrame:

@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from nbprof import schema
-from nbprof.schema import Rollup
+from nbprof.model import schema
+from nbprof.model.schema import Rollup
 
 _NOT_MODULES = tuple(kind for kind in schema.KINDS if kind not in schema.MODULE_KINDS)
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
-from nbprof.summary import Limit
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Limit
 
 BANDWIDTH = "bandwidth"
 #: A device, and `BANDWIDTH` or a dtype.

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
+from nbprof.model import schema
 
 _FIGURES = ["hits", *schema.LINE_FIGURES]
 

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.lines import all_sources, mean_lines
 from nbprof.analysis.merge_parts import mean_steps, stacked_parts
 from nbprof.attribution.recording import Floats
-from nbprof.data import ProfileData
-from nbprof.summary import MemoryBudget, Summary
-from nbprof.tree import unused_path
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import MemoryBudget, Summary
+from nbprof.model.tree import unused_path
 
 #: A row that ran in only some of the profiles takes the kind that it had there.
 _IDLENESS = {"fused": 1, "container": 2, "uncalled": 3}

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
-from nbprof.attribution.parts import MAX_ENTRIES
-from nbprof.data import ProfileData
+from nbprof.attribution.steps.parts import MAX_ENTRIES
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
 
 #: Repeats keep their parts, from the typical one on, as far as those have this many entries in all.
 MAX_MERGED_ENTRIES = 5 * MAX_ENTRIES

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import pandas as pd
 
-from nbprof import schema
-from nbprof.data import ComparisonData, ProfileData
+from nbprof.model import schema
+from nbprof.model.data import ComparisonData, ProfileData
 
 _KEYS = ["path", "op", "phase"]
 _FIGURES = [name for name, kind in schema.OPS.items() if kind is not str]

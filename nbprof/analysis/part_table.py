@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
-from nbprof.attribution.part_rows import FIGURES, combined
 from nbprof.attribution.recording import Floats
-from nbprof.data import ProfileData
-from nbprof.summary import MemoryBudget, Summary
-from nbprof.tree import highest_below, parent_positions, with_children
+from nbprof.attribution.steps.part_rows import FIGURES, combined
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import MemoryBudget, Summary
+from nbprof.model.tree import highest_below, parent_positions, with_children
 
 
 def table_of(profile: ProfileData, parts: pd.DataFrame) -> ProfileData:

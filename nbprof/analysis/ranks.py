@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.merge import Merged
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
 from nbprof.units import format_ms
 
 #: A straggler's extra compute, as a share of a typical rank's. Less is enough when it is in one

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from nbprof import schema
 from nbprof.analysis.merge import Merged
-from nbprof.data import ProfileData
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
 
 
 def mean_of_runs(runs: Sequence[ProfileData]) -> ProfileData:

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis import limits
 from nbprof.analysis.limits import BANDWIDTH, Key
 from nbprof.attribution.recording import Floats
-from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
-from nbprof.tree import parent_positions
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.tree import parent_positions
 
 COLUMNS = ["path", "flops", "bytes", "intensity", "flops_per_s", "efficiency", "bound"]
 #: What helps, by bound.

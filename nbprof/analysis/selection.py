@@ -12,17 +12,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.by_step import kept_steps
 from nbprof.analysis.forecast.selected import carry_over
 from nbprof.analysis.merge_parts import mean_steps
 from nbprof.analysis.part_table import table_of
 from nbprof.analysis.ranks import mean_of_ranks
 from nbprof.analysis.repeats import mean_of_runs
-from nbprof.attribution.parts import OTHER_STEPS
-from nbprof.attribution.steps import joined
-from nbprof.data import ProfileData
+from nbprof.attribution.steps.parts import OTHER_STEPS
+from nbprof.attribution.steps.table import joined
 from nbprof.errors import ProfileError
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
 from nbprof.units import format_steps
 
 Steps = int | slice | Iterable[int] | None

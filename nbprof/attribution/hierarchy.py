@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nbprof.attribution.recording import Bools, Floats, Ints
 from nbprof.attribution.rows import RowTree
-from nbprof.schema import KINDS
+from nbprof.model.schema import KINDS
 
 _KIND_CODES = {kind: code for code, kind in enumerate(KINDS)}
 

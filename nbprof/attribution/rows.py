@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
-from nbprof.schema import ROOT, UNATTRIBUTED
+from nbprof.model.schema import ROOT, UNATTRIBUTED
 
 
 class Row:

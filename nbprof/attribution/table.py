@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from nbprof import schema
 from nbprof.attribution.details import detail_figures, objects, row_facts
 from nbprof.attribution.hierarchy import Hierarchy
 from nbprof.attribution.intervals import appended
@@ -16,7 +15,8 @@ from nbprof.attribution.recording import Bools, Floats
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.timeline import KEPT_SPANS, SpanSample, memory_columns, span_columns
 from nbprof.attribution.totals import Totals, count_steps
-from nbprof.summary import MemoryBudget, Summary
+from nbprof.model import schema
+from nbprof.model.summary import MemoryBudget, Summary
 from nbprof.units import NS_PER_MS, format_ms, listed
 
 Columns = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbprof.attribution.operators import PHASES
+from nbprof.attribution.ops.operators import PHASES
 from nbprof.attribution.recording import MAIN_THREAD, Ints
 from nbprof.units import NS_PER_MS
 

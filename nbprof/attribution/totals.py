@@ -8,16 +8,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nbprof import schema
 from nbprof.attribution.backward_owners import BackwardOwners
-from nbprof.attribution.blocks import Blocks
 from nbprof.attribution.hierarchy import Hierarchy, Sums
-from nbprof.attribution.lines import LineTotals
-from nbprof.attribution.memory import MemoryTotals
-from nbprof.attribution.operators import OperatorTotals, Runs, kernel_runs, operator_runs
+from nbprof.attribution.lines.totals import LineTotals
+from nbprof.attribution.memory.blocks import Blocks
+from nbprof.attribution.memory.levels import MemoryTotals
+from nbprof.attribution.memory.peak_steps import PeakSteps
+from nbprof.attribution.ops.operators import OperatorTotals, Runs, kernel_runs, operator_runs
 from nbprof.attribution.ownership import Ownership
-from nbprof.attribution.parts import Amounts, PartTotals
-from nbprof.attribution.peak_steps import PeakSteps
 from nbprof.attribution.recording import (
     COMMUNICATION_KERNEL,
     HOST,
@@ -32,8 +30,10 @@ from nbprof.attribution.recording import (
     Recording,
 )
 from nbprof.attribution.rows import RowTree
+from nbprof.attribution.steps.parts import Amounts, PartTotals
 from nbprof.attribution.timeline import SpanSample
 from nbprof.faults import Faults
+from nbprof.model import schema
 
 # Rows of these types do nothing but wait while their children run on other threads.
 _DISPATCHERS = ("DataParallel",)

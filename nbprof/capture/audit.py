@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 
 from nbprof.attribution.totals import Totals
-from nbprof.capture import gpus
-from nbprof.summary import Summary
+from nbprof.capture.backend import gpus
+from nbprof.model.summary import Summary
 from nbprof.units import format_bytes, format_ms
 
 #: The host's clock and a GPU's are matched to within this factor and this many milliseconds.

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
+from nbprof.capture.backend.hooks.wrapper import Probe, wrap
+from nbprof.capture.backend.kineto.control import Kineto
+from nbprof.capture.backend.torch_state import without_torch_function
 from nbprof.capture.call_log import CallLog
-from nbprof.capture.hooks.wrapper import Probe, Wrapper, python_wrapper
-from nbprof.capture.kineto.control import Kineto
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.variables import Variables
-from nbprof.capture.torch_state import without_torch_function
 from nbprof.faults import Faults
 
 _ROUNDS, _REPEATS = 8, 20
@@ -35,10 +35,10 @@ class Costs(NamedTuple):
     range: float
 
 
-def costs(wrap: Callable[[CallLog], Wrapper] | None) -> Costs:
-    """What recording costs with this wrapper. Global hooks cost at least what Python's does."""
+def costs() -> Costs:
+    """What recording costs. Global hooks, where they are needed, cost at least as much."""
     _, allocation, operator = _warm_up()
-    call, step = _call_costs(wrap or python_wrapper)
+    call, step = _call_costs()
     return Costs(*(COLD_FACTOR * max(cost, 0) for cost in (call, step, allocation, operator)))
 
 
@@ -58,7 +58,7 @@ def _best(action: Callable[[], object]) -> float:
 
 
 @functools.cache
-def _call_costs(wrap: Callable[[CallLog], Wrapper]) -> tuple[float, float]:
+def _call_costs() -> tuple[float, float]:
     """Of a call inside a row, and of what a call from outside any costs more."""
     module = Probe()
     log = CallLog(Models([module], Variables({})), Faults(), lambda thread: None)

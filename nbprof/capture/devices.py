@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbprof.capture import gpus
+from nbprof.capture.backend import gpus
 
 
 def place_in_job() -> tuple[int, int] | None:

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from nbprof.analysis.forecast.sizes import parse_bytes
+from nbprof.attribution.memory.whole_peak import Refusal
 from nbprof.attribution.table import Table
-from nbprof.attribution.whole_peak import Refusal
-from nbprof.capture import torch_state
-from nbprof.capture.hooks import ranges
+from nbprof.capture.backend import torch_state
+from nbprof.capture.backend.hooks import ranges
 from nbprof.capture.modules.structure import PASS, LiveRow, Structure
 from nbprof.capture.recorder import Recorder
-from nbprof.summary import Failure, Summary
+from nbprof.model.summary import Failure, Summary
 from nbprof.units import format_bytes
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.I)

@@ -8,21 +8,21 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from nbprof import schema
-from nbprof.attribution.op_calls import OpEvent, op_calls
-from nbprof.attribution.step_counter import BY_HAND
-from nbprof.capture import torch_state
+from nbprof.attribution.ops.calls import OpEvent, op_calls
+from nbprof.attribution.steps.counter import BY_HAND
+from nbprof.capture.backend import torch_state
+from nbprof.capture.backend.kineto import control
 from nbprof.capture.guard import undisturbed
-from nbprof.capture.kineto import control
 from nbprof.capture.modules.models import GivenModels, Models
 from nbprof.capture.modules.structure import Structure
 from nbprof.capture.modules.variables import Variables
 from nbprof.capture.options import Options
 from nbprof.capture.recorder import Recorder
 from nbprof.capture.report import report
-from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
 from nbprof.faults import swallow
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
 from nbprof.result import Profile
 
 # The hooks are global, so a process has one capture at a time.

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from nbprof.analysis.limits import BANDWIDTH, BENCHMARKS, Key
-from nbprof.capture import gpus
-from nbprof.capture.kineto import control
+from nbprof.capture.backend import gpus
+from nbprof.capture.backend.kineto import control
 from nbprof.errors import ProfileError
 
 #: For `Summary.process`.

@@ -20,9 +20,9 @@ from nbprof.capture.guard import signals_held
 from nbprof.capture.session import Capture
 from nbprof.capture.tracebacks import PlainTracebacks
 from nbprof.errors import ProfileError
+from nbprof.model.summary import Failure
 from nbprof.result import Profile
 from nbprof.status_line import StatusLine
-from nbprof.summary import Failure
 from nbprof.units import format_ms
 
 #: Sending an update keeps other threads busy during the next run, so short runs share one.

@@ -13,24 +13,25 @@ import numpy as np
 from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.ownership import Ownership
 from nbprof.attribution.recording import Recording
-from nbprof.attribution.step_counter import BY_TRAINER, StepCounter
+from nbprof.attribution.steps.counter import BY_TRAINER, StepCounter
 from nbprof.attribution.totals import Totals
-from nbprof.capture import calibration, clock, devices, gpus, schedule, torch_state
+from nbprof.capture import calibration, clock, devices, schedule
 from nbprof.capture.audit import Audit
+from nbprof.capture.backend import gpus, torch_state
+from nbprof.capture.backend.hooks import install
+from nbprof.capture.backend.kineto import control, quiet
+from nbprof.capture.backend.kineto.adapter import Adapter
 from nbprof.capture.call_log import drain_waits
 from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.contention import page_faults
 from nbprof.capture.guard import undisturbed
-from nbprof.capture.hooks import install
-from nbprof.capture.kineto import control, quiet
-from nbprof.capture.kineto.adapter import Adapter
 from nbprof.capture.lines.recorder import LineRecorder
 from nbprof.capture.modules.models import Models
 from nbprof.capture.options import Options
-from nbprof.capture.step_gate import StepGate
+from nbprof.capture.steps.gate import StepGate
 from nbprof.capture.thread_log import ThreadLog
 from nbprof.errors import ProfileError
-from nbprof.summary import Progress
+from nbprof.model.summary import Progress
 from nbprof.units import NS_PER_MS
 
 #: How long the first pause waits for the GPUs. Each wait that runs out doubles it.
@@ -51,8 +52,7 @@ class Recorder:
         self.totals.followers["compiles"] = self.log.events
         self.lines = LineRecorder(self.log, self.totals, self._on_due) if options.lines else None
         #: Makes the wrapper round module calls. Without one, global hooks are used.
-        self.wrap = install.choose_wrapper()
-        self._costs = calibration.costs(self.wrap)
+        self._costs = calibration.costs()
         self.adapter = Adapter(
             self.log.threads, calibration.kineto_thread(), self.faults, ops=self.ops
         )
@@ -96,7 +96,7 @@ class Recorder:
     def start(self) -> None:
         with self.log.lock, ExitStack() as undo:
             undo.push(self._undo)
-            install.install(self._undo, self.log, self.wrap)
+            install.install(self._undo, self.log)
             control.give_way(self._undo, self._step_aside)
             if self.memory:
                 quiet.mute_allocator(self._undo)

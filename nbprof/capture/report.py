@@ -7,25 +7,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from nbprof.analysis.forecast import what_would_have_fitted
-from nbprof.attribution import whole_peak
-from nbprof.attribution.steps import MAX_LISTED, Columns
+from nbprof.attribution.memory import whole_peak
+from nbprof.attribution.steps.table import MAX_LISTED, Columns
 from nbprof.attribution.table import Table
 from nbprof.capture import devices, failure, limits
+from nbprof.capture.backend.hooks import wrapper
+from nbprof.capture.backend.hooks.compiled import is_recognised
 from nbprof.capture.compiled.results import Results
-from nbprof.capture.hooks import wrapper
-from nbprof.capture.hooks.compiled import is_recognised
 from nbprof.capture.recorder import Recorder
 from nbprof.capture.sources import Sources
-from nbprof.data import ProfileData
-from nbprof.schema import MODULE_KINDS
-from nbprof.summary import Summary
+from nbprof.model.data import ProfileData
+from nbprof.model.schema import MODULE_KINDS
+from nbprof.model.summary import Summary
 from nbprof.units import NS_PER_MS, format_ms, format_steps, listed
 
 #: Above this share of the cell, the profiler's own cost gets a note.
 OVERHEAD_LIMIT = 0.10
 #: `--steps` is suggested from this many steps, when recording them cost this much and this share.
 MANY_STEPS, COST_MS, COST_LIMIT = 10, 500.0, 0.20
-_NOT_BUILT = " On Linux it is lower if nbprof is installed with a C compiler at hand."
 
 
 def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
@@ -179,7 +178,7 @@ def _recording_notes(
 ) -> Iterator[str]:
     if recorder.cut_short and not any(recorder.cut_short in m for m in summary.missing.values()):
         yield f"{recorder.cut_short}, so later backward time is not charged to modules."
-    if recorder.wrap is None:
+    if not wrapper.has_call_slot():
         yield (
             "This torch has no call slot, so global hooks were used. They cost more, and can "
             "make compiled models recompile."
@@ -205,4 +204,4 @@ def _recording_notes(
             yield (
                 "The profiler's own overhead is a large part of the measured time, so small "
                 "modules and their parents look slower than they are."
-            ) + ("" if wrapper.native_class() else _NOT_BUILT)
+            )

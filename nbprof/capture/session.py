@@ -11,17 +11,17 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from nbprof.attribution.op_calls import OpEvent
-from nbprof.attribution.step_counter import BY_TRAINER
-from nbprof.capture import torch_state
+from nbprof.attribution.ops.calls import OpEvent
+from nbprof.attribution.steps.counter import BY_TRAINER
+from nbprof.capture.backend import torch_state
 from nbprof.capture.call_log import Token
 from nbprof.capture.lifecycle import Run, end_step
 from nbprof.capture.modules.models import GivenModels
 from nbprof.capture.options import Options, wanted_steps
 from nbprof.capture.tracebacks import PlainTracebacks, drop_own_frames
 from nbprof.errors import ProfileError
+from nbprof.model.summary import Progress
 from nbprof.result import Profile
-from nbprof.summary import Progress
 
 __all__ = ["Capture", "OpEvent", "profile", "step"]
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from functools import lru_cache
 from typing import Any
 
-from nbprof.tree import unused_path
+from nbprof.model.tree import unused_path
 
 # The files that stand for cells in ipykernel, and in plain IPython or Colab.
 _CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\]|ipython-input-")

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from nbprof.attribution.recording import CALL, OPEN, Events, from_columns
-from nbprof.capture import clock, torch_state
+from nbprof.capture import clock
+from nbprof.capture.backend import torch_state
 from nbprof.capture.modules.structure import PASS, SILENT, LiveRow
 
 #: A running call: its row, start, first sequence number, and the call that it was made from.

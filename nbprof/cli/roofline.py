@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 
 from nbprof.cli.parsers import wants_roofline
-from nbprof.data import ProfileData
+from nbprof.model.data import ProfileData
 from nbprof.result import Profile
 from nbprof.ui import markdown, text
 from nbprof.ui.features.roofline import in_full

@@ -12,9 +12,9 @@ from nbprof.analysis.by_type import compared_by_type
 from nbprof.analysis.op_changes import op_changes
 from nbprof.comparison.gate import regressions
 from nbprof.comparison.table import compare_data
-from nbprof.data import ComparisonData, StrPath
 from nbprof.errors import ProfileError
 from nbprof.loading import load
+from nbprof.model.data import ComparisonData, StrPath
 from nbprof.result import Profile, Views, in_order_of
 
 

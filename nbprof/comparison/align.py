@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.attribution.recording import Floats
 from nbprof.comparison.sequence import Traits, line_up
-from nbprof.data import ProfileData
-from nbprof.tree import unused_path
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.tree import unused_path
 
 #: Classes that only wrap a model, and the attribute that holds it.
 WRAPPERS = {

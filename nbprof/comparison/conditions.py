@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.attribution.recording import Bools
 from nbprof.comparison.align import Side
-from nbprof.data import ProfileData
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
 
 
 def differing_settings(before: ProfileData, after: ProfileData) -> list[str]:

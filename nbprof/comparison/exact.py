@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.attribution.recording import Floats
-from nbprof.tree import parent_positions, without_children
+from nbprof.model import schema
+from nbprof.model.tree import parent_positions, without_children
 from nbprof.ui.view_model import format_value
 
 #: The figures of each note, by what the note calls them.

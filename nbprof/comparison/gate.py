@@ -8,11 +8,11 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.comparison.exact import ROUNDING, from_to, own_deltas
 from nbprof.comparison.intervals import WORTH_HAVING
-from nbprof.data import ComparisonData
 from nbprof.errors import ProfileError
+from nbprof.model import schema
+from nbprof.model.data import ComparisonData
 from nbprof.ui.outline import Outline
 from nbprof.ui.view_model import format_value
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import pandas as pd
 
-from nbprof import schema
 from nbprof.comparison.align import align
 from nbprof.comparison.conditions import differing_settings, differing_work
 from nbprof.comparison.exact import exact_changes
 from nbprof.comparison.verdicts import judge
-from nbprof.data import ComparisonData, ProfileData
+from nbprof.model import schema
+from nbprof.model.data import ComparisonData, ProfileData
 
 
 def compare_data(before: ProfileData, after: ProfileData) -> ComparisonData:

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nbprof import schema
 from nbprof.attribution.recording import Bools, Floats
 from nbprof.comparison import intervals
 from nbprof.comparison.align import Side
 from nbprof.comparison.conditions import closed_rows
+from nbprof.model import schema
 
 _AGAINST = "%%modprof --against, or nbprof.compare() on two functions"
 #: Of two devices, the one whose status counts for more decides. In a tie, the GPU does.

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
-from nbprof.data import ProfileData
 from nbprof.formats import kept_steps, limits
 from nbprof.formats.order import tree_order
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
 
 
 class _Device(msgspec.Struct):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from nbprof import schema
-from nbprof.data import ProfileData
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
 
 
 def check(profile: ProfileData) -> None:

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from nbprof.data import StrPath
 from nbprof.errors import ProfileError
+from nbprof.model.data import StrPath
 from nbprof.units import format_bytes
 
 FACTOR_VARIABLE = "NBPROF_LIMIT_FACTOR"

@@ -13,14 +13,14 @@ import msgspec
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof._version import __version__
-from nbprof.data import ProfileData, StrPath
 from nbprof.errors import ProfileError
 from nbprof.formats import limits
 from nbprof.formats.atomic import replacing
 from nbprof.formats.consistency import checked
-from nbprof.summary import Summary
+from nbprof.model import schema
+from nbprof.model.data import ProfileData, StrPath
+from nbprof.model.summary import Summary
 
 VERSION = 1
 MANIFEST = "profile.json"

@@ -7,8 +7,8 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from nbprof.model.summary import Progress
 from nbprof.status_line import StatusLine
-from nbprof.summary import Progress
 from nbprof.units import format_ms
 
 if TYPE_CHECKING:

@@ -14,7 +14,6 @@ import torch
 
 from nbprof._version import __version__
 from nbprof.capture import devices
-from nbprof.capture.hooks import wrapper
 from nbprof.selfcheck import any_device, compiled, gpu, host
 from nbprof.selfcheck.outcome import Outcome
 
@@ -96,7 +95,7 @@ def _run(name: str, function: Check) -> Iterator[Outcome]:
 def _versions() -> dict[str, str]:
     env = devices.environment()
     return {
-        "nbprof": f"{__version__}, wrapper in {'C' if wrapper.native_class() else 'Python'}",
+        "nbprof": __version__,
         "Python": f"{env['python']} ({sys.implementation.name}) on {platform.platform()}",
         "torch": f"{env['torch']}, CUDA {env['cuda'] or 'none'}, {env['threads']} threads",
         "numpy": np.__version__,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.autograd.profiler_util import EventList, FunctionEvent, FunctionEventAvg
 
-from nbprof.attribution.op_calls import OpEvent
+from nbprof.attribution.ops.calls import OpEvent
 
 
 class Events(EventList):

@@ -6,8 +6,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
 from nbprof.ui import whole_peak
 from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel, format_interval, format_value

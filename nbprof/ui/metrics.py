@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from nbprof import schema
+from nbprof.model import schema
 
 DEVICE_NAMES = {"cpu": "CPU", "cuda": "CUDA"}
 

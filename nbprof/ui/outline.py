@@ -10,7 +10,7 @@ import pandas as pd
 
 from nbprof.attribution.recording import Bools, Floats
 from nbprof.errors import ProfileError
-from nbprof.tree import parent_positions
+from nbprof.model.tree import parent_positions
 
 #: A branch beside the hottest one also opens when it holds this share of the whole.
 _NOTABLE_SHARE = 0.1

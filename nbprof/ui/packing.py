@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.formats.csv.write import cell_kind
+from nbprof.model import schema
 from nbprof.ui import colours, header
 from nbprof.ui.view_model import ViewModel
 

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.op_changes import op_changes
-from nbprof.data import ComparisonData
 from nbprof.formats.to_json import to_json
+from nbprof.model import schema
+from nbprof.model.data import ComparisonData
 from nbprof.ui import assets, colours, features, header, packing
 from nbprof.ui.charts import base, of_rows, over_time
 from nbprof.ui.view_model import ViewModel

@@ -11,14 +11,15 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from nbprof import schema, units
+from nbprof import units
 from nbprof.analysis.by_type import by_type, compared_by_type
 from nbprof.analysis.findings import find
 from nbprof.attribution.recording import Bools, Floats
-from nbprof.data import ComparisonData, ProfileData
 from nbprof.errors import ProfileError
-from nbprof.summary import Finding
-from nbprof.tree import without_children
+from nbprof.model import schema
+from nbprof.model.data import ComparisonData, ProfileData
+from nbprof.model.summary import Finding
+from nbprof.model.tree import without_children
 from nbprof.ui import colours, metrics
 from nbprof.ui.metrics import Heading, Metric
 from nbprof.ui.outline import Outline

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from nbprof.summary import MemoryBudget
+from nbprof.model.summary import MemoryBudget
 from nbprof.ui.view_model import ViewModel
 from nbprof.units import format_bytes
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import nbprof
-from nbprof import ProfileError, schema
+from nbprof import ProfileError
 from nbprof.analysis.ranks import mean_of_ranks, stragglers
+from nbprof.model import schema
 from tests.support.checks import assert_adds_up, rows
 from tests.support.synthetic import NET, make_profile, mean_of, noisy_runs
 

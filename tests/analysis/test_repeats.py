@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import nbprof
-from nbprof import ProfileError, schema
+from nbprof import ProfileError
+from nbprof.model import schema
 from tests.support.checks import assert_adds_up, rows
 from tests.support.synthetic import make_profile, mean_of, trees
 

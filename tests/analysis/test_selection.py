@@ -7,9 +7,10 @@ from torch import nn
 from torch.profiler import ProfilerActivity, record_function, schedule
 
 import nbprof
-from nbprof import ProfileError, schema
+from nbprof import ProfileError
 from nbprof.analysis.ranks import mean_of_ranks
-from nbprof.attribution import parts
+from nbprof.attribution.steps import parts
+from nbprof.model import schema
 from tests.support.checks import assert_adds_up, rows
 from tests.support.loops import Loops, assert_steps_add_up
 from tests.support.models import mlp, noted

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import nbprof
-from nbprof.attribution import peak_steps
+from nbprof.attribution.memory import peak_steps
 from tests.support.changes import peak, stack
 from tests.support.models import Does, mlp
 

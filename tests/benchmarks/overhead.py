@@ -9,7 +9,6 @@ import os
 import statistics
 import time
 from functools import partial
-from unittest import mock
 
 import torch
 import torchvision
@@ -17,7 +16,6 @@ import transformers
 from torch import nn
 
 import nbprof
-from nbprof.capture.hooks import wrapper
 from tests.benchmarks.timing import interleaved, ratios
 
 
@@ -82,12 +80,6 @@ def profiled(run, profiler, table):
     return body, time.perf_counter() - start
 
 
-def without_c(contender):
-    """What an install with no compiler gets."""
-    with mock.patch.object(wrapper, "native_class", lambda: None):
-        return contender()
-
-
 def contenders(run, peers):
     def ours(**options):
         return partial(profiled, run, partial(nbprof.profile, **options), lambda p: p.df)
@@ -100,7 +92,6 @@ def contenders(run, peers):
         "plain": partial(plain, run),
         "nbprof": ours(),
         "nbprof, memory=False": ours(memory=False),
-        "nbprof, Python wrapper": partial(without_c, ours()),
     }
     heavy = {
         "plain": partial(plain, run),
@@ -128,8 +119,6 @@ def main():
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)
     print(f"torch {torch.__version__}, one thread. Ratios to plain: median (quartiles).")
-    if wrapper.native_class() is None:
-        print("The wrapper in C is not built, so every figure is the Python wrapper's.")
     for name in [options.only] if options.only else WORKLOADS:
         torch.manual_seed(0)
         run = WORKLOADS[name]()

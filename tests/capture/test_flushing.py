@@ -14,11 +14,12 @@ from torch.profiler import record_function
 from torch.utils.checkpoint import checkpoint
 
 import nbprof
-from nbprof import schema
-from nbprof.attribution import backward_owners, memory, timeline
+from nbprof.attribution import backward_owners, timeline
+from nbprof.attribution.memory import levels as memory
 from nbprof.attribution.totals import Totals
 from nbprof.capture import schedule
 from nbprof.capture.session import Capture
+from nbprof.model import schema
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, Sleeper, calls, mlp, noted
 

@@ -8,7 +8,7 @@ from torch import nn
 
 import nbprof
 from nbprof.capture import recorder
-from nbprof.capture.kineto import adapter, gpu_blocks
+from nbprof.capture.backend.kineto import adapter, gpu_blocks
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, mlp, noted
 

@@ -16,7 +16,7 @@ from torch.profiler import record_function
 import nbprof
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.totals import Totals
-from nbprof.capture.hooks import wrapper
+from nbprof.capture.backend.hooks import wrapper
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.structure import LiveRow
 from tests.support.checks import assert_adds_up, rows, torch_state
@@ -113,7 +113,7 @@ class Annotated(nn.Module):
         torch.vmap,
     ],
 )
-def test_transforms_work_in_the_cell(convert, each_wrapper):
+def test_transforms_work_in_the_cell(convert):
     model = mlp()
     with nbprof.profile() as p:
         found = convert(model)(X)

@@ -14,7 +14,7 @@ from torch.profiler import record_function
 from torch.utils.data import DataLoader
 
 import nbprof
-from nbprof.attribution import steps as step_table
+from nbprof.attribution.steps import table as step_table
 from tests.support.checks import assert_adds_up, rows
 from tests.support.loops import Loops, Slow, assert_steps_add_up
 from tests.support.models import Does, mlp, noted
@@ -167,7 +167,7 @@ def test_garbage_collection_is_timed(fake_clock):
 
 def test_very_many_steps_share_rows_and_still_add_up(loops, monkeypatch):
     monkeypatch.setattr(step_table, "MAX_LISTED", 20)
-    monkeypatch.setattr("nbprof.attribution.parts.MOST_STEPS", 16)
+    monkeypatch.setattr("nbprof.attribution.steps.parts.MOST_STEPS", 16)
     model = loops.model(1)
     with nbprof.profile() as p:
         for _ in range(200):

@@ -10,9 +10,9 @@ from torch.profiler import record_function
 from torch.utils.data import DataLoader
 
 import nbprof
-from nbprof import schema
 from nbprof.capture.modules import weights
 from nbprof.capture.session import Capture
+from nbprof.model import schema
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, Sleeper, calls, mlp, noted
 
@@ -58,7 +58,7 @@ def test_planted_sleeps_are_reported_within_five_percent_plus_two_ms():
     assert_adds_up(p)
 
 
-def test_forward_times_are_exact(fake_clock, each_wrapper):
+def test_forward_times_are_exact(fake_clock):
     def forward(self, x):
         fake_clock.spend(2)
         return self.b(self.a(self.a(x)))

@@ -223,6 +223,6 @@ def test_a_slower_model_fails_a_single_run_that_is_mostly_start_up(cli):
 
 def test_a_run_that_crashed_early_does_not_pass_as_faster(cli):
     make_profile(NET).save("base")
-    make_profile({"net": 1.0}, failure=nbprof.summary.Failure("ValueError", "")).save("crash")
+    make_profile({"net": 1.0}, failure=nbprof.model.summary.Failure("ValueError", "")).save("crash")
     code, _, err = cli("compare base crash --fail-over 10%")
     assert code == 2 and "ended in ValueError" in err

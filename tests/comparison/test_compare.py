@@ -7,9 +7,10 @@ import pandas as pd
 import pytest
 
 import nbprof
-from nbprof import ProfileError, schema
+from nbprof import ProfileError
 from nbprof.comparison.intervals import interval
-from nbprof.summary import Failure
+from nbprof.model import schema
+from nbprof.model.summary import Failure
 from tests.support.checks import rows
 from tests.support.synthetic import (
     NET,

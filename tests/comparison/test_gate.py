@@ -9,7 +9,7 @@ from torch import nn
 import nbprof
 from nbprof import ProfileError
 from nbprof.cli import main
-from nbprof.summary import Failure
+from nbprof.model.summary import Failure
 from tests.support.synthetic import NET, make_profile, noisy_runs, scaled, with_stalls
 
 

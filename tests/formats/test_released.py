@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import nbprof
-from nbprof import schema
+from nbprof.model import schema
 from tests.support.checks import assert_adds_up
 from tests.support.stored import assert_same, rewritten, use_every_view
 

@@ -16,7 +16,6 @@ BARE = """
 import runpy, sys
 for name in "msgspec IPython ipywidgets anywidget plotly traitlets bs4".split():
     sys.modules[name] = None
-sys.modules["nbprof.capture.hooks._native"] = None
 import nbprof, torch
 with nbprof.profile() as p:
     torch.nn.ReLU()(torch.ones(1))
@@ -37,7 +36,7 @@ def test_with_only_torch_numpy_and_pandas_it_checks_the_host_and_names_what_it_s
     lines = done.stdout.splitlines()
     failed = [line for line in lines if line.endswith("FAIL")]
     assert done.returncode == bool(failed) and all("overhead" in line for line in failed), done
-    assert f"torch   {torch.__version__}" in done.stdout and "wrapper in Python" in lines[0]
+    assert f"torch   {torch.__version__}" in done.stdout
     assert sum(line.endswith("pass") for line in lines) + len(failed) == 8
     assert sum(line.endswith("skipped") for line in lines) == len(selfcheck.GPU_CHECKS)
     assert "No CUDA or ROCm GPU is available." in lines
@@ -86,7 +85,7 @@ def test_the_gpu_checks_pass(name, monkeypatch):
 def test_the_gpu_checks_fail_on_a_faulty_gpu(name, fault, value, gpu, monkeypatch):
     monkeypatch.setattr(selfcheck.gpu, "IDLE_GAPS_S", (0,))
     monkeypatch.setattr(selfcheck.gpu, "ATTEMPTS", 1)
-    monkeypatch.setattr("nbprof.capture.kineto.adapter.Adapter._most_lost", 0)
+    monkeypatch.setattr("nbprof.capture.backend.kineto.adapter.Adapter._most_lost", 0)
     setattr(gpu, fault, value)
     outcomes = list(selfcheck.GPU_CHECKS[name]())
     assert len(failures(outcomes)) == len(outcomes) > 0 and outcomes[0].notes

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.profiler import record_function
 
-from nbprof import schema
+from nbprof.model import schema
 
 
 def rows(profile):

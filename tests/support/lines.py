@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from nbprof import schema
-from nbprof.tree import parent_positions, without_children
+from nbprof.model import schema
+from nbprof.model.tree import parent_positions, without_children
 from tests.support.checks import assert_adds_up
 
 

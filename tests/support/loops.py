@@ -7,7 +7,7 @@ from torch.profiler import record_function
 from torch.utils.data import DataLoader
 
 import nbprof
-from nbprof import schema
+from nbprof.model import schema
 from tests.support.checks import assert_adds_up
 from tests.support.models import Does
 

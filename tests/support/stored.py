@@ -8,7 +8,7 @@ import zipfile
 import pandas as pd
 
 import nbprof
-from nbprof import schema
+from nbprof.model import schema
 from nbprof.ui import payload
 from nbprof.ui.static import render_html
 from nbprof.ui.view_model import ViewModel

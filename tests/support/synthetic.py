@@ -5,10 +5,10 @@ import math
 import numpy as np
 from hypothesis import strategies as st
 
-from nbprof import schema
 from nbprof.analysis.repeats import mean_of_runs
+from nbprof.model import schema
+from nbprof.model.summary import Summary
 from nbprof.result import Profile
-from nbprof.summary import Summary
 
 #: Self times in milliseconds. The steps of a path are separated by "/".
 NET = {

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from nbprof import schema
+from nbprof.model import schema
 from tests.support.checks import assert_adds_up
 from tests.support.synthetic import NET, make_profile
 

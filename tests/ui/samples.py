@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
+from nbprof.model import schema
+from nbprof.model.summary import MemoryBudget, Summary
 from nbprof.result import Profile
-from nbprof.summary import MemoryBudget, Summary
 
 MIB = 2**20
 NO_GPU = "No GPU was used, so there are no CUDA times."

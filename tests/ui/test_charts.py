@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 import nbprof
-from nbprof import schema
+from nbprof.model import schema
 from tests.ui import samples
 
 Figure = pytest.importorskip("plotly.graph_objects").Figure

@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 
 import nbprof
-from nbprof.summary import Failure
+from nbprof.model.summary import Failure
 from tests.ui import samples
 
 ipywidgets = pytest.importorskip("ipywidgets")

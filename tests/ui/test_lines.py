@@ -3,7 +3,7 @@
 import pytest
 
 import nbprof
-from nbprof import schema
+from nbprof.model import schema
 from tests.support.synthetic import make_profile
 from tests.ui.screen import choose, row, selected
 

@@ -8,7 +8,7 @@ import pytest
 
 import nbprof
 from nbprof.formats.csv.write import write_csv
-from nbprof.summary import Failure
+from nbprof.model.summary import Failure
 from nbprof.ui import assets
 from nbprof.ui.view_model import format_interval, format_value
 from tests.support.synthetic import NET, make_profile, noisy_runs

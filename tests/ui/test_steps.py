@@ -80,7 +80,7 @@ def test_chosen_steps_show_in_the_tree_as_select_gives_them(open_page):
     def assert_shows(label, part):
         expect(page.get_by_role("button", name=label)).to_be_visible()
         shown = pd.read_csv(io.StringIO(download(page, page))).set_index("path")
-        figures = list(nbprof.schema.METRICS)
+        figures = list(nbprof.model.schema.METRICS)
         wanted = part.df.set_index("path")[figures]
         pd.testing.assert_frame_equal(shown[figures], wanted, check_dtype=False)
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import nbprof
-from nbprof import schema
-from nbprof.summary import Failure
+from nbprof.model import schema
+from nbprof.model.summary import Failure
 from nbprof.ui.text import COLUMNS, FITTING_ROWS, render
 from tests.ui import samples
 from tests.ui.lab import REPOSITORY

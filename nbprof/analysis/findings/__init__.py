@@ -5,9 +5,9 @@ from __future__ import annotations
 from nbprof.analysis.findings import checkpoint, compiles, lines, roofline, rules, steps
 from nbprof.analysis.findings.figures import Figures
 from nbprof.analysis.ranks import stragglers
-from nbprof.data import ProfileData
-from nbprof.schema import ROOT
-from nbprof.summary import Finding
+from nbprof.model.data import ProfileData
+from nbprof.model.schema import ROOT
+from nbprof.model.summary import Finding
 
 MAX_FINDINGS = 5
 _FAMILIES = (

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from nbprof.analysis.forecast import forecast_of, search
 from nbprof.analysis.forecast.replay import Replay
 from nbprof.analysis.forecast.results import Forecast, listed
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
 from nbprof.units import format_bytes, format_ms
 
 #: A saving is small below this size, or below this share of all that the device holds.

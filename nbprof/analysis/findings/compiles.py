@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.findings.figures import Figures, known, largest
 from nbprof.analysis.findings.rules import COLD_SHARE
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
 
 #: What to do about a guard that failed, by the first pattern that its text has.
 _REMEDIES = {

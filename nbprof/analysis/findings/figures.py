@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 
-from nbprof import schema
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
 from nbprof.units import format_ms
 
 #: A saving of less time than this is never worth a finding.

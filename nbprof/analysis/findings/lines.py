@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from nbprof.analysis.findings.figures import Figures, largest
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
-from nbprof.tree import parent_positions, without_children
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
+from nbprof.model.tree import parent_positions, without_children
 from nbprof.units import format_bytes
 
 #: The share of the wall time, or of the peak, from which a row's own code dominates.

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from nbprof import schema
 from nbprof.analysis.findings.figures import Figures
 from nbprof.analysis.roofline import FAR_BELOW, attempt, why_none
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
 from nbprof.units import format_ms
 
 #: The share of the cell that reaching the roof must be able to save.

@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from nbprof.analysis.findings.figures import Figures, known, largest
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
-from nbprof.tree import parent_positions, without_children
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
+from nbprof.model.tree import parent_positions, without_children
 from nbprof.units import format_bytes, format_ms
 
 # Shares of the cell's wall time from which each rule speaks.

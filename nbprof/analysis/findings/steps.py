@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.by_step import kept_steps, prefills, rows_by_step
 from nbprof.analysis.findings.figures import Figures, known
-from nbprof.attribution.steps import busy_time
-from nbprof.data import ProfileData
-from nbprof.summary import Finding
-from nbprof.tree import parent_positions, with_children
+from nbprof.attribution.steps.table import busy_time
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Finding
+from nbprof.model.tree import parent_positions, with_children
 from nbprof.units import format_bytes, format_ms, format_steps
 
 #: With fewer steps, none is typical.

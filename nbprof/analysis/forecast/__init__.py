@@ -13,8 +13,8 @@ from nbprof.analysis.forecast.replay import Replay
 from nbprof.analysis.forecast.results import Fit, Forecast, factor, listed
 from nbprof.analysis.forecast.search import cheapest
 from nbprof.analysis.forecast.sizes import parse_bytes
-from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
+from nbprof.model.data import ProfileData
 from nbprof.units import format_bytes, format_ms
 
 _BATCH_NOTE = (

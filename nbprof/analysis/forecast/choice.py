@@ -8,11 +8,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from nbprof import schema
 from nbprof.analysis.forecast.replay import Replay
 from nbprof.attribution.recording import Bools, Ints
 from nbprof.errors import ProfileError
-from nbprof.tree import parent_positions, with_children
+from nbprof.model import schema
+from nbprof.model.tree import parent_positions, with_children
 
 #: A row that frees less than this share of the peak, such as a norm's statistics, is not offered.
 _LEAST_SHARE = 1e-4

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from nbprof import schema
-from nbprof.data import ProfileData
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
 
 _IMPORTS = "from functools import partial\nfrom torch.utils.checkpoint import checkpoint\n"
 _WRAP = "    block.forward = partial(checkpoint, block.forward, use_reentrant=False)"

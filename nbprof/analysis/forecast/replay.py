@@ -11,10 +11,10 @@ import pandas as pd
 
 from nbprof.analysis.forecast.code import from_transformers
 from nbprof.attribution.intervals import Intervals, appended
-from nbprof.attribution.peak_steps import MAX_EVENTS
+from nbprof.attribution.memory.peak_steps import MAX_EVENTS
 from nbprof.attribution.recording import Bools, Floats, Ints
-from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
+from nbprof.model.data import ProfileData
 
 #: A block below this share of its call's largest is a statistic or the like, not the call's output.
 _OUTPUT_SHARE = 0.01

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pandas as pd
 
-from nbprof.data import ProfileData
-from nbprof.summary import Summary
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Summary
 
 
 def carry_over(profile: ProfileData, summary: Summary) -> dict[str, pd.DataFrame]:

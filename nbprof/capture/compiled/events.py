@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbprof import schema
 from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.recording import Recording
 from nbprof.capture.clock import CellClock
 from nbprof.capture.modules.structure import LiveRow
+from nbprof.model import schema
 from nbprof.units import NS_PER_MS
 
 

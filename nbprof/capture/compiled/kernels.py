@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from nbprof.attribution.details import objects
-from nbprof.attribution.operators import PHASES
+from nbprof.attribution.ops.operators import PHASES
+from nbprof.attribution.ops.work.single import NO_FORMULA
 from nbprof.attribution.recording import OP, Floats, Names, Recording, join
-from nbprof.attribution.work.single import NO_FORMULA
 from nbprof.capture.clock import CellClock
 from nbprof.capture.compiled.spans import Spans
 from nbprof.capture.modules.structure import LiveRow

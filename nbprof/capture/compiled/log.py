@@ -13,7 +13,8 @@ import numpy as np
 from torch import nn
 
 from nbprof.attribution.recording import PART, Events, Floats, Recording
-from nbprof.capture import clock, torch_state
+from nbprof.capture import clock
+from nbprof.capture.backend import torch_state
 from nbprof.capture.call_log import CallLog, Token, guarded
 from nbprof.capture.compiled.events import Cause, Event, History
 from nbprof.capture.compiled.generated import Program

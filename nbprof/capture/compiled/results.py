@@ -10,11 +10,11 @@ from torch import nn
 
 from nbprof.attribution.details import objects
 from nbprof.attribution.table import Columns, Table
-from nbprof.capture import torch_state
+from nbprof.capture.backend import torch_state
 from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.modules.structure import LiveRow
 from nbprof.capture.sources import Sources
-from nbprof.summary import Summary
+from nbprof.model.summary import Summary
 from nbprof.units import listed
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.attribution.details import objects
-from nbprof.attribution.line_owners import NO_LINE, Site
-from nbprof.attribution.lines import LineTotals
+from nbprof.attribution.lines.owners import NO_LINE, Site
+from nbprof.attribution.lines.totals import LineTotals
 from nbprof.capture.sources import Sources
-from nbprof.tree import without_children
+from nbprof.model import schema
+from nbprof.model.tree import without_children
 
 #: Half a nanosecond, in milliseconds. Anything less is left over from rounding.
 _CRUMB = 5e-7

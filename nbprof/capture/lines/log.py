@@ -12,16 +12,21 @@ from typing import Any
 
 import numpy as np
 
-from nbprof.attribution.line_owners import BACKWARD, NO_LINE, Site, Sites, home_of
+from nbprof.attribution.lines.owners import BACKWARD, NO_LINE, Site, Sites, home_of
 from nbprof.attribution.recording import LINE, Events, events, from_columns, join
 from nbprof.attribution.rows import RowTree
 from nbprof.capture import clock
+from nbprof.capture.backend.torch_state import (
+    hidden_from_dynamo,
+    in_backward,
+    next_seq,
+    skipped_by_dynamo,
+)
 from nbprof.capture.call_log import CallLog
 from nbprof.capture.guard import came_from_signal
 from nbprof.capture.lines.scope import Scope
 from nbprof.capture.modules.structure import PASS, LiveRow
 from nbprof.capture.thread_log import LINE_RECORD, ThreadLog
-from nbprof.capture.torch_state import hidden_from_dynamo, in_backward, next_seq, skipped_by_dynamo
 
 #: A loop that calls no module stops to flush once its thread has logged this many bytes.
 CROWDED_BYTES = 2**20

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbprof.attribution.lines import LineTotals
+from nbprof.attribution.lines.totals import LineTotals
 from nbprof.attribution.recording import Events
 from nbprof.attribution.totals import Totals
 from nbprof.capture import calibration, clock
@@ -29,7 +29,7 @@ class LineRecorder:
         self._totals = totals.lines = LineTotals()
         self._log = LineLog(calls, self._totals.sites, on_due)
         self._tracer = tracer_for(self._log)
-        self._wrapper_ns = calibration.costs(None).call
+        self._wrapper_ns = calibration.costs().call
         calls.on_call, calls.aside = self._on_call, self._tracer.aside
         self._is_on = self._displaced = False
         self._has_traced = False

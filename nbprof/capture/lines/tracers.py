@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
 from typing import Any
 
+from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
 from nbprof.capture.lines.log import Followed, LineLog
 from nbprof.capture.python_stack import local_variables, outward
-from nbprof.capture.torch_state import hidden_from_dynamo, skipped_by_dynamo
 
 #: `sys.monitoring`, from Python 3.12 on.
 monitoring: Any = getattr(sys, "monitoring", None)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from nbprof.capture import torch_state
+from nbprof.capture.backend import torch_state
 from nbprof.capture.modules.structure import ClassFacts, LiveRow, Structure, facts_of
 from nbprof.capture.modules.variables import Named, Variables, held_modules
 

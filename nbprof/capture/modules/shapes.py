@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from nbprof.capture.classes import container_lister, per_class
-from nbprof.capture.guard import came_from_signal
-from nbprof.capture.torch_state import (
+from nbprof.capture.backend.torch_state import (
     jit_tracing,
     without_torch_function,
 )
+from nbprof.capture.classes import container_lister, per_class
+from nbprof.capture.guard import came_from_signal
 
 #: The label, shape and dtype of each tensor, one after another. A nested tensor has no shape.
 Shapes = tuple[Any, ...]

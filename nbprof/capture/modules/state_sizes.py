@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 
-from nbprof.capture import torch_state
+from nbprof.capture.backend import storage, torch_state
 from nbprof.capture.classes import container_lister
-from nbprof.capture.modules import storage
 from nbprof.capture.modules.extents import Extent, total_size
 from nbprof.capture.modules.weights import parameters_of
-from nbprof.summary import MemoryBudget
+from nbprof.model.summary import MemoryBudget
 
 #: Bytes by kind of device. NaN where some tensor's size cannot be told.
 Sizes = dict[str, float]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from nbprof.attribution.rows import Row, RowTree
-from nbprof.capture import torch_state
+from nbprof.capture.backend import torch_state
 from nbprof.capture.classes import per_class
 from nbprof.capture.modules import shapes, weights
 

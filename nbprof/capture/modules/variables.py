@@ -13,9 +13,9 @@ from typing import Any
 
 from torch import nn
 
+from nbprof.capture.backend.torch_state import sealed_kind, submodules
 from nbprof.capture.classes import Lister, container_lister, per_class
 from nbprof.capture.python_stack import is_ours, is_users, local_variables, outward
-from nbprof.capture.torch_state import sealed_kind, submodules
 
 Named = list[tuple[str, nn.Module]]
 #: A value, its key, the form of the expression for it, and the place of what holds it.

@@ -9,8 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from nbprof.capture import torch_state
-from nbprof.capture.modules import storage
+from nbprof.capture.backend import storage, torch_state
 from nbprof.capture.modules.extents import UNKNOWN, Extent, shared_pieces, size_of
 
 _REMARKS = {

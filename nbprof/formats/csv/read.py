@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.attribution.recording import Floats
-from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
 from nbprof.formats import limits
 from nbprof.formats.csv.cells import Grid, quoted, read_grid
 from nbprof.formats.csv.write import unguard
 from nbprof.formats.order import tree_order
-from nbprof.summary import MemoryBudget, Summary
-from nbprof.tree import parent_positions, with_children, without_children
+from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import MemoryBudget, Summary
+from nbprof.model.tree import parent_positions, with_children, without_children
 
 HEADINGS = (*schema.TABLE, *schema.SPREAD_COLUMNS)
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import pandas as pd
 
-from nbprof import schema
 from nbprof.formats import limits
 from nbprof.formats.atomic import replacing
+from nbprof.model import schema
 
 # Apostrophes that are already there count as part of the pattern, which makes the guard reversible.
 _FORMULA = re.compile(r"'*(?:[\t\r\n]|\s*[=+\-@＝＋－＠])")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nbprof.attribution.ops.work import nesting
 from nbprof.attribution.recording import (
     BLOCKING_COPY,
     GPU_DEVICE_TYPES,
@@ -26,7 +27,6 @@ from nbprof.attribution.recording import (
     Recording,
     from_columns,
 )
-from nbprof.attribution.work import nesting
 from nbprof.formats.trace.document import Event
 from nbprof.formats.trace.op_inputs import OpInputs
 

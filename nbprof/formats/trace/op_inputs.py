@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from nbprof.attribution.work.operands import Arguments, Operand
+from nbprof.attribution.ops.work.operands import Arguments, Operand
 from nbprof.formats.trace.document import Event
 
 #: Each dtype's name in torch and its size, by its names in C++.

@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from nbprof.attribution import whole_peak
 from nbprof.attribution.intervals import IntervalSet
+from nbprof.attribution.memory import whole_peak
 from nbprof.attribution.recording import CALL, HOST, Events, Recording, events
 from nbprof.attribution.rows import Row, RowTree
 from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
-from nbprof.data import ProfileData
 from nbprof.errors import ProfileError
 from nbprof.formats import limits
 from nbprof.formats.trace import cost, document
 from nbprof.formats.trace.events import MODULE_PREFIX, TraceEvents
 from nbprof.formats.trace.steps import mark_steps
 from nbprof.formats.trace.write import is_export
-from nbprof.summary import Summary
+from nbprof.model.data import ProfileData
+from nbprof.model.summary import Summary
 
 
 def read_trace(path: Path) -> ProfileData:

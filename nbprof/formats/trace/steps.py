@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbprof import schema
 from nbprof.attribution.hierarchy import Hierarchy
 from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.recording import MAIN_THREAD, Recording
 from nbprof.attribution.rows import RowTree
-from nbprof.attribution.step_counter import BY_TRAINER, StepCounter
+from nbprof.attribution.steps.counter import BY_TRAINER, StepCounter
+from nbprof.model import schema
 
 
 def mark_steps(recording: Recording, tree: RowTree) -> str | None:

@@ -8,11 +8,11 @@ from typing import Any
 
 import pandas as pd
 
-from nbprof.data import ProfileData, StrPath
 from nbprof.errors import ProfileError
 from nbprof.formats.atomic import replacing
 from nbprof.formats.to_json import to_json
 from nbprof.formats.trace.document import Event
+from nbprof.model.data import ProfileData, StrPath
 from nbprof.units import NS_PER_MS
 
 _PROCESSES = {"cpu": (1, "Host"), "cuda": (2, "GPU")}

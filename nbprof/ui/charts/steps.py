@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
+from nbprof.model import schema
 from nbprof.ui import colours
 from nbprof.ui.charts.base import Spec, axis, blank, figure, plain
 from nbprof.ui.metrics import DEVICE_NAMES

@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.lines import changed, costliest
+from nbprof.model import schema
 from nbprof.ui import packing
 from nbprof.ui.feature import Feature, Listing
 from nbprof.ui.metrics import Metric

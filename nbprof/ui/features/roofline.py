@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from nbprof.analysis.roofline import FIXES, Roofline, attempt, why_none
-from nbprof.data import ProfileData
+from nbprof.model.data import ProfileData
 from nbprof.ui import packing
 from nbprof.ui.charts.roofline import chart
 from nbprof.ui.feature import Feature, Listing

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof import schema
 from nbprof.analysis.by_step import kept_steps, prefills, rows_by_step
+from nbprof.model import schema
 from nbprof.ui import packing
 from nbprof.ui.charts.steps import chart
 from nbprof.ui.feature import Feature, Mark

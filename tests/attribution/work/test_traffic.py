@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
 import nbprof
-from nbprof.attribution.work.single import kind_of
+from nbprof.attribution.ops.work.single import kind_of
 
 
 def t(*shape, dtype=torch.float32):

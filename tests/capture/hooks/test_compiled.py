@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nbprof
-from nbprof.capture.hooks import compiled, install, wrapper
+from nbprof.capture.backend.hooks import compiled
 from tests.support.checks import assert_adds_up
 from tests.support.models import mlp, noted
 
@@ -101,7 +101,7 @@ def test_compiled_code_is_one_row_and_is_compiled_no_more_often(form, breaks, wa
 
 
 @pytest.mark.parametrize("form", [wrapped, in_place])
-def test_a_compiled_block_inside_an_eager_model(form, each_wrapper):
+def test_a_compiled_block_inside_an_eager_model(form):
     torch._dynamo.reset()
     model = nn.Sequential(nn.Linear(8, 8), form(Net(False), "aot_eager"), nn.ReLU())
     with nbprof.profile() as p:
@@ -172,11 +172,6 @@ def test_no_name_in_dynamos_wrapper_matters(monkeypatch):
     assert p.df[1:][["path", "kind", "input_shapes"]].values.tolist() == [
         ["step", "compiled", "[2, 8]"]
     ]
-
-
-def test_loading_dynamo_does_not_rule_out_the_wrapper_in_c(native):
-    torch._dynamo.reset()
-    assert install.choose_wrapper() is wrapper.native_wrapper
 
 
 def test_dynamo_may_be_imported_inside_the_cell():

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from nbprof.attribution.recording import KERNEL, UNKNOWN, WAIT, Names, events
-from nbprof.capture.kineto import gpu_blocks
-from nbprof.capture.kineto.device_events import DeviceEvents
+from nbprof.capture.backend.kineto import gpu_blocks
+from nbprof.capture.backend.kineto.device_events import DeviceEvents
 from tests.support.traces import recorded
 
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "gpu_user_annotation", "cuda_sync")

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import nbprof
-from nbprof import schema
+from nbprof.model import schema
 from tests.support.checks import rows
 from tests.support.models import Does, mlp, noted
 

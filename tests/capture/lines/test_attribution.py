@@ -58,7 +58,7 @@ class Parent(nn.Module):
         return x
 
 
-def test_time_goes_to_the_innermost_line_and_a_child_keeps_its_own(spend, flushing, each_wrapper):
+def test_time_goes_to_the_innermost_line_and_a_child_keeps_its_own(spend, flushing):
     model = Parent(spend, Parent(spend, nn.Identity()))
     with nbprof.profile(lines=True) as p:
         for _ in range(2):

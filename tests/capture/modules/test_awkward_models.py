@@ -17,7 +17,6 @@ import nbprof
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, Sleeper, calls, mlp, noted
 
-pytestmark = pytest.mark.usefixtures("each_wrapper")
 X = torch.ones(2, 8)
 
 

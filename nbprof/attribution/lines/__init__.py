@@ -1,0 +1,1 @@
+"""Totals by line of source code."""

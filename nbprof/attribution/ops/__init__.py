@@ -1,0 +1,1 @@
+"""Totals by operator and by kernel."""

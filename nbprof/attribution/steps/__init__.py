@@ -1,0 +1,1 @@
+"""Totals by step and by section."""

@@ -1,0 +1,202 @@
+"""Totals by part: the time of one step in which one set of sections was open.
+
+Any steps or section is a sum of parts, which is what `Profile.select` adds up.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbprof.attribution.hierarchy import Hierarchy
+from nbprof.attribution.memory.blocks import Blocks
+from nbprof.attribution.ops.operators import Runs
+from nbprof.attribution.recording import Events, Floats, Ints, Recording
+from nbprof.attribution.rows import RowTree
+from nbprof.attribution.steps.part_ops import PartOperators
+from nbprof.attribution.steps.part_rows import FIGURES, Entries, Levels, combined, gathered
+from nbprof.attribution.steps.segments import MAX_NESTINGS, Nestings, Numbering, Segments
+from nbprof.attribution.steps.table import Columns, StepTable, joined, published
+from nbprof.model import schema
+
+#: Steps keep their own parts as far as those have this many rows and operators between them, but
+#: no fewer and no more steps than the other two say. The rest are summed under `OTHER_STEPS`.
+MAX_ENTRIES, FEWEST_STEPS, MOST_STEPS = 200_000, 16, 1_000
+OTHER_STEPS = -1
+_MAX_PENDING = 64
+_MEASURED = (*schema.STEP_FIGURES, "duration_ms", "busy_ms", "skipped_ms")
+_DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER = range(len(schema.STEP_PHASES))
+
+
+class Amounts(NamedTuple):
+    """Additions to one column of `Profile.part_rows` or `Profile.parts`."""
+
+    column: str
+    time: Ints
+    row: Ints
+    amount: Ints | Floats
+
+
+class PartTotals:
+    def __init__(self, tree: RowTree) -> None:
+        self.steps = StepTable()
+        self._nestings = Nestings(tree)
+        self._open_step = 0
+        # A part that goes on in the next recording is listed again, until `_compact`.
+        self._parts: list[Columns] = []
+        self._lines: list[Columns] = []
+        self._operators = PartOperators()
+        self._kept = np.zeros(0, dtype=np.int64)
+        self._cost = 1.0
+
+    def cut(self, recording: Recording, sections: Events) -> Segments:
+        """The segments of the next recording, given its spans of sections."""
+        numbering = Numbering(recording, self._open_step)
+        self._open_step = numbering.open_step
+        return Segments(recording, numbering, sections, self._nestings)
+
+    def skip(self, recording: Recording) -> None:
+        """Take in a stretch of which only the steps' ends were recorded."""
+        segments = self.cut(recording, recording.calls[:0])
+        self._add_steps(_figures(segments, "skipped_ms"), segments.numbering)
+        self._kept = self.steps.keep(self._most(), self._kept)
+
+    def add(
+        self,
+        segments: Segments,
+        shape: Hierarchy,
+        amounts: list[Amounts],
+        blocks: dict[str, Blocks],
+        operators: list[Runs],
+    ) -> None:
+        """Take in the recording that was last cut."""
+        places = [segments.at(entry.time) for entry in amounts]
+        levels = {device: Levels(found, segments) for device, found in blocks.items()}
+        figures = _measured(segments, shape, amounts, places, levels)
+        self._add_steps(figures, segments.numbering)
+
+        keys = segments.step * MAX_NESTINGS + segments.nesting
+        steps = np.unique(segments.step)
+        kinds = [self._operators.keys_of(runs) for runs in operators]
+        rows = shape.size * len(np.unique(keys)) / len(steps)
+        self._cost = max(self._cost, rows + self._operators.kinds)
+        self._kept = self.steps.keep(self._most(), np.append(self._kept, steps))
+        figures = figures | {"step": self._kept_or_other(segments.step)}
+        figures["nesting"] = segments.nesting
+        part = _numbered(figures)
+
+        entries: list[Entries] = [
+            (entry.column, part[place], entry.row, entry.amount)
+            for entry, place in zip(amounts, places, strict=True)
+            if entry.column in FIGURES
+        ]
+        for device, found in levels.items():
+            entries += found.entries(device, part, shape)
+        lines = gathered(entries, shape.size)
+        before = sum(len(parts["step"]) for parts in self._parts)
+        lines["part"] += before
+        self._parts.append(joined(figures, part))
+        self._lines.append(lines)
+        for runs, kind in zip(operators, kinds, strict=True):
+            self._operators.add(before + part[segments.at(runs.start)], kind, runs.amounts)
+        pending = sum(len(lines["row"]) for lines in self._lines) + self._operators.size
+        if pending > 1.5 * MAX_ENTRIES or len(self._parts) > _MAX_PENDING:
+            self._compact()
+
+    def _most(self) -> int:
+        return int(np.clip(MAX_ENTRIES // self._cost, FEWEST_STEPS, MOST_STEPS))
+
+    def _add_steps(self, figures: Columns, numbering: Numbering) -> None:
+        self.steps.add(figures, numbering)
+        self._kept = numbering.of_earlier(self._kept)
+        for parts in self._parts:
+            parts["step"] = numbering.of_earlier(parts["step"])
+            # Only when all steps so far become the first are any joined that were not kept.
+            if numbering.lowest == 0:
+                parts["step"] = parts["step"].clip(min=0)
+
+    def _kept_or_other(self, step: Ints) -> Ints:
+        return np.where(np.isin(step, self._kept), step, OTHER_STEPS)
+
+    def _compact(self) -> None:
+        """List each part once, and sum the steps that are no longer kept."""
+        if len(self._parts) < 2:
+            return
+        parts, lines = _stacked(self._parts), _stacked(self._lines)
+        parts["step"] = self._kept_or_other(parts["step"])
+        target = _numbered(parts)
+        self._parts, self._lines = [joined(parts, target)], [combined(lines, parts, target)]
+        self._operators.combine(target)
+
+    def frames(self, paths: Any, missing: Container[str]) -> dict[str, Columns]:
+        """`steps` and the parts. A run that is one part needs none: the table is that part."""
+        self._compact()
+        frames = {"steps": self.steps.columns(missing)}
+        if not self._parts or (len(frames["steps"]["step"]) == 1 == len(self._nestings.rows)):
+            return frames
+        (parts,), (lines,) = self._parts, self._lines
+        count, lost = len(parts["step"]), self._nestings.lost
+        sections = [[paths[row] for row in rows if row not in lost] for rows in self._nestings.rows]
+        texts = np.array(
+            [json.dumps(found, ensure_ascii=False) for found in sections], dtype=object
+        )
+        known = parts | {"part": np.arange(count), "sections": texts[parts["nesting"]]}
+        known["run"] = known["rank"] = np.zeros(count, dtype=np.int64)
+        frames["parts"] = published(known, schema.PARTS, missing)
+        known = lines | {"path": paths[lines["row"]]}
+        frames["part_ops"] = self._operators.columns(paths)
+        return frames | {"part_rows": published(known, schema.PART_ROWS, missing)}
+
+
+def _figures(segments: Segments, time_column: str) -> Columns:
+    figures: Columns = {name: np.zeros(len(segments)) for name in _MEASURED}
+    figures[time_column] += segments.end - segments.start
+    return figures | {
+        "step": segments.step,
+        "start_ms": segments.start,
+        "input_shapes": segments.inputs,
+    }
+
+
+def _measured(
+    segments: Segments,
+    shape: Hierarchy,
+    amounts: list[Amounts],
+    places: list[Ints],
+    levels: dict[str, Levels],
+) -> Columns:
+    """Each segment's figures, as a step has them."""
+    figures, size = _figures(segments, "duration_ms"), len(segments)
+    phase_of_row = np.select(
+        [
+            shape.inherited(shape.is_kind(*kinds))
+            for kinds in (["data"], ["optimizer"], schema.MODULE_KINDS)
+        ],
+        [_DATA, _OPTIMIZER, _FORWARD],
+        _OTHER,
+    )
+    for (column, _, row, amount), place in zip(amounts, places, strict=True):
+        if column.endswith(("_fwd_ms", "_bwd_ms")):
+            device = column.partition("_")[0]
+            phase = phase_of_row[row] if "_fwd_" in column else _BACKWARD
+            split = np.bincount(phase * size + place, amount, len(schema.STEP_PHASES) * size)
+            for name, time in zip(schema.step_phases(device), split.reshape(-1, size), strict=True):
+                figures[name] += time
+                figures[f"{device}_ms"] += time
+        elif (name := "sync_ms" if column == "own_sync_ms" else column) in figures:
+            figures[name] += np.bincount(place, amount, size)
+    for device, found in levels.items():
+        figures[f"{device}_peak_bytes"] += found.peak
+        figures[f"{device}_live_bytes"] += found.live
+    return figures
+
+
+def _numbered(parts: Columns) -> Ints:
+    return np.unique(parts["step"] * MAX_NESTINGS + parts["nesting"], return_inverse=True)[1]
+
+
+def _stacked(tables: list[Columns]) -> Columns:
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}

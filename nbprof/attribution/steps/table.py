@@ -1,0 +1,121 @@
+"""A row for each step: where its time went, and where it left memory."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+import numpy as np
+
+from nbprof.attribution.intervals import fill_forward
+from nbprof.attribution.recording import Bools, Floats, Ints
+from nbprof.attribution.steps.segments import Numbering
+from nbprof.model import schema
+from nbprof.units import NS_PER_MS
+
+Columns = dict[str, Any]
+#: Past this many steps, one row stands for each run of steps whose parts are not kept.
+MAX_LISTED = 100_000
+
+
+class StepTable:
+    """Times are nanoseconds. `duration_ms` is the recorded wall time, and `skipped_ms` the rest."""
+
+    def __init__(self) -> None:
+        self._columns: Columns = {}
+
+    def add(self, segments: Columns, numbering: Numbering) -> None:
+        """Take in the figures of the next recording's segments."""
+        old = self._columns or {name: values[:0] for name, values in segments.items()}
+        cut = old["step"].searchsorted(numbering.lowest)
+        old["step"][cut:] = numbering.of_earlier(old["step"][cut:])
+        tail = {name: np.concatenate([old[name][cut:], segments[name]]) for name in old}
+        tail = joined(tail, tail["step"])
+        self._columns = {name: np.concatenate([old[name][:cut], tail[name]]) for name in old}
+
+    def keep(self, most: int, candidates: Ints) -> Ints:
+        """Which of these steps keep their parts: the first, the slowest and an even sample.
+
+        The last three are among them, since they may yet be joined.
+        """
+        step, recorded = self._columns["step"], self._columns["duration_ms"] > 0
+        wanted = np.isin(step, candidates)
+        ordinal = np.cumsum(self._counts() * recorded) - 1
+        if ordinal[-1] >= most:
+            stride = 2 ** int(np.ceil(np.log2(2 * (ordinal[-1] + 1) / most)))
+            chosen = (ordinal < most // 4) | (ordinal % stride == 0)
+            chosen[np.argsort(-busy_time(self._columns) * wanted)[: most // 4 - 3]] = True
+            chosen[-3:] = True
+            wanted &= chosen
+        if step[-1] >= MAX_LISTED:
+            begins = wanted | (np.diff(wanted + 2 * recorded, prepend=-1) != 0)
+            begins[:MAX_LISTED] = begins[-3:] = True
+            self._columns = joined(self._columns, np.cumsum(begins))
+        kept: Ints = step[wanted]
+        return kept
+
+    def _counts(self) -> Ints:
+        step: Ints = self._columns["step"]
+        return np.diff(step, append=step[-1] + 1)
+
+    @property
+    def recorded(self) -> int:
+        """How many steps were recorded in full."""
+        return int(self._counts()[self._columns["skipped_ms"] == 0].sum())
+
+    @property
+    def partly_recorded(self) -> list[int]:
+        both = (self._columns["skipped_ms"] > 0) & (self._columns["duration_ms"] > 0)
+        return list(self._columns["step"][both].tolist())
+
+    def columns(self, missing: Container[str]) -> Columns:
+        """The columns of `Profile.steps`, given the keys of `Summary.missing`."""
+        skipped = self._columns["skipped_ms"]
+        known = self._columns | {"steps": self._counts()}
+        columns = published(known, schema.STEPS, missing, skipped > 0)
+        columns["cpu_ms"] = (known["cpu_ms"] + skipped) / NS_PER_MS
+        return columns | {"start_ms": known["start_ms"] / NS_PER_MS}
+
+
+def busy_time(steps: Any) -> Floats:
+    """The host's time less its waits for the GPU, or the GPU's if that is more.
+
+    The host runs ahead of the GPU, so a wait in one step is for the work of others.
+    """
+    busy = np.fmax(steps["cpu_ms"] - np.nan_to_num(steps["sync_ms"]), steps["cuda_ms"])
+    return np.asarray(busy, dtype=np.float64)
+
+
+def published(
+    known: Columns, names: Iterable[str], missing: Container[str], unseen: Bools | bool = False
+) -> Columns:
+    """The named columns, with times in milliseconds and NaN for what was not measured."""
+    columns = {}
+    for name in names:
+        column, values = schema.COLUMNS[name], known[name]
+        if column.type is float:
+            values = np.where(unseen | any(key in missing for key in column.needs), np.nan, values)
+        columns[name] = values / NS_PER_MS if column.unit == "ms" else values
+    return columns
+
+
+def joined(stretches: Columns, groups: Ints) -> Columns:
+    """One row for each group of stretches of time, in order of group."""
+    order = np.lexsort((stretches["start_ms"], groups))
+    first = np.flatnonzero(np.diff(groups[order], prepend=-2))
+    last = np.append(first[1:], len(order)) - 1
+    result: Columns = {}
+    for name, unordered in stretches.items():
+        values = np.asarray(unordered)[order]
+        if name == "input_shapes":
+            known = fill_forward(np.array([type(text) is str for text in values]))[last]
+            result[name] = np.where(known >= first, values[known], None)
+        elif name.endswith("_peak_bytes"):
+            result[name] = np.maximum.reduceat(values, first)
+        elif name.endswith("_live_bytes"):
+            result[name] = values[last]
+        elif name.endswith("_ms") and name != "start_ms":
+            result[name] = np.add.reduceat(values, first)
+        else:
+            result[name] = values[first]
+    return result

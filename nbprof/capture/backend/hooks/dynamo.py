@@ -1,0 +1,172 @@
+"""Private facts about dynamo: its wrappers, its graphs, and its account of a compilation."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from types import CodeType, FrameType
+from typing import Any
+
+from torch import fx
+
+from nbprof.capture.backend.hooks.replace import replace
+from nbprof.capture.compiled.events import Cause, break_text, guard_text
+from nbprof.capture.compiled.graphs import Run
+from nbprof.capture.python_stack import local_variables, outward
+
+EVAL_FRAME = "torch._dynamo.eval_frame"
+_PASSING_ON = (EVAL_FRAME, "torch.nn.modules.module")
+_LIMIT = re.compile(r"(recompile|cache)\w* ?limit", re.IGNORECASE)
+
+
+def wrappers(context: str) -> set[int]:
+    """The code, by id, of the wrapper that this class of dynamo's puts round a function.
+
+    It is known by what it does: it takes any arguments, and switches dynamo on or off.
+    """
+    with suppress(AttributeError, KeyError):
+        return _wrappers_of(getattr(sys.modules[EVAL_FRAME], context).__call__.__code__)
+    return set()
+
+
+@functools.cache
+def _wrappers_of(maker: CodeType) -> set[int]:
+    any_arguments = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+    return {
+        id(code)
+        for code in maker.co_consts
+        if isinstance(code, CodeType)
+        and code.co_flags & any_arguments == any_arguments
+        and "_maybe_set_eval_frame" in code.co_names
+    }
+
+
+def is_forced_eager() -> bool:
+    stance = getattr(sys.modules[EVAL_FRAME], "_stance", None)
+    return getattr(stance, "stance", None) == "force_eager"
+
+
+def _graph_names(frame: FrameType) -> list[str]:
+    return [name for name in frame.f_code.co_names if name.startswith("__compiled_fn")]
+
+
+def graphs_in_reach(frame: FrameType) -> list[Any]:
+    """What backends made of the graphs that this frame's caller runs. Some make a module."""
+    callers = (f for f in outward(frame) if f.f_globals.get("__name__") not in _PASSING_ON)
+    caller = next(callers)
+    return [caller.f_globals.get(name) for name in _graph_names(caller)]
+
+
+def graph_called_in(frame: FrameType) -> Any:
+    """The backend's own result, if this frame of a disabling wrapper runs that."""
+    for graph in graphs_in_reach(frame):
+        function = getattr(getattr(graph, "forward", graph), "_torchdynamo_orig_callable", None)
+        if function is frame.f_locals.get("fn"):
+            return function
+    return None
+
+
+def _module_behind(function: Any) -> fx.GraphModule | None:
+    # AOTAutograd lends its result the graph's methods, also when that comes from the disk cache.
+    module = getattr(getattr(function, "zero_grad", function), "__self__", None)
+    return module if isinstance(module, fx.GraphModule) else None
+
+
+def running_graph(frame: FrameType) -> Run | None:
+    """The call of a graph that this frame is part of."""
+    module, node, disabling = None, None, wrappers("DisableContext")
+    for outer in outward(frame):
+        if module is None and id(outer.f_code) in disabling:
+            module = _module_behind(outer.f_locals.get("fn"))
+        elif module is None and outer.f_code.co_varnames[:1] == ("ctx",):
+            node = local_variables(outer)["ctx"]
+        elif _graph_names(outer):
+            scopes = {"L": local_variables(outer), "G": outer.f_globals}
+            return None if module is None else Run(module, outer.f_code, scopes, node)
+    return None
+
+
+def break_after(function: Any) -> Cause | None:
+    """The graph break that ends the graph behind a backend's result."""
+    reason = getattr(_module_behind(function), "compile_subgraph_reason", None)
+    return _break(reason.reason, reason.user_stack) if reason and reason.graph_break else None
+
+
+def _break(reason: str, stack: Sequence[Any]) -> Cause | None:
+    if not stack:
+        return None
+    return Cause("graph_break", stack[-1].filename, stack[-1].lineno, break_text(reason))
+
+
+def backward_compile_times() -> list[float]:
+    """The seconds that Inductor has spent on each backward graph in this process."""
+    metrics = getattr(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics", {})
+    return list(metrics.get("compile_fx.<locals>.bw_compiler", ()))
+
+
+def watch_compiles(
+    undo: ExitStack, begin: Callable[[], Callable[[Callable[[], list[Cause]]], None]]
+) -> bool:
+    """Call `begin` as dynamo starts on a frame, and its result afterwards with what happened.
+
+    Returns whether that is possible on this torch.
+    """
+    convert: Any = sys.modules.get("torch._dynamo.convert_frame")
+    breaks = getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", None)
+    if not hasattr(convert, "_compile") or breaks is None:
+        return False
+    compile_frame = convert._compile
+    # Dynamo asks for them only if it has compiled the frame before. It compiles under a lock.
+    failed_guards: list[list[str]] = []
+
+    def watch_guards(name: str) -> None:
+        ask = getattr(convert, name)
+
+        def profiled_ask(*args: Any, **kwargs: Any) -> Any:
+            failed_guards.append(reasons := ask(*args, **kwargs))
+            return reasons
+
+        replace(undo, convert, name, profiled_ask)
+
+    @functools.wraps(compile_frame)
+    def profiled_compile(code: CodeType, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        known, end = len(breaks), begin()
+        raised: list[BaseException] = []
+        try:
+            return compile_frame(code, *args, **kwargs)
+        except Exception as error:
+            raised.append(error)
+            raise
+        finally:
+            end(lambda: _causes(code, failed_guards, breaks[known:], raised))
+            failed_guards.clear()
+            raised.clear()
+
+    for name in list(vars(convert)):
+        if name.startswith("get_and_maybe_log_recompilation_reason"):
+            watch_guards(name)
+    replace(undo, convert, "_compile", profiled_compile)
+    return True
+
+
+def _causes(
+    code: CodeType, guards: list[list[str]], breaks: list[Any], raised: list[BaseException]
+) -> list[Cause]:
+    """The compilation itself, and then its graph breaks."""
+    kind = "recompile" if guards else "compile"
+    reason = guard_text(guards[0][0]) if guards and guards[0] else None
+    found = [_break(entry.reason, entry.user_stack) for entry in breaks]
+    for error in raised:
+        if _LIMIT.search(f"{type(error).__name__} {break_text(str(error))}"):
+            kind = "fallback"
+        elif hasattr(error, "real_stack") and hasattr(error, "msg"):
+            # Dynamo cannot resume after a break in a loop, and then leaves the frame to Python.
+            while hasattr(error.__cause__, "real_stack"):
+                error = error.__cause__  # type: ignore[assignment]
+            found.append(_break(str(error), error.real_stack))
+    return [Cause(kind, code.co_filename, code.co_firstlineno, reason), *filter(None, found)]

@@ -1,0 +1,83 @@
+"""Follows the module calls that compiled code makes in Python, as round a graph break.
+
+The wrapper cannot, since dynamo's guards would see it. They do not see a profile function, which is
+set only between graphs and not while dynamo compiles.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from nbprof.capture.backend import torch_state
+from nbprof.capture.backend.hooks import dynamo
+from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
+from nbprof.capture.call_log import Token
+from nbprof.capture.compiled.log import CompiledLog
+
+_CALL = inspect.unwrap(nn.Module._call_impl).__code__
+
+
+class EagerCalls:
+    """Serves one thread. It stays out of the way of another profile function, such as cProfile."""
+
+    def __init__(self, log: CompiledLog) -> None:
+        self._log = log
+        self._tokens: dict[int, Token | None] = {}
+        #: The frame, by id, that it was switched off for.
+        self._away_for: int | None = None
+        disabling = dynamo.wrappers("DisableContext")
+        begin, end = hidden_from_dynamo(self._begin), hidden_from_dynamo(self._end)
+        disabled = hidden_from_dynamo(self._disabled)
+
+        @skipped_by_dynamo
+        def on_event(frame: FrameType, event: str, value: Any) -> None:
+            if frame.f_code is _CALL:
+                if event == "call":
+                    begin(frame)
+                elif event == "return":
+                    end(frame, value)
+            elif event == "call" and id(frame.f_code) in disabling:
+                disabled(frame)
+
+        self._on_event = on_event
+
+    def start(self) -> None:
+        if sys.getprofile() is None:
+            sys.setprofile(self._on_event)
+
+    def stop(self) -> bool:
+        """Returns whether it was on."""
+        if was_on := sys.getprofile() is self._on_event:
+            sys.setprofile(None)
+        return was_on
+
+    def forget(self) -> None:
+        self._tokens.clear()
+        self._away_for = None
+
+    def left(self, frame: FrameType) -> None:
+        """Take note that a frame of dynamo's disabling wrapper is ending."""
+        if self._away_for == id(frame):
+            self._away_for = None
+            self.start()
+
+    def _begin(self, frame: FrameType) -> None:
+        # Python writes this dict back into the frame. Held here, `local_variables` keeps it whole.
+        given = frame.f_locals
+        module, args, kwargs = given["self"], given["args"], given["kwargs"]
+        if not any(module is graph for graph in dynamo.graphs_in_reach(frame)):
+            self._tokens[id(frame)] = self._log.open_eager(module, args, kwargs)
+
+    def _end(self, frame: FrameType, output: Any) -> None:
+        if token := self._tokens.pop(id(frame), None):
+            self._log.close_eager(token, output)
+
+    def _disabled(self, frame: FrameType) -> None:
+        if torch_state.in_backward() or dynamo.graph_called_in(frame) is not None:
+            self._away_for = id(frame)
+            self.stop()

@@ -1,0 +1,128 @@
+"""Starting and stopping Kineto, torch's event recorder."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from nbprof.capture.backend import gpus
+from nbprof.capture.backend.hooks.replace import replace
+from nbprof.capture.backend.kineto.quiet import silenced
+
+_autograd: Any = torch._C._autograd
+_profiler: Any = torch._C._profiler
+
+#: The classes of Kineto's event tree.
+TreeEvent = _profiler._ProfilerEvent
+Allocation = _profiler._ExtraFields_Allocation
+Operator = _profiler._ExtraFields_TorchOp
+TensorMetadata = _profiler._TensorMetadata
+
+#: The name of the operator that `Kineto.mark` records.
+MARK = "nbprof: is a range open?"
+
+
+def is_running() -> bool:
+    """Whether some profiler is recording, on this thread or through torch.profiler on another."""
+    return bool(_autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+
+
+def gave_up() -> bool:
+    """Whether Kineto stopped early because its GPU buffers were full. Older torch cannot tell."""
+    return bool(getattr(_autograd, "_is_kineto_stopped", bool)())
+
+
+class Result(NamedTuple):
+    """What one session of Kineto recorded."""
+
+    #: torch's `_ProfilerResult`.
+    events: Any
+    #: How many of the first kernels were nbprof's own, and the Unix time by which it launched them.
+    throwaways: int
+    ready_ns: int
+
+
+class Kineto:
+    """Records backward nodes, kernels and, on request, allocations and operators."""
+
+    def __init__(self, *, memory: bool, ops: bool) -> None:
+        self.running = False
+        self._config = _profiler.ProfilerConfig(
+            _profiler.ProfilerState.KINETO,
+            ops,  # input shapes
+            memory,
+            False,  # Python stacks
+            False,  # its own FLOP counts
+            False,  # TorchScript module names
+            _profiler._ExperimentalConfig(),
+        )
+        activity, scope = _profiler.ProfilerActivity, _profiler.RecordScope
+        # The cell may be the first to use a GPU, and asking whether there is one would start CUDA.
+        gpu = torch.backends.cuda.is_built() or torch.cuda.is_initialized()
+        self._activities = {activity.CPU, activity.CUDA} if gpu else {activity.CPU}
+        self._throwaways, self._ready_ns = 0, 0
+        self._scopes = {scope.BACKWARD_FUNCTION, *([scope.FUNCTION] if ops else [])}
+
+    def start(self, throwaways: int = 0) -> None:
+        """Start, and launch this many kernels on each GPU, for CUPTI to lose instead of the user's.
+
+        It loses a session's first kernels: https://github.com/pytorch/pytorch/issues/192021
+        """
+        with silenced():
+            _autograd._prepare_profiler(self._config, self._activities)
+            _autograd._enable_profiler(self._config, self._activities, self._scopes)
+        self.running = True
+        self._throwaways = gpus.launch_throwaways(throwaways)
+        self._ready_ns = time.time_ns()
+
+    def mark(self) -> None:
+        """Record an empty operator. Whatever the result shows round it is still open."""
+        with _profiler._RecordFunctionFast(MARK):
+            pass
+
+    def stop(self) -> Result:
+        self.running = False
+        with silenced():
+            return Result(_autograd._disable_profiler(), self._throwaways, self._ready_ns)
+
+    def take_over(self) -> None:
+        """End a session whose thread has ended. Its events went with the thread.
+
+        Kineto still counts it as running, and some versions cannot cancel it for a new one.
+        """
+        if self.running:
+            with silenced():
+                _autograd._enable_profiler(self._config, self._activities, self._scopes)
+            self.stop()
+
+    def abandon(self) -> None:
+        """Stop recording in a forked child, without calling into the parent's GPU tracer."""
+        if self.running and _autograd._profiler_enabled():
+            _autograd._disable_profiler_legacy(_autograd._ProfilerDisableOptions(True, False))
+        self.running = False
+
+
+def give_way(undo: ExitStack, step_aside: Callable[[], None]) -> None:
+    """Call `step_aside` before torch.profiler takes Kineto, which serves one user at a time."""
+    profiler: Any = torch.autograd.profiler
+    prepare, enable = profiler._prepare_profiler, profiler._enable_profiler
+    prepared = False
+
+    def prepare_alone(*args: Any, **kwargs: Any) -> None:
+        nonlocal prepared
+        step_aside()
+        prepared = True
+        prepare(*args, **kwargs)
+
+    def enable_alone(config: Any, activities: Any, *args: Any) -> None:
+        # A scheduled profiler may have been prepared before the capture, which undid that.
+        if not prepared:
+            prepare_alone(config, activities)
+        enable(config, activities, *args)
+
+    replace(undo, profiler, "_prepare_profiler", prepare_alone)
+    replace(undo, profiler, "_enable_profiler", enable_alone)

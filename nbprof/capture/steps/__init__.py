@@ -1,0 +1,1 @@
+"""Seeing where a loop's steps end, and recording only some of them."""

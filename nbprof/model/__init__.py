@@ -1,0 +1,1 @@
+"""What a profile is, as plain data: its frames, notes, summary and tree of rows."""

@@ -1,0 +1,186 @@
+"""A profile and a comparison as plain data, with no views. All below `result.py` works on these."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from nbprof.errors import ProfileError
+from nbprof.model import schema
+from nbprof.model.summary import Summary
+
+StrPath = str | os.PathLike[str]
+#: A frame, or its columns by name.
+Columns = pd.DataFrame | Mapping[str, Any]
+
+
+class ProfileData:
+    """Frames, notes, environment and summary.
+
+    `frames` are named as in `schema.FRAMES`. One that is left out is empty, and a column
+    that is left out is missing, which is how files from before it existed still open.
+    """
+
+    def __init__(
+        self,
+        *,
+        notes: list[str] | None = None,
+        env: dict[str, Any] | None = None,
+        summary: Summary | None = None,
+        **frames: Columns,
+    ) -> None:
+        if unknown := frames.keys() - schema.FRAMES.keys():
+            raise TypeError(f"A profile has no frame named {', '.join(sorted(unknown))}")
+        #: Whatever was not measured or may mislead, as sentences.
+        self.notes = notes or []
+        #: `python`, `torch`, `cuda`, `threads`, and `devices`: dicts of `device`, `name` and
+        #: `memory_bytes`. What is not known is `None`.
+        self.env = env or {}
+        self.summary = summary or Summary()
+        # Making a frame takes about a millisecond, so the others wait until they are read.
+        self._frames: dict[str, Any] = {
+            name: _completed(name, columns)
+            if name == "df" or isinstance(columns, pd.DataFrame)
+            else columns
+            for name, columns in frames.items()
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        frames = dict(state["_frames"])
+        for name, frame in frames.items():
+            # Some pickles hold the very frames that the user had indexed or sorted in place.
+            if isinstance(frame, pd.DataFrame):
+                lost = [key for key in frame.index.names if key is not None and key not in frame]
+                frame = frame.reset_index(lost) if lost else frame.sort_index()
+            frames[name] = _completed(name, frame).reset_index(drop=True)
+        if "details" in frames and frames["details"]["path"][:1].tolist() == [schema.ROOT]:
+            order = pd.Index(frames["details"]["path"]).get_indexer(pd.Index(frames["df"]["path"]))
+            frames["df"] = frames["df"].take(order.argsort(kind="stable")).reset_index(drop=True)
+        vars(self).update(state, _frames=frames)
+
+    def _frame(self, name: str) -> pd.DataFrame:
+        if "df" not in self._frames:
+            raise ProfileError("The profile is not ready: read it after the `with` block ends.")
+        if not isinstance(frame := self._frames.get(name, {}), pd.DataFrame):
+            frame = self._frames[name] = _completed(name, frame)
+        return frame
+
+    @property
+    def df(self) -> pd.DataFrame:
+        """One row for each module, optimizer, loader and section, in tree order."""
+        return self._frame("df")
+
+    @property
+    def ops(self) -> pd.DataFrame:
+        """Operators (with `ops=True`) and GPU kernels, by the row that ran them."""
+        return self._frame("ops")
+
+    @property
+    def compiles(self) -> pd.DataFrame:
+        """Each compilation, recompilation, graph break and fallback of torch.compile's."""
+        return self._frame("compiles")
+
+    @property
+    def lines(self) -> pd.DataFrame:
+        """With `lines=True`, each row's self figures by the line of code that caused them."""
+        return self._frame("lines")
+
+    @property
+    def sources(self) -> pd.DataFrame:
+        """The code around `lines`, and that of the classes that are from a notebook."""
+        return self._frame("sources")
+
+    @property
+    def details(self) -> pd.DataFrame:
+        """Further facts about each row of `df`, in the same order."""
+        return self._frame("details")
+
+    @property
+    def timeline(self) -> pd.DataFrame:
+        """A bounded sample of the spans that ran, by thread and stream."""
+        return self._frame("timeline")
+
+    @property
+    def memory_timeline(self) -> pd.DataFrame:
+        """Tensor memory over time, as a rise above the starting level."""
+        return self._frame("memory_timeline")
+
+    @property
+    def blocks(self) -> pd.DataFrame:
+        """The allocations of the steps with the highest memory, which forecasts replay."""
+        return self._frame("blocks")
+
+    @property
+    def step_calls(self) -> pd.DataFrame:
+        """The module calls of the steps in `blocks`."""
+        return self._frame("step_calls")
+
+    @property
+    def runs(self) -> pd.DataFrame:
+        """Each repeat's own figures, when `df` is a mean of runs."""
+        return self._frame("runs")
+
+    @property
+    def ranks(self) -> pd.DataFrame:
+        """Each rank's own table, when `df` is a mean of ranks."""
+        return self._frame("ranks")
+
+    @property
+    def steps(self) -> pd.DataFrame:
+        """One row for each step of the loop. They add up to the cell."""
+        return self._frame("steps")
+
+    @property
+    def parts(self) -> pd.DataFrame:
+        """The run cut up by step and section, which is what `select` puts together."""
+        return self._frame("parts")
+
+    @property
+    def part_rows(self) -> pd.DataFrame:
+        """Each row's own figures in each of `parts`."""
+        return self._frame("part_rows")
+
+    @property
+    def part_ops(self) -> pd.DataFrame:
+        """The operators and kernels in each of `parts`."""
+        return self._frame("part_ops")
+
+
+@dataclass(eq=False, repr=False)
+class ComparisonData:
+    """Two profiles, and both their trees as one."""
+
+    before: ProfileData
+    after: ProfileData
+    #: In tree order, with the paths of `after`. A row that one side lacks has missing values
+    #: there, and its whole figure as the delta.
+    df: pd.DataFrame
+    #: Whatever makes the comparison unfair or uncertain, as sentences.
+    notes: list[str]
+
+
+def _completed(name: str, columns: Columns) -> pd.DataFrame:
+    """The frame, with every column that is declared for it."""
+    declared = schema.FRAMES[name]
+    if not isinstance(columns, pd.DataFrame) and not columns:
+        columns = {key: pd.Series(dtype=kind) for key, kind in declared.items()}
+    try:
+        frame = columns if isinstance(columns, pd.DataFrame) else pd.DataFrame(dict(columns))
+    except UnicodeEncodeError:
+        # Where pandas keeps text in Arrow, it cannot hold a lone surrogate.
+        def spelled(value: Any) -> Any:
+            is_text = isinstance(value, str)
+            return value.encode(errors="backslashreplace").decode() if is_text else value
+
+        frame = pd.DataFrame({key: list(map(spelled, cells)) for key, cells in columns.items()})
+    lacking: dict[str, Any] = {
+        key: None if kind is str else np.nan for key, kind in declared.items() if key not in frame
+    }
+    if not lacking:
+        return frame
+    return frame.assign(**lacking)[[*declared, *(key for key in frame if key not in declared)]]

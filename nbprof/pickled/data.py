@@ -1,0 +1,3 @@
+from nbprof.model.data import ComparisonData, ProfileData
+
+__all__ = ["ComparisonData", "ProfileData"]
