@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import platform
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,7 @@ def environment() -> dict[str, Any]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda or torch.version.hip,
         "threads": torch.get_num_threads(),
+        "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
         "devices": devices,
     }
 
