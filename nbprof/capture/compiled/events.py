@@ -4,27 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.recording import Recording
+from nbprof.capture.backend.compiler.dynamo import Cause
 from nbprof.capture.clock import CellClock
 from nbprof.capture.modules.structure import LiveRow
 from nbprof.model import schema
 from nbprof.units import NS_PER_MS
-
-
-class Cause(NamedTuple):
-    """An event as dynamo tells it."""
-
-    kind: str
-    file: str
-    line: int
-    reason: str | None = None
 
 
 @dataclass(eq=False)
@@ -105,16 +96,3 @@ class History:
                 for (name, kind), values in columns
             }
         }
-
-
-def guard_text(reason: str) -> str:
-    """The guard that failed, without dynamo's number for the graph and its comments."""
-    first = reason.strip().partition("\n")[0]
-    return re.sub(r"^!?[\d/_]+: |\s+# .*", "", first)
-
-
-def break_text(reason: str) -> str:
-    """The heading of dynamo's account of a graph break."""
-    if reason.startswith("generic_jump"):
-        return "Data-dependent branching"
-    return reason.strip().partition("\n")[0]

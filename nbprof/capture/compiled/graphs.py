@@ -4,35 +4,22 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Mapping
 from types import CodeType
-from typing import Any, NamedTuple
 
 from torch import fx
 
-from nbprof.capture.compiled import traced
-from nbprof.capture.compiled.generated import Program
-from nbprof.capture.compiled.names import module_at
-from nbprof.capture.compiled.placement import Placement
+from nbprof.capture.backend.compiler import traced
+from nbprof.capture.backend.compiler.dynamo import Run, Scopes
+from nbprof.capture.backend.compiler.generated import Program
+from nbprof.capture.backend.compiler.names import module_at
+from nbprof.capture.backend.compiler.placement import Placement
 from nbprof.capture.compiled.spans import Spans
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.structure import LiveRow
 
-Scopes = Mapping[str, Mapping[str, Any]]
 _known: weakref.WeakKeyDictionary[fx.GraphModule, Graph] = weakref.WeakKeyDictionary()
 # Under DistributedDataParallel, a function's graph is cut into pieces that run in turn.
 _calls_begun: weakref.WeakKeyDictionary[CodeType, set[str]] = weakref.WeakKeyDictionary()
-
-
-class Run(NamedTuple):
-    """One call of a graph."""
-
-    module: fx.GraphModule
-    #: The code that dynamo put in place of the traced function's, and that frame's variables.
-    code: CodeType
-    scopes: Scopes
-    #: Its one autograd node, if it has a backward.
-    node: object | None
 
 
 class Graph:

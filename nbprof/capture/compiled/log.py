@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,10 +16,11 @@ from torch import nn
 from nbprof.attribution.recording import PART, Events, Floats, Recording
 from nbprof.capture import clock
 from nbprof.capture.backend import torch_state
+from nbprof.capture.backend.compiler.dynamo import Cause, Run
+from nbprof.capture.backend.compiler.generated import Program
 from nbprof.capture.call_log import CallLog, Token, guarded
-from nbprof.capture.compiled.events import Cause, Event, History
-from nbprof.capture.compiled.generated import Program
-from nbprof.capture.compiled.graphs import Binding, Graph, Run
+from nbprof.capture.compiled.events import Event, History
+from nbprof.capture.compiled.graphs import Binding, Graph
 from nbprof.capture.compiled.kernels import Kernels
 from nbprof.capture.compiled.spans import Spans
 from nbprof.capture.modules import shapes
@@ -51,16 +53,23 @@ class Region:
     """A thread's outermost call into compiled code."""
 
     row: LiveRow | None
-    is_compiling: bool = False
     #: Whether a graph has run in it, and whether any of those was Inductor's.
     ran_graph: bool = False
     met_inductor: bool = False
+
+
+class CompilerState(threading.local):
+    """What torch.compile is doing on this thread."""
+
+    region: Region | None = None
+    is_compiling = False
 
 
 class CompiledLog(CallLog):
     def __init__(self, models: Models, faults: Faults, on_due: Callable[[ThreadLog], None]) -> None:
         super().__init__(models, faults, on_due)
         self.usage: dict[LiveRow, Usage] = defaultdict(Usage)
+        self.compiler = CompilerState()
         self.events = History()
         self.kernels = Kernels()
         #: The rows that were traced into a graph that ran.
@@ -73,10 +82,9 @@ class CompiledLog(CallLog):
         self._compilations: dict[Graph, Event] = {}
         self._just_compiled: Event | None = None
 
-    @property
-    def region(self) -> Region | None:
-        """The call into compiled code that this thread is in."""
-        return getattr(self.local, "region", None)
+    def enter_region(self, token: Token | None) -> None:
+        """Take note that this thread is in compiled code, for which `open_compiled` gave this."""
+        self.compiler.region = Region(token and self.tree.rows[token.row.index])
 
     @guarded
     def open_compiled(self, function: Any, args: Any, kwargs: Any, forced: bool) -> Token | None:
@@ -114,7 +122,7 @@ class CompiledLog(CallLog):
 
     def open_pass(self) -> Token | None:
         """AOTAutograd runs the engine to trace a backward graph, which is no pass of the user's."""
-        return None if self.region and self.region.is_compiling else super().open_pass()
+        return None if self.compiler.is_compiling else super().open_pass()
 
     def _function_row(self, thread: ThreadLog, name: str, function: Any) -> LiveRow | None:
         source = source_of(function)

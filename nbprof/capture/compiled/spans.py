@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from nbprof.attribution.recording import PART, Floats
-from nbprof.capture.compiled.flow import Nodes, members
-from nbprof.capture.compiled.generated import Program
-from nbprof.capture.compiled.traced import Traced
+from nbprof.capture.backend.compiler.flow import Nodes, members
+from nbprof.capture.backend.compiler.generated import Program
+from nbprof.capture.backend.compiler.traced import Traced
 from nbprof.capture.modules.structure import PASS, LiveRow
 
 T = TypeVar("T")

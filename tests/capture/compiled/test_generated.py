@@ -6,8 +6,8 @@ from types import FunctionType, SimpleNamespace
 import pytest
 from torch import nn
 
-from nbprof.capture.compiled import generated
-from nbprof.capture.compiled.names import module_at
+from nbprof.capture.backend.compiler import generated
+from nbprof.capture.backend.compiler.names import module_at
 
 SOURCE = '''
 cpp_fused_relu_0 = async_compile.cpp_pybinding(['float*', 'const float*', 'float*'], r"""

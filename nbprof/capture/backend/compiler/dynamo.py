@@ -6,21 +6,41 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import fx
 
 from nbprof.capture.backend.hooks.replace import replace
-from nbprof.capture.compiled.events import Cause, break_text, guard_text
-from nbprof.capture.compiled.graphs import Run
 from nbprof.capture.python_stack import local_variables, outward
 
 EVAL_FRAME = "torch._dynamo.eval_frame"
 _PASSING_ON = (EVAL_FRAME, "torch.nn.modules.module")
 _LIMIT = re.compile(r"(recompile|cache)\w* ?limit", re.IGNORECASE)
+#: A frame's variables as "L", and its globals as "G".
+Scopes = Mapping[str, Mapping[str, Any]]
+
+
+class Cause(NamedTuple):
+    """An event as dynamo tells it."""
+
+    kind: str
+    file: str
+    line: int
+    reason: str | None = None
+
+
+class Run(NamedTuple):
+    """One call of a graph."""
+
+    module: fx.GraphModule
+    #: The code that dynamo put in place of the traced function's, and that frame's variables.
+    code: CodeType
+    scopes: Scopes
+    #: Its one autograd node, if it has a backward.
+    node: object | None
 
 
 def wrappers(context: str) -> set[int]:
@@ -170,3 +190,16 @@ def _causes(
                 error = error.__cause__  # type: ignore[assignment]
             found.append(_break(str(error), error.real_stack))
     return [Cause(kind, code.co_filename, code.co_firstlineno, reason), *filter(None, found)]
+
+
+def guard_text(reason: str) -> str:
+    """The guard that failed, without dynamo's number for the graph and its comments."""
+    first = reason.strip().partition("\n")[0]
+    return re.sub(r"^!?[\d/_]+: |\s+# .*", "", first)
+
+
+def break_text(reason: str) -> str:
+    """The heading of dynamo's account of a graph break."""
+    if reason.startswith("generic_jump"):
+        return "Data-dependent branching"
+    return reason.strip().partition("\n")[0]

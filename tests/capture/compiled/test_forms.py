@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import nbprof
-from nbprof.capture.backend.hooks import compiled
+from nbprof.capture.backend.compiler import calls
 from tests.support.checks import assert_adds_up
 from tests.support.models import mlp, noted
 
@@ -147,7 +147,7 @@ def test_a_profile_may_start_inside_compiled_code():
 
 
 def test_a_torch_that_is_not_recognised_still_compiles_and_gets_a_note(monkeypatch):
-    monkeypatch.setattr(compiled, "_entries", set)
+    monkeypatch.setattr(calls, "_entries", set)
     torch._dynamo.reset()
     net = Net(breaks=False)
     with nbprof.profile() as p:

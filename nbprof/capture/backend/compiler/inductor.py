@@ -9,20 +9,21 @@ import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FrameType, FunctionType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from nbprof.capture import clock
-from nbprof.capture.backend.hooks import dynamo
+from nbprof.capture.backend.compiler import dynamo, generated
+from nbprof.capture.backend.compiler.generated import Program, UnreadableError
 from nbprof.capture.backend.hooks.replace import replace
 from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
-from nbprof.capture.compiled import generated
-from nbprof.capture.compiled.generated import Program, UnreadableError
-from nbprof.capture.compiled.log import CompiledLog
-from nbprof.capture.compiled.spans import Spans
 from nbprof.capture.guard import came_from_signal
+
+if TYPE_CHECKING:
+    from nbprof.capture.compiled.log import CompiledLog
+    from nbprof.capture.compiled.spans import Spans
 
 _OUTPUT_CODE = "torch._inductor.output_code"
 _UNKNOWN = "nbprof does not know how this torch runs Inductor's code"
@@ -101,11 +102,11 @@ class Inductor:
         replace(self._undo, graph_class, "__call__", profiled_graph)
 
     def _prepare(self, graph: Any, frame: FrameType) -> Spans | None:
-        began, region = clock.now(), self._log.region
+        began, region = clock.now(), self._log.compiler.region
         try:
             if graph.fx_kwargs.get("is_backward"):
                 return self._backward(graph, began)
-            if region is None or region.row is None or region.is_compiling:
+            if region is None or region.row is None or self._log.compiler.is_compiling:
                 return None
             region.met_inductor = True
             if (run := dynamo.running_graph(frame)) is None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import or_
 
-from nbprof.capture.compiled.generated import Program
+from nbprof.capture.backend.compiler.generated import Program
 
 Nodes = int
 #: For each node, its neighbours on one side.

@@ -9,15 +9,17 @@ from __future__ import annotations
 import inspect
 import sys
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from nbprof.capture.backend import torch_state
-from nbprof.capture.backend.hooks import dynamo
+from nbprof.capture.backend.compiler import dynamo
 from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
-from nbprof.capture.call_log import Token
-from nbprof.capture.compiled.log import CompiledLog
+
+if TYPE_CHECKING:
+    from nbprof.capture.call_log import Token
+    from nbprof.capture.compiled.log import CompiledLog
 
 _CALL = inspect.unwrap(nn.Module._call_impl).__code__
 

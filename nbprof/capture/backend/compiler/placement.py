@@ -11,10 +11,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from nbprof.capture.compiled import flow
-from nbprof.capture.compiled.flow import Nodes, bits, members, narrowed, union
-from nbprof.capture.compiled.generated import Launch, Program
-from nbprof.capture.compiled.traced import Traced, Work
+from nbprof.capture.backend.compiler import flow
+from nbprof.capture.backend.compiler.flow import Nodes, bits, members, narrowed, union
+from nbprof.capture.backend.compiler.generated import Launch, Program
+from nbprof.capture.backend.compiler.traced import Traced, Work
 
 # Draws the seeds for all of a graph's random numbers, though its comment names only the first.
 _SEEDS = "aten.randint.low_out"
