@@ -98,11 +98,23 @@ def test_actions_are_sections_beside_the_module_tree(make_trainer, tmp_path):
     sections = table[table.kind == "section"].set_index("name")
     assert sections.calls[["training_step", "backward", "optimizer_step"]].tolist() == [4, 4, 4]
     assert "train_dataloader_next" in sections.index
-    assert sections.cpu_self_ms["training_step"] >= 80
-    assert table.cpu_self_ms[table.kind == "optimizer"].item() < 80
     assert "Linear" in profiler.summary()
     assert list(tmp_path.iterdir()) == []
     assert_nothing_is_installed(trainer)
+
+
+@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
+def test_a_training_step_is_not_charged_to_the_optimizer_that_runs_it(make_trainer, fake_clock):
+    class Planted(Regressor):
+        def training_step(self, batch):
+            fake_clock.spend(20)  # With no loss there is no backward, which Kineto's clock times.
+
+    profiler = ModuleProfiler()
+    make_trainer(profiler).fit(Planted(), loader())
+    assert_adds_up(profiler.result, wall_ms=(80, 80))
+    table = profiler.result.df.set_index("name")
+    assert table.cpu_self_ms["training_step"] == pytest.approx(80)
+    assert table.cpu_self_ms[table.kind == "optimizer"].item() == pytest.approx(0, abs=1e-4)
 
 
 def calls_by_name(profile):

@@ -145,13 +145,20 @@ def test_even_ranks_a_slow_start_and_a_single_process_have_no_straggler():
 
 
 TRAIN = """
-import sys, time, torch
+import pathlib, sys, time, torch
 import torch.distributed as dist
 from torch import nn
 
 class Gate(nn.Module):
+    "On rank 1 it sleeps for more than twice the rest of the step, however busy the machine is."
+    slept = 0.0
+
     def forward(self, x):
-        time.sleep(0.15 if dist.get_rank() == 1 else 0.0)
+        if dist.get_rank() == 1:
+            start = time.perf_counter()
+            time.sleep(0.15 + 2 * (start - Gate.woke))
+            Gate.woke = time.perf_counter()
+            Gate.slept += Gate.woke - start
         return x
 
 dist.init_process_group("gloo")
@@ -166,11 +173,14 @@ else:
         fully_shard(part, mesh=mesh)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 dist.barrier()
+Gate.woke = time.perf_counter()
 for _ in range(6):
     optimizer.zero_grad()
     model(torch.ones(4, 16)).sum().backward()
     optimizer.step()
 dist.barrier()
+if dist.get_rank() == 1:
+    pathlib.Path("slept_ms").write_text(str(Gate.slept * 1e3))
 dist.destroy_process_group()
 """
 
@@ -201,7 +211,8 @@ def test_torchrun_names_the_slow_module_and_its_rank(tmp_path, monkeypatch, mode
     assert_adds_up(mean)
     ranks = mean.ranks.set_index(["path", "rank"])
     assert ranks.calls[gate].tolist() == [6, 6]
-    assert ranks.cpu_ms[gate, 1] >= 900 > 3 * ranks.cpu_ms[gate, 0]
-    assert ranks.cpu_comm_ms[schema.ROOT, 0] > 450
+    slept_ms = float((tmp_path / "slept_ms").read_text())
+    assert ranks.cpu_ms[gate, 1] >= slept_ms > 2 * ranks.cpu_ms[gate, 0]
+    assert ranks.cpu_comm_ms[schema.ROOT, 0] > slept_ms / 2
     (finding,) = (finding for finding in mean.findings if finding.rule == "straggler")
     assert finding.path == gate and "rank 1" in finding.title
