@@ -132,7 +132,7 @@ def _assert_memory_adds_up(profile, device):
     for part in ("alloc", "freed", "at_peak"):
         column = f"{device}_{part}_bytes"
         assert _at_most(_of_children(df, column), df[column]), f"children exceed {column}"
-    if not (summary.source == "live" and len(profile.steps) or summary.memory):
+    if not ((summary.source == "live" and len(profile.steps)) or summary.memory):
         return  # A CSV file or a made-up table has no second record of memory.
 
     alloc, freed, peak, at_peak, held = (
