@@ -14,26 +14,27 @@ from nbprof.errors import ProfileError
 if TYPE_CHECKING:
     from nbprof.capture.measure import measure
     from nbprof.capture.session import profile, step
+    from nbprof.checkpointing import checkpoint, undo_checkpoint
     from nbprof.comparison import Comparison, compare
     from nbprof.loading import load
     from nbprof.model.summary import Finding
     from nbprof.result import Profile
     from nbprof.selfcheck import check
-    from nbprof.torchprof import LatencyObserver
 
 __all__ = [
     "Comparison",
     "Finding",
-    "LatencyObserver",
     "Profile",
     "ProfileError",
     "__version__",
     "check",
+    "checkpoint",
     "compare",
     "load",
     "measure",
     "profile",
     "step",
+    "undo_checkpoint",
 ]
 
 # Stored pickles name modules that have since moved.
@@ -43,14 +44,15 @@ __path__.append(f"{__path__[0]}/pickled")
 _HOMES = {
     "Comparison": "comparison",
     "Finding": "model.summary",
-    "LatencyObserver": "torchprof",
     "Profile": "result",
     "check": "selfcheck",
+    "checkpoint": "checkpointing",
     "compare": "comparison",
     "load": "loading",
     "measure": "capture.measure",
     "profile": "capture.session",
     "step": "capture.session",
+    "undo_checkpoint": "checkpointing",
 }
 
 

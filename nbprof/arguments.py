@@ -25,6 +25,14 @@ def add_view_options(parser: ArgumentParser) -> None:
     parser.add_argument("--depth", metavar="N", type=at_least(0), help="open the tree to depth N")
 
 
+def add_verbatim_option(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--verbatim",
+        action="store_true",
+        help="keep full paths, string literals, comments and error messages in what is written",
+    )
+
+
 def add_capture_options(parser: ArgumentParser) -> None:
     parser.add_argument("--ops", action="store_true", help="also record operators and FLOPs")
     parser.add_argument(

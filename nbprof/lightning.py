@@ -9,6 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from nbprof.analysis.roofline import attempt
 from nbprof.capture.options import wanted_steps
 from nbprof.capture.session import Capture
 from nbprof.errors import ProfileError
@@ -39,11 +40,12 @@ class ModuleProfiler(Profiler):
 
     With `dirpath`, each stage and rank writes `{stage}-{filename}-rank{N}.nbprof` and `.csv`
     there. With `filename` alone, they go to the trainer's log folder. A step is one batch of the
-    stage, with any validation that follows it.
+    stage, with any validation that follows it. `verbatim` is that of `Profile.save`, and applies to
+    the printed report too.
     """
 
     # For a profiler that was pickled without them.
-    _lines = False
+    _lines = _verbatim = False
     _steps: slice | int | None = None
 
     def __init__(
@@ -55,6 +57,7 @@ class ModuleProfiler(Profiler):
         ops: bool = False,
         lines: bool = False,
         steps: slice | int | None = None,
+        verbatim: bool = False,
     ) -> None:
         super().__init__(dirpath=dirpath, filename=filename)
         #: The last stage's profile in this process, also after an exception.
@@ -62,7 +65,7 @@ class ModuleProfiler(Profiler):
         self._writes = bool(dirpath or filename)
         self._memory, self._ops, self._lines = memory, ops, lines
         wanted_steps(steps)  # A fault in them is raised now, and not once the trainer is running.
-        self._steps = steps
+        self._steps, self._verbatim = steps, verbatim
         self._capture: Capture | None = None
         self._trainer: Trainer | None = None
         self._open: dict[str, list[Any]] = defaultdict(list)
@@ -108,7 +111,8 @@ class ModuleProfiler(Profiler):
         """The text tree of the last stage, which Lightning prints when the stage ends."""
         if self.result is None:
             return ""
-        return f"{(self._stage or '').upper()} Profiler Report\n{self.result}\n"
+        tree = self.result.to_text(verbatim=self._verbatim)
+        return f"{(self._stage or '').upper()} Profiler Report\n{tree}\n"
 
     def teardown(self, stage: str | None) -> None:
         self._finish()
@@ -148,9 +152,11 @@ class ModuleProfiler(Profiler):
 
     def _write(self, profile: Profile, folder: Path, rank: int) -> None:
         name = "-".join(filter(None, (self._stage, self.filename, f"rank{rank}")))
+        if self._ops:
+            attempt(profile._data())  # The roofline's limits cannot be measured anywhere else.
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            profile.save(folder / f"{name}.nbprof")
+            profile.save(folder / f"{name}.nbprof", verbatim=self._verbatim)
             profile.to_csv(folder / f"{name}.csv")
         except (OSError, ProfileError) as error:
             warnings.warn(f"The profile is in `.result`, but not on disk. {error}", stacklevel=2)

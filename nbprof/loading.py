@@ -107,19 +107,19 @@ def _load_ranks(source: Path, files: list[Path]) -> ProfileData:
     from nbprof.analysis.ranks import mean_of_ranks
 
     profiles: dict[Path, ProfileData] = {}
-    faults: list[str] = []
+    faults: dict[Path, str] = {}
     limits.FOLDER_FILES.check(len(files), source)
     held = 0
     for file in files:
         try:
             profiles[file] = _load_file(file)
         except ProfileError as error:
-            faults.append(str(error))
+            faults[file] = str(error)
         else:
             held += _size(profiles[file])
             limits.FOLDER_BYTES.check(held, source)
     if not profiles:
-        raise ProfileError(faults[0])
+        raise ProfileError(next(iter(faults.values())))
 
     advice = "Keep one job in a folder, or load a pattern such as 'folder/fit-*.nbprof'."
     by_rank: dict[int, Path] = {}
@@ -137,7 +137,10 @@ def _load_ranks(source: Path, files: list[Path]) -> ProfileData:
 
     ranks = {rank: profiles[file] for rank, file in by_rank.items()}
     mean = mean_of_ranks(ranks, check_rows=partial(limits.FRAME_ROWS.check, path=source))
-    mean.notes[:0] = [f"A file was left out. {fault}" for fault in faults]
+    mean.notes[:0] = [
+        f"A file was left out. {fault.replace(str(file), file.name)}"
+        for file, fault in faults.items()
+    ]
     return mean
 
 

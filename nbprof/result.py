@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
+from nbprof.formats.redaction import PRIVATE_COLUMNS, redacted, redacted_frame
 from nbprof.model.data import ComparisonData, ProfileData, StrPath
 from nbprof.model.summary import Finding
+from nbprof.pickled.migration import profile_of_attributes
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -16,9 +19,15 @@ if TYPE_CHECKING:
     from nbprof.analysis.forecast.results import Fit, Forecast
     from nbprof.ui.explorer import Explorer
 
+V = TypeVar("V", bound="Views")
+
 
 class Views:
-    """What a profile and a comparison both offer. Each view is imported when it is first used."""
+    """What a profile and a comparison both offer. Each view is imported when it is first used.
+
+    What can leave the process has relative paths, no string literals or comments in its code, and
+    no exception's message. `verbatim=True` keeps them all.
+    """
 
     if TYPE_CHECKING:
 
@@ -28,11 +37,13 @@ class Views:
     def _data(self) -> ProfileData | ComparisonData:
         raise NotImplementedError
 
-    def widget(self, view: str | None = None, depth: int | None = None) -> Explorer:
+    def widget(
+        self, view: str | None = None, depth: int | None = None, *, verbatim: bool = False
+    ) -> Explorer:
         """The interactive tree, showing `view` and opened to `depth` or along the hottest path."""
         from nbprof.ui.explorer import Explorer
 
-        return Explorer(self._data(), view=view, depth=depth)
+        return Explorer(self._data(), view=view, depth=depth, verbatim=verbatim)
 
     def plot(self, kind: str = "icicle", *, view: str | None = None, **options: Any) -> Figure:
         """A plotly chart: "icicle", "top", "timeline", "memory" or "roofline"."""
@@ -40,32 +51,34 @@ class Views:
 
         return plot(self._data(), kind, view=view, **options)
 
-    def to_csv(self, path: StrPath | None = None) -> str | None:
+    def to_csv(self, path: StrPath | None = None, *, verbatim: bool = False) -> str | None:
         """Write `df` as raw numbers. With no path, return the text."""
         from nbprof.formats.csv.write import write_csv
 
-        return write_csv(self.df, path)
+        return write_csv(self.df if verbatim else redacted_frame(self.df), path)
 
-    def to_html(self, path: StrPath) -> None:
+    def to_html(self, path: StrPath, *, verbatim: bool = False) -> None:
         """Write the explorer and its charts as one page that needs no kernel and no network."""
         from nbprof.ui.page import write_page
 
-        write_page(self._data(), path)
+        write_page(redacted(self._data(), verbatim), path)
 
-    def to_text(self, view: str | None = None, depth: int | None = None) -> str:
+    def to_text(
+        self, view: str | None = None, depth: int | None = None, *, verbatim: bool = False
+    ) -> str:
         """The tree as text: every row down to `depth`, or else as much as fits a terminal."""
         from nbprof.ui.text import render
 
-        return render(self._data(), view, depth)
+        return render(redacted(self._data(), verbatim), view, depth)
 
-    def to_markdown(self, top: int = 10) -> str:
+    def to_markdown(self, top: int = 10, *, verbatim: bool = False) -> str:
         """The headline, the findings and the `top` rows that matter most, for a pull request."""
         from nbprof.ui.markdown import render
 
-        return render(self._data(), top=top)
+        return render(redacted(self._data(), verbatim), top=top)
 
     def __str__(self) -> str:
-        return self.to_text()
+        return self.to_text(verbatim=True)
 
     def __repr__(self) -> str:
         return str(self)
@@ -78,6 +91,18 @@ class Views:
     def _display_(self) -> Explorer:
         """What marimo shows."""
         return self.widget()
+
+    # A copy stays in the process, so it does not go the way of a pickle, which is redacted.
+
+    def __copy__(self: V) -> V:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self: V, memo: dict[int, Any]) -> V:
+        twin = memo[id(self)] = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
 
 class Profile(ProfileData, Views):
@@ -159,22 +184,55 @@ class Profile(ProfileData, Views):
 
         return roofline(self._data(), peak_flops, bandwidth, keep)
 
-    def to_chrome_trace(self, path: StrPath) -> None:
+    def to_chrome_trace(self, path: StrPath, *, verbatim: bool = False) -> None:
         """Write the timeline as module-named spans for Perfetto."""
         from nbprof.formats.trace.write import write_trace
 
-        write_trace(self._data(), path)
+        write_trace(redacted(self._data(), verbatim), path)
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath, *, verbatim: bool = False) -> None:
         """Store the whole profile for `nbprof.load`."""
-        from nbprof.analysis.roofline import attempt
         from nbprof.formats.store import save
 
-        attempt(self._data())  # Its limits cannot be measured anywhere else.
-        save(self._data(), path)
+        save(redacted(self._data(), verbatim), path)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The bytes that `save` writes, with the frames that the user changed and what they set."""
+        from nbprof.formats.store import to_bytes
+
+        state = own_attributes(self, ProfileData())
+        if "df" not in self._frames:
+            return state | {"nbprof": None}
+        edited = {
+            name: frame
+            for name, frame in state.pop("_handed_out", {}).items()
+            if is_shareable_edit(ProfileData._frame(self, name), frame)
+        }
+        return state | {"nbprof": to_bytes(redacted(self._data())), "_handed_out": edited}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from nbprof.formats.store import from_bytes
+
+        vars(self).update(state)
+        if "nbprof" not in state:
+            self._become(profile_of_attributes(state))
+        else:
+            stored = vars(self).pop("nbprof")
+            self._become(from_bytes(stored) if stored else ProfileData())
 
     def __repr__(self) -> str:
         return str(self) if "df" in self._frames else "<nbprof.Profile, still recording>"
+
+
+def own_attributes(result: Views, data: ProfileData | ComparisonData) -> dict[str, Any]:
+    """Those that plain data lacks, such as a label that the user gave the result."""
+    return {name: value for name, value in vars(result).items() if name not in vars(data)}
+
+
+def is_shareable_edit(original: pd.DataFrame, edited: pd.DataFrame) -> bool:
+    """Whether a pickle should hold the user's frame too: it differs, and has no private text."""
+    columns = {*original.columns, *edited.columns, *edited.index.names}
+    return not (columns & PRIVATE_COLUMNS or edited.equals(original))
 
 
 def in_order_of(original: pd.DataFrame, edited: pd.DataFrame) -> pd.DataFrame:

@@ -48,14 +48,15 @@ def changed(
     """The lines whose sum of `columns` changed most, as `before`, `after` and `delta`.
 
     An edit moves lines, and a cell that is run again has a new name, so a line is known by its
-    function and its text. `file` and `line` are where it last was.
+    function and its text. That is the column `blanked`, as a stored profile has no other. `file`,
+    `line` and `source` are as it last was.
     """
     sides = [
         lines.assign(**{side: lines[list(columns)].sum(axis=1)})
         for side, lines in (("after", after), ("before", before))
     ]
-    groups = pd.concat(sides).groupby(["function", "source"], sort=False)
-    totals = groups[["before", "after"]].sum().join(groups[["file", "line"]].first())
+    groups = pd.concat(sides).groupby(["function", "blanked"], sort=False)
+    totals = groups[["before", "after"]].sum().join(groups[["file", "line", "source"]].first())
     totals["delta"] = totals["after"] - totals["before"]
     totals = totals[totals["delta"] != 0].sort_values("delta", key=abs, ascending=False)
     return totals.head(most).reset_index()

@@ -10,12 +10,14 @@ from pathlib import Path
 from typing import TextIO
 
 from nbprof import comparison
+from nbprof.analysis.roofline import attempt
 from nbprof.arguments import capture_options, check_writable, output_file
 from nbprof.cli import roofline
 from nbprof.cli.parsers import FAULT
 from nbprof.cli.script import launcher_rank, run_script
 from nbprof.comparison.gate import LIMITS, regressions
 from nbprof.errors import ProfileError
+from nbprof.formats.redaction import redacted
 from nbprof.loading import load
 from nbprof.result import Profile, Views
 from nbprof.ui import markdown, text
@@ -35,7 +37,10 @@ def run(options: Namespace) -> int:
     except ProfileError as error:
         refusal = report(error)
         code, options.roofline = code or refusal, False
+    if output and options.ops:
+        attempt(profile._data())  # The roofline's limits cannot be measured anywhere else.
     fault = _write(
+        options,
         (profile.save, output),
         (profile.to_csv, _of_rank(options.csv, rank)),
         (profile.to_html, _of_rank(options.html, rank)),
@@ -57,7 +62,7 @@ def show(options: Namespace) -> int:
     _check_outputs([options.file], [path for _, path in outputs])
     if options.markdown or options.roofline or not any(path for _, path in outputs):
         _print(profile, options, sys.stdout)
-    return _write(*outputs)
+    return _write(options, *outputs)
 
 
 def forecast(options: Namespace) -> int:
@@ -74,7 +79,7 @@ def forecast(options: Namespace) -> int:
 def compare(options: Namespace) -> int:
     _check_outputs([options.before, options.after], [options.csv, options.html])
     result = comparison.compare(*(_load_part(f, options) for f in (options.before, options.after)))
-    fault = _write((result.to_csv, options.csv), (result.to_html, options.html))
+    fault = _write(options, (result.to_csv, options.csv), (result.to_html, options.html))
     _print(result, options, sys.stdout)
     limits = {name: getattr(options, name) for name in LIMITS}
     if all(limit is None for limit in limits.values()):
@@ -128,13 +133,13 @@ def _check_outputs(inputs: list[str], outputs: list[Path | None], role: str = "i
             raise ProfileError(f"Two outputs would be written to {file}.")
 
 
-def _write(*outputs: tuple[Callable[[Path], object], Path | None]) -> int:
+def _write(options: Namespace, *outputs: tuple[Callable[..., object], Path | None]) -> int:
     """Write each output that was asked for. One that fails does not stop the others."""
     code = 0
     for write, path in outputs:
         try:
             if path:
-                write(path)
+                write(path, verbatim=options.verbatim)
         except ProfileError as error:
             code = report(error)
     return code
@@ -145,7 +150,10 @@ def _print(result: Views, options: Namespace, stream: TextIO) -> None:
         _say(roofline.render(result._data(), options), stream)
         return
     render = markdown.render if options.markdown else text.render
-    _say(render(result._data(), view=options.view, depth=options.depth), stream)
+    _say(
+        render(redacted(result._data(), options.verbatim), view=options.view, depth=options.depth),
+        stream,
+    )
 
 
 def _say(shown: str, stream: TextIO) -> None:

@@ -13,6 +13,7 @@ from typing import NoReturn
 from nbprof._version import __version__
 from nbprof.arguments import (
     add_capture_options,
+    add_verbatim_option,
     add_view_options,
     explained,
     output_file,
@@ -51,6 +52,7 @@ def _add_outputs(parser: argparse.ArgumentParser) -> None:
         "--markdown", action="store_true", help="print Markdown, for a pull request, not the tree"
     )
     add_view_options(parser)
+    add_verbatim_option(parser)
 
 
 def _step_list(word: str) -> int | slice | list[int]:

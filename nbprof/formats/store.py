@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 import numpy as np
@@ -20,7 +21,9 @@ from nbprof.formats.atomic import replacing
 from nbprof.formats.consistency import checked
 from nbprof.model import schema
 from nbprof.model.data import ProfileData, StrPath
+from nbprof.model.notes import Note, kind_of
 from nbprof.model.summary import Summary
+from nbprof.pickled.migration import notes_with_kinds
 
 VERSION = 1
 MANIFEST = "profile.json"
@@ -42,6 +45,8 @@ class _Manifest(msgspec.Struct):
     notes: list[str]
     env: dict[str, Any]
     summary: Summary
+    #: One for each note. Earlier versions wrote none.
+    note_kinds: list[str] | None = None
 
 
 class _Column(msgspec.Struct):
@@ -52,29 +57,58 @@ class _Column(msgspec.Struct):
 
 def save(profile: ProfileData, path: StrPath) -> None:
     """Write everything in `profile` to `path`. A failure leaves an existing file as it was."""
-    frames = {name: getattr(profile, name) for name in schema.FRAMES}
-    frames = {name: frame for name, frame in frames.items() if len(frame)}
-    manifest = {
-        "format": "nbprof",
-        "version": VERSION,
-        "written_by": __version__,
-        "frames": list(frames),
-        "notes": profile.notes,
-        "env": profile.env,
-        "summary": profile.summary,
-    }
-    documents = {MANIFEST: _dumps(msgspec.to_builtins(manifest, enc_hook=_plain))}
-    with replacing(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, frame in frames.items():
-            columns = (_dumps(_encode(str(key), column)) for key, column in frame.items())
-            documents[f"{name}.json"] = b"[%b]" % b",".join(columns)
-        for name, document in documents.items():
-            archive.writestr(name, document)
+    frames = _frames_with_rows(profile)
+    with replacing(path) as file:
+        _zip(documents := _documents(profile, frames), file)
     with limits.only_warning():
         _check_sizes([len(document) for document in documents.values()], path)
         limits.STORE_VALUES.check(sum(map(_count_values, documents.values())), path)
         for name, frame in frames.items():
             _check_shape(name, len(frame), len(frame.columns), path)
+
+
+def to_bytes(profile: ProfileData) -> bytes:
+    """What `save` would write."""
+    _zip(_documents(profile, _frames_with_rows(profile)), file := io.BytesIO())
+    return file.getvalue()
+
+
+def from_bytes(stored: bytes) -> ProfileData:
+    """The profile in a pickle. A pickle is trusted, so no limit or check may cost its contents."""
+    with zipfile.ZipFile(io.BytesIO(stored)) as archive:
+        manifest = _manifest(archive.read(MANIFEST), "The pickle")
+        names = [name for name in schema.FRAMES if name in manifest.frames]
+        frames = {name: _decode(name, _columns(archive.read(f"{name}.json"))) for name in names}
+    return _profile(manifest, frames)
+
+
+def _frames_with_rows(profile: ProfileData) -> dict[str, pd.DataFrame]:
+    frames = {name: getattr(profile, name) for name in schema.FRAMES}
+    return {name: frame for name, frame in frames.items() if len(frame)}
+
+
+def _zip(documents: dict[str, bytes], file: BinaryIO) -> None:
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, document in documents.items():
+            archive.writestr(name, document)
+
+
+def _documents(profile: ProfileData, frames: dict[str, pd.DataFrame]) -> dict[str, bytes]:
+    manifest = {
+        "format": "nbprof",
+        "version": VERSION,
+        "written_by": __version__,
+        "frames": list(frames),
+        "notes": list(map(str, profile.notes)),
+        "note_kinds": list(map(kind_of, profile.notes)),
+        "env": profile.env,
+        "summary": profile.summary,
+    }
+    documents = {MANIFEST: _dumps(msgspec.to_builtins(manifest, enc_hook=_plain))}
+    for name, frame in frames.items():
+        columns = (_dumps(_encode(str(key), column)) for key, column in frame.items())
+        documents[f"{name}.json"] = b"[%b]" % b",".join(columns)
+    return documents
 
 
 def read_store(path: Path) -> ProfileData:
@@ -114,6 +148,22 @@ def _read(archive: zipfile.ZipFile, path: Path) -> ProfileData:
 
     document = _unpacked(archive, MANIFEST)
     limits.STORE_MANIFEST_VALUES.check(_count_values(document), path)
+    manifest = _manifest(document, path)
+    documents = {
+        name: _unpacked(archive, f"{name}.json")
+        for name in schema.FRAMES
+        if name in manifest.frames or name == "df"
+    }
+    limits.STORE_VALUES.check(sum(map(_count_values, documents.values())), path)
+    frames = {}
+    for name in list(documents):
+        columns = _columns(documents.pop(name))
+        _check_shape(name, max((len(c.values) for c in columns), default=0), len(columns), path)
+        frames[name] = _decode(name, columns)
+    return checked(_profile(manifest, frames), path)
+
+
+def _manifest(document: bytes, path: StrPath) -> _Manifest:
     header = msgspec.convert(json.loads(document), dict[str, Any])
     if header.get("format") != "nbprof":
         raise ProfileError(f"{path} is a zip file, but not an nbprof profile.")
@@ -123,18 +173,15 @@ def _read(archive: zipfile.ZipFile, path: Path) -> ProfileData:
             f"{path} was saved by a newer nbprof, in format version {version}. "
             f"This one reads up to version {VERSION}: upgrade nbprof to open it."
         )
-    manifest = msgspec.convert(header, _Manifest)
-    documents = {
-        name: _unpacked(archive, f"{name}.json")
-        for name in schema.FRAMES
-        if name in manifest.frames or name == "df"
-    }
-    limits.STORE_VALUES.check(sum(map(_count_values, documents.values())), path)
-    frames = {name: _decode(name, documents.pop(name), path) for name in list(documents)}
-    profile = ProfileData(
-        notes=manifest.notes, env=manifest.env, summary=manifest.summary, **frames
-    )
-    return checked(profile, path)
+    return msgspec.convert(header, _Manifest)
+
+
+def _profile(manifest: _Manifest, frames: dict[str, dict[str, Any]]) -> ProfileData:
+    notes, kinds = manifest.notes, manifest.note_kinds
+    # A program that knows nothing of kinds may have added or removed a note.
+    has_kinds = kinds is not None and len(kinds) == len(notes)
+    notes = list(map(Note, notes, kinds or ())) if has_kinds else notes_with_kinds(notes)
+    return ProfileData(notes=notes, env=manifest.env, summary=manifest.summary, **frames)
 
 
 def _unpacked(archive: zipfile.ZipFile, name: str) -> bytes:
@@ -185,9 +232,11 @@ def _encode(name: str, column: pd.Series[Any]) -> dict[str, Any]:
     return {"name": name, "type": kind, "values": values}
 
 
-def _decode(frame: str, document: bytes, path: Path) -> dict[str, Any]:
-    columns = msgspec.convert(json.loads(document), list[_Column])
-    _check_shape(frame, max((len(c.values) for c in columns), default=0), len(columns), path)
+def _columns(document: bytes) -> list[_Column]:
+    return msgspec.convert(json.loads(document), list[_Column])
+
+
+def _decode(frame: str, columns: list[_Column]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for column in columns:
         declared = schema.FRAMES[frame].get(column.name)

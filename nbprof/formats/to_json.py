@@ -23,6 +23,8 @@ def to_json(value: Any) -> bytes:
 def _native(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
+    if isinstance(value, str):
+        return str(value)
     if is_dataclass(value):
         return vars(value)
     raise NotImplementedError(f"Cannot write a {type(value).__name__} as JSON")

@@ -1,1 +1,5 @@
-"""The module names under which stored pickles look for classes. It is on `nbprof.__path__`."""
+"""All that is needed to open what earlier versions stored.
+
+`migration.py` brings their data up to date. The other modules are the names under which their
+pickles look for classes, which is why this folder is on `nbprof.__path__`.
+"""

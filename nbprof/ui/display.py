@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from IPython.display import display
 
+from nbprof.formats.redaction import redacted
 from nbprof.status_line import in_kernel
 from nbprof.ui import cells
 from nbprof.ui.fallback import show_static
@@ -11,7 +12,11 @@ from nbprof.ui.view_model import Result, ViewModel
 
 
 def show(
-    result: Result, view: str | None = None, depth: int | None = None, static: bool = False
+    result: Result,
+    view: str | None = None,
+    depth: int | None = None,
+    static: bool = False,
+    verbatim: bool = False,
 ) -> None:
     """Display the explorer in a notebook, or only its static tree; in a terminal, the text tree."""
     if in_kernel() and not static:
@@ -20,7 +25,8 @@ def show(
         except ImportError as error:
             print(f"nbprof: showing a static tree, because the explorer cannot load: {error}")
         else:
-            display(Explorer(result, view=view, depth=depth))
+            display(Explorer(result, view=view, depth=depth, verbatim=verbatim))
             return
     cells.begin_run()
-    show_static(ViewModel(result), view, depth)
+    # A notebook saves what it shows, and a terminal does not.
+    show_static(ViewModel(redacted(result, verbatim or not in_kernel())), view, depth)

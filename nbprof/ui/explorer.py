@@ -13,6 +13,7 @@ from IPython.display import display
 
 from nbprof.analysis.selection import select
 from nbprof.errors import ProfileError
+from nbprof.formats.redaction import redacted
 from nbprof.status_line import in_kernel
 from nbprof.ui import assets, cells, payload
 from nbprof.ui.fallback import show_static
@@ -25,6 +26,9 @@ class Explorer(anywidget.AnyWidget):
 
     `view`, `selected` and `rank` follow the screen and can be set. Running a cell again closes the
     explorers that it made before; displaying one brings it back.
+
+    A notebook saves the widget's state and its static tree, so they are redacted unless `verbatim`.
+    The browser asks the running kernel for the text that they lack.
     """
 
     _esm = assets.script("widget.js")
@@ -42,14 +46,21 @@ class Explorer(anywidget.AnyWidget):
     #: The CSS variable through which the explorer, once drawn, hides its static tree.
     _pair = traitlets.Unicode().tag(sync=True)
 
-    def __init__(self, result: Result, view: str | None = None, depth: int | None = None) -> None:
+    def __init__(
+        self,
+        result: Result,
+        view: str | None = None,
+        depth: int | None = None,
+        verbatim: bool = False,
+    ) -> None:
         check_depth(depth)
         self._view_model = ViewModel(result)
+        self._saved = (
+            self._view_model if verbatim is True else ViewModel(redacted(result, verbatim))
+        )
         self._depth = depth
         self._on_screen: dict[str, Any] | None = None
-        super().__init__(
-            view=self._view_model.resolve(view), _payload=payload.main(self._view_model, depth)
-        )
+        super().__init__(view=self._saved.resolve(view), _payload=payload.main(self._saved, depth))
         self.on_msg(_answer)
         cells.adopt(self)
 
@@ -118,7 +129,8 @@ class Explorer(anywidget.AnyWidget):
             self.layout, self._pair = ipywidgets.Layout(), self._new_pair()
             self.open()
             cells.adopt(self)
-        show_static(self._view_model_of(self.rank), self.view, self._depth, pair=self._pair)
+        saved = self._saved if self.rank is None else ViewModel(self._saved.result, self.rank)
+        show_static(saved, self.view, self._depth, pair=self._pair)
         if in_kernel():
             data, metadata = self._repr_mimebundle_() or ({}, {})
             display({**data, "text/plain": ""}, metadata=metadata, raw=True)
@@ -134,7 +146,8 @@ def _answer(explorer: Explorer, message: dict[str, Any], buffers: list[bytes]) -
         return
     name = message["resource"]
     try:
-        data = payload.resources(explorer._view_model)[name]()
+        model = explorer._view_model
+        data = payload.verbatim(model) if name == "verbatim" else payload.resources(model)[name]()
     except (ImportError, ProfileError) as error:
         explorer.send({"resource": name, "error": str(error)})
     else:

@@ -20,6 +20,7 @@ from nbprof.model import schema
 from nbprof.model.data import ComparisonData
 from nbprof.ui import assets, colours, features, header, packing
 from nbprof.ui.charts import base, of_rows, over_time
+from nbprof.ui.features import lines
 from nbprof.ui.view_model import ViewModel
 
 #: Beyond this, the least costly entries of `Profile.ops` stay in Python.
@@ -37,9 +38,7 @@ def main(model: ViewModel, depth: int | None) -> bytes:
             "marks": list(features.marks(model).items()),
             "features": {feature.name: feature.data(model) for feature in features.FEATURES},
             "banner": header.banner(model),
-            "findings": [
-                {**vars(finding), "saving": header.saving(finding)} for finding in model.findings
-            ],
+            "findings": _findings(model),
             "budgets": {device: header.budget(model, device) for device in schema.DEVICES},
             "ranks": model.ranks,
             "rankSpread": _rank_spread(model),
@@ -64,6 +63,22 @@ def main(model: ViewModel, depth: int | None) -> bytes:
             },
         }
     )
+
+
+def verbatim(model: ViewModel) -> bytes:
+    """The parts of `main` that redaction changes, for the live explorer to show in their place."""
+    parts: dict[str, Any] = {
+        "banner": header.banner(model),
+        "marks": list(features.marks(model).items()),
+        "details": packing.frame(model.profile.details),
+        "features": {lines.FEATURE.name: lines.FEATURE.data(model)},
+    }
+    # Only the findings on compiled code quote any, and the others can be slow to find again.
+    return _pack(parts | {"findings": _findings(model)} if len(model.profile.compiles) else parts)
+
+
+def _findings(model: ViewModel) -> list[dict[str, Any]]:
+    return [{**vars(finding), "saving": header.saving(finding)} for finding in model.findings]
 
 
 def resources(model: ViewModel) -> dict[str, Callable[[], bytes]]:

@@ -8,13 +8,18 @@ import zipfile
 import pandas as pd
 
 import nbprof
+from nbprof.formats.redaction import redacted
 from nbprof.model import schema
 from nbprof.ui import payload
 from nbprof.ui.static import render_html
 from nbprof.ui.view_model import ViewModel
 
 
-def assert_same(loaded, original, check_dtype=True):
+def assert_same(loaded, original, check_dtype=True, verbatim=False):
+    """With `verbatim`, the text that a file leaves out by default must be the same too."""
+    loaded, original = (
+        nbprof.Profile._of(redacted(p._data(), verbatim)) for p in (loaded, original)
+    )
     for name in schema.FRAMES:
         got, wanted = getattr(loaded, name), getattr(original, name)
         if not check_dtype:
@@ -52,7 +57,7 @@ def sent(result):
 def use_every_view(result, folder):
     """Show and export a profile or a comparison of the model `net`, and find the model in each."""
     assert "net" in str(result)
-    assert str(pickle.loads(pickle.dumps(result))) == str(result)
+    assert str(pickle.loads(pickle.dumps(result))) == result.to_text()
     assert "net" in sent(result)["main"]["table"]["rows"]["columns"]["path"]
     assert "net" in result.widget().df.path.tolist()
     assert all("net" in result.plot(kind).to_json() for kind in ("icicle", "top"))
@@ -63,7 +68,7 @@ def use_every_view(result, folder):
     assert len(result.by_type()) and isinstance(result.findings, list)
     assert nbprof.compare(result, result).df.cpu_ms_delta.eq(0).all()
     result.save(folder / "again.nbprof")
-    assert str(nbprof.load(folder / "again.nbprof")) == str(result)
+    assert str(nbprof.load(folder / "again.nbprof")) == result.to_text()
     if len(result.timeline):
         assert all(result.plot(kind).data for kind in ("timeline", "memory"))
         result.to_chrome_trace(folder / "spans.json")

@@ -50,7 +50,7 @@ class Branches(nn.Module):
 
 
 def test_latencies_are_listed_in_tree_order_and_printed_as_a_tree(alexnet):
-    observer = nbprof.LatencyObserver(alexnet)
+    observer = torchprof.LatencyObserver(alexnet)
     latencies = observer.measure_latency(IMAGE)
     assert len(latencies) == 24
     assert [path for path, _ in latencies[:3]] == [

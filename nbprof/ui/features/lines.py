@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from nbprof.analysis.lines import changed, costliest
+from nbprof.formats.redaction import blanked_lines
 from nbprof.model import schema
 from nbprof.ui import packing
 from nbprof.ui.feature import Feature, Listing
@@ -19,7 +20,7 @@ TOP_LINES = 8
 
 
 def _place(file: str, line: float) -> str:
-    if file.startswith("Cell"):
+    if file.partition(" ")[0] == "Cell":
         return f"{file}, line {line:.0f}"
     name = re.split(r"[/\\]", file)[-1]
     return f"{name}:{line:.0f}"
@@ -51,7 +52,7 @@ def _top(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
 
 
 def _changes(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
-    after, before = (profile.lines for profile in model.profiles)
+    after, before = (p.lines.assign(blanked=blanked_lines(p)) for p in model.profiles)
     rows = [
         [
             _place(line["file"], line["line"]),

@@ -2,6 +2,7 @@
 
 import { h, watch } from "./dom.js";
 import { mount } from "./explorer.js";
+import { failureBanner, findingList } from "./header.js";
 import { Resources, unpack } from "./resources.js";
 import { Store } from "./store.js";
 
@@ -51,11 +52,29 @@ function link(model, store, trait, read, write) {
   pull();
 }
 
+/**
+ * A notebook saves `_payload`, so that is redacted. This puts the user's own code, paths and error
+ * message in their places on screen. While the kernel is busy or gone, the redacted text stays.
+ */
+async function showVerbatim(store, el) {
+  const found = await store.resources.json("verbatim").catch(() => null);
+  if (!found) return;
+  const { features, ...parts } = found;
+  Object.assign(store.data, parts);
+  Object.assign(store.data.features, features);
+  if (!store.part) store.marks = new Map(parts.marks);
+  el.querySelector(".nbprof-banner")?.replaceWith(failureBanner(store));
+  if (parts.findings) el.querySelector(".nbprof-findings").replaceWith(findingList(store));
+  // The rows, the details and the open tab are drawn again after any choice.
+  store.choose("verbatim", true);
+}
+
 async function render({ model, el }) {
   const data = await unpack(model.get("_payload"));
   const resources = new Resources((name) => askKernel(model, name), WAITING);
   const store = new Store(data, resources, model.get("view"));
   const unmount = mount(el, store);
+  showVerbatim(store, el);
   // The static tree is another output, which reads this variable. See static.py.
   const hideStatic = h("style", {}, `:root { ${model.get("_pair")}: none }`);
   document.head.append(hideStatic);

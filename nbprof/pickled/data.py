@@ -1,3 +1,0 @@
-from nbprof.model.data import ComparisonData, ProfileData
-
-__all__ = ["ComparisonData", "ProfileData"]
