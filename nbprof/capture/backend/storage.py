@@ -9,11 +9,12 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from nbprof.attribution.recording import HOST
 from nbprof.capture.modules.extents import UNKNOWN, Extent, size_of
 
 _BY_ROWS, _BY_COLUMNS = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
@@ -25,6 +26,31 @@ _SPARSE_PARTS = {
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 #: Where torch's quantised modules keep their weights. A scripted one cannot list its attributes.
 _PACKED = ("_packed_params", "_packed_weight", "_packed_weight_ih", "_packed_weight_hh", "param")
+
+
+class Placement(NamedTuple):
+    """Where a tensor is: the allocator's block, and the tensor's own bytes within it."""
+
+    block: int
+    block_size: int
+    address: int
+    size: int
+    #: `HOST`, or a GPU's index.
+    device: int
+
+
+def placement(tensor: Tensor) -> Placement | None:
+    """`None` for all but ordinary tensors on the host or a CUDA GPU."""
+    if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
+        return None
+    if tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
+        return None
+    # The tensors of function transforms raise when they are asked for their memory.
+    with suppress(RuntimeError):
+        block, (address, *_) = tensor.untyped_storage(), (extent := _strided(tensor))
+        device = tensor.get_device() if tensor.is_cuda else HOST
+        return Placement(block.data_ptr(), block.nbytes(), address, int(size_of(extent)), device)
+    return None
 
 
 def plain_address(tensor: Tensor) -> int:

@@ -6,20 +6,21 @@ They are read while the cell runs, so that is kept cheap. They become text after
 from __future__ import annotations
 
 import dataclasses
+from collections import UserDict
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import has_torch_function_unary
 
 from nbprof.capture.backend.torch_state import (
     jit_tracing,
     without_torch_function,
 )
-from nbprof.capture.classes import container_lister, per_class
+from nbprof.capture.classes import Lister, container_lister, per_class
 from nbprof.capture.guard import came_from_signal
 
 #: The label, shape and dtype of each tensor, one after another. A nested tensor has no shape.
@@ -28,6 +29,9 @@ Shapes = tuple[Any, ...]
 _MAX_TENSORS = 8
 _MAX_ITEMS = 16
 _MAX_DEPTH = 4
+#: The most members that are looked at in each container, where every tensor is wanted.
+_MAX_MEMBERS = 256
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def of(value: Any, kwargs: dict[str, Any] | None = None) -> Shapes:
@@ -66,6 +70,32 @@ def _collect(found: list[Any], label: str | None, members: Iterable[Any], depth:
             found += (name, shape if plain else str(list(shape)), value.dtype)
         elif depth:
             _collect(found, name, reader(value), depth - 1)
+
+
+def tensors_in(value: Any, depth: int = _MAX_DEPTH + 1) -> list[Tensor]:
+    """The tensors in lists, dicts and the like. No code of the user's is run to find them."""
+    if (cls := type(value)) is Tensor or issubclass(cls, Tensor):
+        return [value]
+    if not depth or (lister := _plain_lister(cls)) is None:
+        return []
+    members = list(islice(lister(value), _MAX_MEMBERS))
+    return [tensor for _, member in members for tensor in tensors_in(member, depth - 1)]
+
+
+def attribute_tensors(module: nn.Module) -> list[Tensor]:
+    """The tensors that a module holds, other than as parameters and buffers."""
+    attributes = vars(module)
+    own = attributes.keys() - _MODULE_INTERNALS
+    return [tensor for name in own for tensor in tensors_in(attributes.get(name), 2)]
+
+
+@per_class
+def _plain_lister(cls: type) -> Lister | None:
+    """As `container_lister`, and also for a dataclass or a `UserDict`, as a tokenizer returns."""
+    is_record = dataclasses.is_dataclass(cls) or issubclass(cls, UserDict)
+    if (lister := container_lister(cls)) or not (is_record and cls.__dictoffset__):
+        return lister
+    return lambda value: object.__getattribute__(value, "__dict__").items()
 
 
 @per_class

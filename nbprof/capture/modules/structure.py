@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from nbprof.analysis.forecast.obstacles import Obstacle
 from nbprof.attribution.rows import Row, RowTree
 from nbprof.capture.backend import torch_state
 from nbprof.capture.classes import per_class
@@ -58,6 +59,7 @@ class LiveRow(Row):
     twin: LiveRow | None = None
     #: What `params` are made from.
     weights: Sequence[weights.Weight] = ()
+    obstacle: Obstacle | None = None
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
         super().__init__(index, parent, name, type_name, kind)
