@@ -31,7 +31,10 @@ def notes_with_kinds(notes: list[str]) -> list[str]:
 
 def profile_of_attributes(state: dict[str, Any]) -> ProfileData:
     """The profile in a pickle that holds its attributes, and not `.nbprof` bytes."""
+    if "df" not in state["_frames"]:
+        return ProfileData()
     frames = {name: _as_made(frame) for name, frame in state["_frames"].items()}
+    frames["df"] = pd.DataFrame(frames["df"])
     if "details" in frames and list(frames["details"]["path"][:1]) == [schema.ROOT]:
         order = pd.Index(frames["details"]["path"]).get_indexer(pd.Index(frames["df"]["path"]))
         frames["df"] = frames["df"].take(order.argsort(kind="stable")).reset_index(drop=True)
