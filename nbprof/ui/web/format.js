@@ -2,6 +2,7 @@
 
 export const MISSING = "–";
 
+/** @type {Record<string, [name: string, size: number][]>} */
 const SCALES = {
   ms: [
     ["ns", 1e-6],
@@ -36,7 +37,7 @@ export function formatValue(value, unit, signed = false) {
   }
   if (value === 0) return "0";
   const scale = SCALES[unit];
-  const step = scale.find(([, size]) => Math.abs(value) / size < 999.5) ?? scale.at(-1);
+  const step = scale.find(([, size]) => Math.abs(value) / size < 999.5) ?? scale[scale.length - 1];
   const number = value / step[1];
   const whole = step === scale[0] && Number.isInteger(number);
   const digits = whole || Math.abs(number) >= 99.95 ? 0 : Math.abs(number) >= 9.995 ? 1 : 2;
