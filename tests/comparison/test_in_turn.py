@@ -4,7 +4,6 @@ import gc
 import random
 import subprocess
 import sys
-import time
 
 import pandas as pd
 import pytest
@@ -15,16 +14,6 @@ import nbprof
 from nbprof import ProfileError
 from tests.support.checks import assert_adds_up, rows
 from tests.support.synthetic import flagged
-
-
-class Nap(nn.Module):
-    def __init__(self, seconds):
-        super().__init__()
-        self.seconds = seconds
-
-    def forward(self, x):
-        time.sleep(self.seconds)
-        return x
 
 
 def test_the_sides_take_turns_and_swap_places_each_round(capsys):
@@ -38,10 +27,11 @@ def test_the_sides_take_turns_and_swap_places_each_round(capsys):
     assert random.getstate() == state[0] and torch.equal(torch.get_rng_state(), state[1])
 
 
-def test_a_slower_module_is_found_and_saved_sides_are_still_paired(tmp_path):
-    old, new = (nn.Sequential(Nap(0.005), Nap(seconds)) for seconds in (0.005, 0.03))
+def test_a_slower_module_is_found_and_saved_sides_are_still_paired(tmp_path, fake_clock):
+    old, new = (nn.Sequential(fake_clock.layer(5), fake_clock.layer(ms)) for ms in (5, 30))
     change = nbprof.compare(lambda: old(0), lambda: new(0), repeat=10, progress=False)
-    assert rows(change).status[["(cell)", "new", "new.1"]].tolist() == ["slower"] * 3
+    assert change.df.status.tolist() == ["slower", "slower", "same", "slower"]
+    assert change.df.ratio_low.tolist() == pytest.approx([3.5, 3.5, 1, 6])
     assert "10 runs each, in turn" in str(change)
     assert_adds_up(change.before)
 
@@ -52,13 +42,15 @@ def test_a_slower_module_is_found_and_saved_sides_are_still_paired(tmp_path):
     assert "measured apart" in nbprof.compare(change.before, other.after).notes[-1]
 
 
-def test_a_planted_sleep_is_found_in_runs_measured_apart():
-    net = nn.Sequential(Nap(0.01), nn.Sequential(Nap(0.01), Nap(0.06)), Nap(0.01))
+def test_a_slower_module_is_found_in_runs_measured_apart(fake_clock):
+    layer = fake_clock.layer
+    net = nn.Sequential(layer(10), nn.Sequential(layer(10), layer(60)), layer(10))
     before = nbprof.measure(lambda: net(0), progress=False)
-    net[1][1].seconds *= 2
+    net[1][1] = layer(120)
     comparison = nbprof.compare(before, nbprof.measure(lambda: net(0), progress=False))
-    assert {"(cell)", "net", "net.1", "net.1.1"} <= set(flagged(comparison, "slower"))
-    assert rows(comparison).cpu_self_ms_delta.idxmax() == "net.1.1"
+    assert flagged(comparison) == flagged(comparison, "slower")
+    assert flagged(comparison) == ["(cell)", "net", "net.1", "net.1.1"]
+    assert rows(comparison).cpu_self_ms_delta["net.1.1"] == pytest.approx(60)
 
 
 def test_no_run_pays_for_a_full_collection_of_the_tables_before_it():
