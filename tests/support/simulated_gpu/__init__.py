@@ -20,6 +20,8 @@ from tests.support.simulated_gpu import tracer
 from tests.support.simulated_gpu.device import Device
 
 NS_PER_FLOP = 0.05
+#: How many times as fast a float32 product is where TF32 is allowed.
+TF32_SPEEDUP = 8
 aten = torch.ops.aten
 
 _setup_privateuseone_for_python_backend(rename="simulated")
@@ -79,7 +81,13 @@ class GpuTensor(torch.Tensor):
             return result
         if op.overloadpacket in (aten.mm, aten.addmm, aten.bmm):
             gpu.take_workspace()
-            gpu.launch(str(op), 1_000 + int(2 * result.numel() * plain[-1].shape[-2] * NS_PER_FLOP))
+            ns = 2 * result.numel() * plain[-1].shape[-2] * NS_PER_FLOP
+            if (
+                result.dtype == torch.float32
+                and torch.backends.cuda.matmul.fp32_precision == "tf32"
+            ):
+                ns /= TF32_SPEEDUP
+            gpu.launch(str(op), 1_000 + int(ns))
         elif not op.is_view and "empty" not in op.__name__ and op is not aten._unsafe_view.default:
             gpu.launch(str(op))
         if op._schema.is_mutable:
@@ -92,6 +100,7 @@ class _Event:
         self._time = None
 
     def record(self):
+        gpu.raise_if_failed()
         self._time = max(time.time_ns(), gpu.free_at)
 
     def synchronize(self):
@@ -124,30 +133,42 @@ def _statistics(device=None):
     return figures | {"allocation.all.allocated": gpu.allocations}
 
 
+def _properties(device=None):
+    return SimpleNamespace(
+        name="Simulated GPU", total_memory=2**34, major=9, minor=0, L2_cache_size=gpu.cache_bytes
+    )
+
+
+def _unless_failed(answer):
+    return lambda *args, **options: gpu.raise_if_failed() or answer(*args, **options)
+
+
 def _patch_cuda():
-    properties = SimpleNamespace(name="Simulated GPU", total_memory=2**34, major=9, minor=0)
     answers = {
         "_lazy_init": lambda: setattr(gpu, "initialised", True),
         "is_initialized": lambda: gpu.initialised,
         "is_available": lambda: True,
         "device_count": lambda: 1,
+        "Event": _Event,
+    }
+    calls = {
         "current_device": lambda: 0,
         "device": nullcontext,
-        "get_device_properties": lambda device=None: properties,
+        "get_device_properties": _properties,
         "is_current_stream_capturing": lambda: False,
         "is_bf16_supported": lambda *args, **options: True,
         "get_rng_state": lambda device=None: torch.zeros(1, dtype=torch.uint8),
         "set_rng_state": lambda state, device=None: None,
         "synchronize": lambda device=None: gpu.call("cudaDeviceSynchronize", gpu.drain),
         "_sleep": lambda cycles: gpu.launch("spin_kernel", 1_000 + cycles),
-        "Event": _Event,
         "memory_stats": _statistics,
         "reset_peak_memory_stats": lambda device=None: setattr(gpu, "peak", gpu.allocated),
     }
+    answers |= {name: _unless_failed(answer) for name, answer in calls.items()}
     for name, answer in answers.items():
         setattr(torch.cuda, name, answer)
     torch.tensor = _made_on_host(torch.tensor)
-    torch.cuda.memory.memory_stats = _statistics
+    torch.cuda.memory.memory_stats = torch.cuda.memory_stats
     torch._C._cuda_hasPrimaryContext = lambda device: gpu.initialised
 
     library = torch.library.Library("aten", "IMPL")

@@ -2,10 +2,15 @@
 
 import itertools
 import threading
-import time
-from collections import defaultdict
+from collections import defaultdict, deque
+from time import sleep, time_ns
 
 BLOCK = 512
+
+
+def _sleep_until(unix_ns):
+    while (left := unix_ns - time_ns()) > 0:
+        sleep(left / 1e9)
 
 
 class Device:
@@ -34,7 +39,17 @@ class Device:
         #: Cleared, it keeps the device busy, as a receive that waits for its peer does.
         self.peer_has_sent = threading.Event()
         self.peer_has_sent.set()
+        #: A launch blocks while this many commands are pending. CUPTI says so from CUDA 12.4.
+        self.queue_size, self.reports_full_queue = None, True
+        self._pending_ends = deque()
+        #: Set, it makes every call raise, as after a device-side assert.
+        self.failed = False
+        self.cache_bytes = 4 * 2**20
         self.peak = self.allocated
+
+    def raise_if_failed(self):
+        if self.failed:
+            raise RuntimeError("CUDA error: device-side assert triggered")
 
     def begin_session(self, traced):
         self.sessions += 1
@@ -42,10 +57,11 @@ class Device:
 
     def call(self, name, wait=None):
         """A call of the runtime. It lasts until `wait` returns, and for a few microseconds."""
-        start, correlation = time.time_ns(), next(self._correlations)
+        self.raise_if_failed()
+        start, correlation = time_ns(), next(self._correlations)
         if wait:
             wait()
-        while (end := time.time_ns()) < start + 3_000:
+        while (end := time_ns()) < start + 3_000:
             pass
         if self._traced:
             self._tracer.report_call(name.encode(), start, end, correlation)
@@ -53,18 +69,26 @@ class Device:
 
     def launch(self, name="kernel", ns=1_000, call="cudaLaunchKernel", lost=False, wait=None):
         """Queue work, which runs after all that was queued before."""
-        correlation = self.call(call, wait)
-        start = max(time.time_ns(), self.free_at)
+        correlation = self.call(call, wait or self._wait_for_room)
+        start = max(time_ns(), self.free_at)
         self.free_at = start + ns
+        if self.queue_size:
+            self._pending_ends.append(self.free_at)
         self.launched.append((name, ns))
         self._to_lose -= 1
         if self._traced and self._to_lose < 0 and not lost:
             self._tracer.report_work(name.encode(), start, start + ns, correlation)
 
+    def _wait_for_room(self):
+        if len(self._pending_ends) == self.queue_size:
+            start, room_at = time_ns(), self._pending_ends.popleft()
+            _sleep_until(room_at)
+            if room_at > start and self._traced and self.reports_full_queue:
+                self._tracer.report_overhead(b"Command Buffer Full", start, time_ns())
+
     def drain(self):
         self.peer_has_sent.wait()
-        while (left := self.free_at + 5_000 - time.time_ns()) > 0:
-            time.sleep(left / 1e9)
+        _sleep_until(self.free_at + 5_000)
 
     def allocate(self, size):
         """Returns the block, as its address and its rounded size."""

@@ -7,6 +7,9 @@
 #include <kineto/libkineto.h>
 #include <kineto/output_base.h>
 
+#include <pthread.h>
+
+#include <map>
 #include <mutex>
 
 namespace {
@@ -23,8 +26,25 @@ struct Record {
 std::mutex mutex;
 std::vector<Record> records;
 bool collecting = false;
+// The system's id for the handle of each thread that torch's profiler has met. As in Kineto, the
+// first thread to be met with a handle keeps it.
+std::map<int32_t, int32_t> met_threads;
 thread_local std::vector<uint64_t> open_ops;
 thread_local std::shared_ptr<c10::ThreadLocalDebugInfo> hidden_state;
+
+// CUPTI names a thread by the low 32 bits of its pthread handle.
+int32_t handle() { return static_cast<int32_t>(pthread_self()); }
+
+void meet_thread() {
+  std::lock_guard<std::mutex> held(mutex);
+  met_threads.emplace(handle(), systemThreadId());
+}
+
+int32_t translated(int32_t thread) {
+  std::lock_guard<std::mutex> held(mutex);
+  auto found = met_threads.find(thread);
+  return found == met_threads.end() ? thread : found->second;
+}
 
 void keep(Record record) {
   std::lock_guard<std::mutex> held(mutex);
@@ -36,7 +56,10 @@ class Session : public IActivityProfilerSession {
  public:
   void start() override { collect(true); }
   void stop() override { collect(false); }
-  void pushCorrelationId(uint64_t id) override { open_ops.push_back(id); }
+  void pushCorrelationId(uint64_t id) override {
+    meet_thread();
+    open_ops.push_back(id);
+  }
   void popCorrelationId() override {
     if (!open_ops.empty()) open_ops.pop_back();
   }
@@ -53,11 +76,14 @@ class Session : public IActivityProfilerSession {
       activity.startTime = record.start;
       activity.endTime = record.end;
       activity.device = record.device;
-      activity.resource = record.resource;
-      activity.id = activity.flow.id = record.correlation;
-      activity.flow.type = kLinkAsyncCpuGpu;
-      activity.flow.start = record.type == ActivityType::CUDA_RUNTIME;
-      activity.linked = record.op ? find_op(record.op) : nullptr;
+      bool is_call = record.type == ActivityType::CUDA_RUNTIME;
+      activity.resource = is_call ? translated(record.resource) : record.resource;
+      if (record.type != ActivityType::OVERHEAD) {
+        activity.id = activity.flow.id = record.correlation;
+        activity.flow.type = kLinkAsyncCpuGpu;
+        activity.flow.start = is_call;
+        activity.linked = record.op ? find_op(record.op) : nullptr;
+      }
       activity.log(logger);
     }
   }
@@ -120,8 +146,12 @@ void install() {
 }
 
 void report_call(const char* name, int64_t start, int64_t end, int64_t correlation) {
-  keep({ActivityType::CUDA_RUNTIME, name, start, end, int(correlation), processId(),
-        systemThreadId()});
+  keep({ActivityType::CUDA_RUNTIME, name, start, end, int(correlation), processId(), handle()});
+}
+
+// Kineto gives these no process, thread or correlation.
+void report_overhead(const char* name, int64_t start, int64_t end) {
+  keep({ActivityType::OVERHEAD, name, start, end, 0, -1, 0});
 }
 
 void report_work(const char* name, int64_t start, int64_t end, int64_t correlation) {
@@ -132,6 +162,7 @@ void report_work(const char* name, int64_t start, int64_t end, int64_t correlati
 
 // The function that CUDA's caching allocator calls.
 void report_block(int64_t address, int64_t size) {
+  if (c10::memoryProfilingEnabled()) meet_thread();
   c10::reportMemoryUsageToProfiler(reinterpret_cast<void*>(address), size, 0, 0, {c10::kCUDA, 0});
 }
 

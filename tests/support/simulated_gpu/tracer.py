@@ -34,5 +34,6 @@ def load():
     library = ctypes.PyDLL(str(built))
     library.report_call.argtypes = [ctypes.c_char_p, *[ctypes.c_int64] * 3]
     library.report_work.argtypes = library.report_call.argtypes
+    library.report_overhead.argtypes = [ctypes.c_char_p, *[ctypes.c_int64] * 2]
     library.report_block.argtypes = [ctypes.c_int64] * 2
     return library
