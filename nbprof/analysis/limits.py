@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
+import uuid
+from collections.abc import Iterable
 
 from nbprof.errors import ProfileError
 from nbprof.model.data import ProfileData
@@ -14,25 +14,30 @@ BANDWIDTH = "bandwidth"
 #: A device, and `BANDWIDTH` or a dtype.
 Key = tuple[str, str]
 
-#: By `Summary.process`, what measures a limit, given its key and the profile's `env`. Only the
-#: process that recorded a profile is known to have its hardware, and torch.
-BENCHMARKS: dict[str | None, Callable[[Key, dict[str, Any]], float]] = {}
+#: For `Summary.process`. Only the process that recorded a profile is known to have its hardware.
+THIS_PROCESS = uuid.uuid4().hex
 
 
 def look_up(profile: ProfileData, wanted: Iterable[Key]) -> tuple[dict[Key, float], dict[Key, str]]:
     """The limits that are known, and why each other is not. New ones are stored in the profile."""
     known, reasons = _stored(profile), {}
-    benchmark = BENCHMARKS.get(profile.summary.process)
     for key in wanted:
         if key in known:
             continue
         try:
-            if benchmark is None:
-                raise ProfileError("it was recorded elsewhere, and has none stored")
-            store(profile, {key: benchmark(key, profile.env)})
+            store(profile, {key: _measure(profile, key)})
         except ProfileError as error:
             reasons[key] = str(error)
     return _stored(profile), reasons
+
+
+def _measure(profile: ProfileData, key: Key) -> float:
+    if profile.summary.process != THIS_PROCESS:
+        raise ProfileError("it was recorded elsewhere, and saved before they were measured")
+    # Imported late, as it needs torch, which the process that recorded the profile has.
+    from nbprof.capture.limits import measure
+
+    return measure(key, profile.env)
 
 
 def store(profile: ProfileData, limits: dict[Key, float]) -> None:

@@ -6,12 +6,10 @@ It only reads the allocator's statistics, so the user's own stay as they are.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
-
-import torch
 
 from nbprof.attribution.totals import Totals
-from nbprof.capture.backend import gpus
+from nbprof.capture.backend import accelerators
+from nbprof.capture.backend.accelerators.base import AllocatorStatistics, Device
 from nbprof.model.summary import Summary
 from nbprof.units import format_bytes, format_ms
 
@@ -19,44 +17,43 @@ from nbprof.units import format_bytes, format_ms
 _CLOCK_FACTOR, _CLOCK_MS = 1.02, 0.1
 
 
-class _Reading(NamedTuple):
-    allocated: int = 0
-    highest: int = 0
-    #: `None` where the allocator does not count them.
-    allocations: int | None = 0
+def _read() -> dict[Device, AllocatorStatistics | None]:
+    return {x: x.accelerator.allocator_statistics(x.number) for x in accelerators.in_use()}
 
 
-def _read() -> dict[int, _Reading]:
-    return {
-        gpu: _Reading(
-            torch.cuda.memory_allocated(gpu), torch.cuda.max_memory_allocated(gpu), _count(gpu)
-        )
-        for gpu in gpus.in_use()
-    }
-
-
-def _count(gpu: int) -> int | None:
-    # cudaMallocAsync has the same keys, and leaves this one at 0.
-    count: int | None = torch.cuda.memory_stats(gpu).get("allocation.all.allocated")
-    return count or None
+def _failed() -> set[Device]:
+    return {x for x in accelerators.in_use() if x.accelerator.has_failed(x.number)}
 
 
 class Audit:
     """The allocator's statistics at the two ends of a capture."""
 
     def __init__(self) -> None:
-        self._before: dict[int, _Reading] = {}
-        self._pairs: list[tuple[_Reading, _Reading]] = []
+        self._before: dict[Device, AllocatorStatistics | None] = {}
+        #: For each device, or for none if one of them could not be read.
+        self._pairs: list[tuple[AllocatorStatistics, AllocatorStatistics]] = []
+        #: The module of torch whose statistics those are.
+        self._module = "torch"
+        self._failed_before: set[Device] = set()
+        self._failed_since: set[Device] = set()
 
     def start(self) -> None:
-        self._before = _read()
+        self._before, self._failed_before = _read(), _failed()
+        for kind, index in self._before:
+            kind.properties(index)  # They are remembered, in case the device fails in the cell.
 
     def stop(self) -> None:
-        self._pairs = [(self._before.get(gpu, _Reading()), now) for gpu, now in _read().items()]
+        self._failed_since = _failed() - self._failed_before
+        pairs = []
+        for device, now in _read().items():
+            pairs.append((self._before.get(device, AllocatorStatistics()), now))
+            self._module = f"torch.{device.accelerator.type}"
+        readable = [(before, after) for before, after in pairs if before and after]
+        self._pairs = readable if len(readable) == len(pairs) else []
 
     def start_bytes(self) -> int:
         """What the GPUs' allocators had handed out when the capture began."""
-        return sum(reading.allocated for reading in self._before.values())
+        return sum(reading.allocated_bytes for reading in self._before.values() if reading)
 
     @property
     def nothing_allocated(self) -> bool:
@@ -67,13 +64,23 @@ class Audit:
         )
 
     def notes(self, totals: Totals, summary: Summary) -> Iterator[str]:
-        """A sentence for each figure that torch contradicts."""
+        """A sentence for each figure that torch contradicts, and for each device that failed."""
+        for device in sorted(map(str, self._failed_since)):
+            yield (
+                f"{device} failed during the run, as it does after a device-side assert, and work "
+                "that it had not finished is in no figure. The error shows some time after its "
+                "cause: restart Python with CUDA_LAUNCH_BLOCKING=1 to find the row."
+            )
         memory = totals.memory["cuda"]
         if "cuda" in summary.memory and self._pairs:
-            change = sum(after.allocated - before.allocated for before, after in self._pairs)
+            change = sum(
+                after.allocated_bytes - before.allocated_bytes for before, after in self._pairs
+            )
             # A maximum that was older than the cell says nothing of the cell's.
             rise = max(
-                after.highest - before.allocated if after.highest > before.highest else 0
+                after.peak_bytes - before.allocated_bytes
+                if after.peak_bytes > before.peak_bytes
+                else 0
                 for before, after in self._pairs
             )
             advice = (
@@ -83,13 +90,13 @@ class Audit:
             if change != memory.level:
                 yield (
                     f"The recorded GPU blocks come to a net {format_bytes(memory.level)}, "
-                    f"but torch.cuda.memory_allocated() changed by {format_bytes(change)}: a "
-                    f"difference of {format_bytes(abs(change - memory.level))}. {advice}"
+                    f"but {self._module}.memory_allocated() changed by {format_bytes(change)}: "
+                    f"a difference of {format_bytes(abs(change - memory.level))}. {advice}"
                 )
             elif len(self._pairs) == 1 and rise > memory.peak_bytes:
                 yield (
                     f"The recorded GPU peak is {format_bytes(memory.peak_bytes)}, but "
-                    f"torch.cuda.max_memory_allocated() rose to {format_bytes(rise)} above the "
+                    f"{self._module}.max_memory_allocated() rose to {format_bytes(rise)} above the "
                     f"starting level. {advice}"
                 )
         for gpu, busy_ms in summary.gpu_busy_ms.items():

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from nbprof.capture.backend import gpus
+from nbprof.capture.backend import accelerators
+from nbprof.capture.backend.accelerators import precision
 
 
 def place_in_job() -> tuple[int, int] | None:
@@ -25,15 +26,14 @@ def place_in_job() -> tuple[int, int] | None:
 def environment() -> dict[str, Any]:
     """The contents of `Profile.env`."""
     devices = [dict(_host())]
-    for index in gpus.in_use():
-        gpu = torch.cuda.get_device_properties(index)
-        devices.append(
-            {"device": f"cuda:{index}", "name": gpu.name, "memory_bytes": gpu.total_memory}
-        )
+    for device in accelerators.in_use():
+        name, memory_bytes, _ = device.accelerator.properties(device.number)
+        devices.append({"device": str(device), "name": name, "memory_bytes": memory_bytes})
     return {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "cuda": torch.version.cuda or torch.version.hip,
+        **{key: x for kind in accelerators.ACCELERATORS for key, x in kind.versions().items()},
+        "matmul_precision": precision.current(),
         "threads": torch.get_num_threads(),
         "cores": len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count(),
         "devices": devices,

@@ -1,16 +1,39 @@
-"""One numbering for the threads that Python, Kineto and the GPU driver each name differently."""
+"""One numbering for the threads that Python, Kineto and the GPU's tracer each name differently."""
 
 from __future__ import annotations
 
 import threading
+import time
+from collections import defaultdict
 from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from nbprof.attribution.recording import Ints
+
+# By pthread handle, the system's ids of the threads that have run a capture. Kineto goes on
+# translating a handle into such an id after the thread has ended, and after the capture has.
+_recorded_on: defaultdict[int, set[int]] = defaultdict(set)
+
+
+class _Holder(NamedTuple):
+    """A thread that has had a pthread handle since this reading of `time.perf_counter_ns`."""
+
+    since_ns: int
+    number: int
 
 
 class Threads:
-    """Numbers threads in order of appearance."""
+    """Numbers threads in order of appearance.
+
+    CUPTI names a thread by 32 bits of its pthread handle, and the C library gives the handle of an
+    ended thread to the next one. So such a name stands for a thread only together with a time.
+    """
 
     def __init__(self) -> None:
         self._numbers: dict[int, int] = {}
+        self._holders: dict[int, list[_Holder]] = {}
         self._next = count()
 
     def of(self, system_id: int) -> int:
@@ -19,14 +42,32 @@ class Threads:
             self._numbers[system_id] = next(self._next)
         return self._numbers[system_id]
 
+    def at(self, name: int, readings_ns: Ints) -> Ints:
+        """The numbers of the threads that the tracer called `name` at these times."""
+        if name not in self._holders:
+            return np.full(len(readings_ns), self.of(name))
+        since, numbers = np.array(self._holders[name][:], dtype=np.int64).T
+        found: Ints = numbers[(since.searchsorted(readings_ns, "right") - 1).clip(min=0)]
+        return found
+
+    def forget_earlier_holders(self) -> None:
+        """Call this once all launches so far have been placed."""
+        for holders in list(self._holders.values()):
+            del holders[:-1]
+
     def claim(self, fresh: bool) -> int:
         """Number the calling thread. A `fresh` one does not inherit from a dead thread's id."""
-        system_id = threading.get_native_id()
+        system_id, handle = threading.get_native_id(), threading.get_ident() & 0xFFFFFFFF
+        if not self._numbers:
+            _recorded_on[handle].add(system_id)
         if fresh:
             self._numbers.pop(system_id, None)
-        number = self.of(system_id)
-        # Launches from a thread that Kineto has not met carry 32 bits of its pthread handle.
-        handle = threading.get_ident() & 0xFFFFFFFF
+        holder = _Holder(time.perf_counter_ns(), self.of(system_id))
+        # Versions of Kineto differ in what they make of the handle's highest bit.
         signed = handle - (handle >> 31 << 32)
-        self._numbers.update(dict.fromkeys((handle, signed, abs(signed)), number))
-        return number
+        for name in {handle, signed, abs(signed), *_recorded_on.get(handle, ())}:
+            if name in self._holders:
+                self._holders[name].append(holder)
+            else:
+                self._holders[name] = [holder]
+        return holder.number

@@ -14,6 +14,7 @@ import torch
 
 from nbprof._version import __version__
 from nbprof.capture import devices
+from nbprof.capture.backend.accelerators.cuda import Cuda
 from nbprof.selfcheck import any_device, compiled, gpu, host
 from nbprof.selfcheck.outcome import Outcome
 
@@ -71,7 +72,7 @@ def check() -> Report:
 
     It takes about a minute. On a GPU it uses the current device, and resets its peak statistics.
     """
-    has_gpu = torch.cuda.is_available()
+    has_gpu = Cuda().is_available()
     outcomes = [outcome for named in HOST_CHECKS.items() for outcome in _run(*named)]
     for name, function in GPU_CHECKS.items():
         skipped = Outcome(name, "-", "-", "skipped", ("No CUDA or ROCm GPU is available.",))

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
+from nbprof.capture.backend import accelerators
 from nbprof.capture.session import Capture
 from nbprof.selfcheck.outcome import Outcome, judged
 
@@ -19,11 +20,11 @@ _NAMES = {"cpu": "Host", "cuda": "GPU"}
 
 
 def _seconds(action: Callable[[], object], device: str) -> float:
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    wait()
+    devices = [x for x in accelerators.in_use() if x.accelerator.type == device]
+    accelerators.synchronise(devices)
     start = time.perf_counter()
     action()
-    wait()
+    accelerators.synchronise(devices)
     return time.perf_counter() - start
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from nbprof.capture.backend.torch_state import launch_idle_kernel
+from nbprof.capture.backend.accelerators.cuda import launch_idle_kernel
 from nbprof.capture.session import Capture
 from nbprof.selfcheck.any_device import heavy_model
 from nbprof.selfcheck.outcome import ATTEMPTS, Outcome, all_pass, close, exact

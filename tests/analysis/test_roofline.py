@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import nbprof
 from nbprof import ProfileError
-from nbprof.analysis import limits
 from nbprof.capture import limits as benchmark
 from tests.support.models import Does, mlp
 from tests.support.shaped_trace import BANDWIDTH, PEAK, layers_with_shapes
@@ -29,7 +28,7 @@ def asked(monkeypatch):
         keys.append(key)
         return 1e10 if key[1] == "bandwidth" else 1e11
 
-    monkeypatch.setitem(limits.BENCHMARKS, benchmark.THIS_PROCESS, measure)
+    monkeypatch.setattr(benchmark, "measure", measure)
     return keys
 
 
@@ -137,8 +136,8 @@ def test_limits_are_measured_late_once_and_only_if_not_given(asked, tmp_path):
     assert not asked
     p.roofline(PEAK)
     assert asked == [("cpu", "bandwidth")]
-    p.save(tmp_path / "p.nbprof")
     p.roofline(), p.findings, str(p)
+    p.save(tmp_path / "p.nbprof")
     assert asked == [("cpu", "bandwidth"), ("cpu", "bfloat16")]
 
     for loaded in (nbprof.load(tmp_path / "p.nbprof"), pickle.loads(pickle.dumps(p))):

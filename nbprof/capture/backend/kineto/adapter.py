@@ -22,6 +22,7 @@ from nbprof.attribution.recording import (
     events,
     join,
 )
+from nbprof.capture import unix_time
 from nbprof.capture.backend.kineto import gpu_blocks
 from nbprof.capture.backend.kineto.control import Result
 from nbprof.capture.backend.kineto.device_events import DeviceEvents
@@ -69,13 +70,16 @@ class Adapter:
         self._threaded |= threaded or host.has_others
         self._threaded |= any((part["thread"] != self._main).any() for part in (nodes, memory, ops))
         if self._threaded:
-            device = DeviceEvents(result.events.events(), names, result.throwaways, result.ready_ns)
+            lead = unix_time.lead_ns()
+            flat = result.events.events()
+            device = DeviceEvents(flat, names, result.throwaways, result.ready_ns + lead)
             for kineto_id, system_id in device.system_threads.items():
                 if kineto_id not in self._numbers:
                     self._numbers[kineto_id] = self._threads.of(system_id)
             made_on = map(device.forward_threads.get, nodes[["thread", "start"]].tolist())
             nodes["forward_thread"] = [self._numbers.get(t or 0, UNKNOWN) for t in made_on]
-            self._fill_device(recording, device, result, zero)
+            self._fill_device(recording, device, result, zero, lead)
+        self._threads.forget_earlier_holders()
         for part in (nodes, memory, ops):
             part["thread"] = _mapped(part["thread"], self._of_kineto)
             _shift(part, zero)
@@ -86,24 +90,24 @@ class Adapter:
         recording.memory = join(recording.memory, memory)
 
     def _fill_device(
-        self, recording: Recording, device: DeviceEvents, result: Result, zero: int
+        self, recording: Recording, device: DeviceEvents, result: Result, zero: int, lead: int
     ) -> None:
         Adapter._most_lost = max(Adapter._most_lost, device.lost_throwaways)
 
-        def placed(part: Events) -> Events:
-            part["thread"] = _mapped(part["thread"], self._of_system)
+        def placed(part: Events, when: str) -> Events:
+            reported = part["thread"].copy()
+            for name in np.unique(reported[reported != UNKNOWN]).tolist():
+                own = reported == name
+                part["thread"][own] = self._threads.at(name, part[when][own] - lead)
             _shift(part, zero)
             return part
 
-        recording.kernels = placed(events(KERNEL, device.kernels))
-        recording.lost = placed(events(LAUNCH, device.lost))
-        recording.syncs = placed(events(WAIT, device.syncs))
+        recording.kernels = placed(events(KERNEL, device.kernels), "launch")
+        recording.lost = placed(events(LAUNCH, device.lost), "launch")
+        recording.syncs = placed(events(WAIT, device.syncs), "start")
         if device.has_blocks:
             with self._faults.contain("cuda_memory"):
-                recording.memory = placed(events(MEMORY, gpu_blocks.read(result.events)))
-
-    def _of_system(self, thread: int) -> int:
-        return UNKNOWN if thread == UNKNOWN else self._threads.of(thread)
+                recording.memory = placed(events(MEMORY, gpu_blocks.read(result.events)), "time")
 
     def _of_kineto(self, thread: int) -> int:
         # An id that was never matched to a system thread gets a number of its own.

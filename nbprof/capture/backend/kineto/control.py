@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbprof.capture.backend import gpus
+from nbprof.capture.backend import accelerators
 from nbprof.capture.backend.hooks.replace import replace
 from nbprof.capture.backend.kineto.quiet import silenced
 
@@ -41,7 +41,8 @@ class Result(NamedTuple):
 
     #: torch's `_ProfilerResult`.
     events: Any
-    #: How many of the first kernels were nbprof's own, and the Unix time by which it launched them.
+    #: How many of the first kernels were nbprof's own, and the reading of
+    #: `time.perf_counter_ns` by which it had launched them.
     throwaways: int
     ready_ns: int
 
@@ -60,24 +61,19 @@ class Kineto:
             False,  # TorchScript module names
             _profiler._ExperimentalConfig(),
         )
-        activity, scope = _profiler.ProfilerActivity, _profiler.RecordScope
-        # The cell may be the first to use a GPU, and asking whether there is one would start CUDA.
-        gpu = torch.backends.cuda.is_built() or torch.cuda.is_initialized()
-        self._activities = {activity.CPU, activity.CUDA} if gpu else {activity.CPU}
+        scope = _profiler.RecordScope
+        self._activities = {_profiler.ProfilerActivity.CPU, *accelerators.kineto_activities()}
         self._throwaways, self._ready_ns = 0, 0
         self._scopes = {scope.BACKWARD_FUNCTION, *([scope.FUNCTION] if ops else [])}
 
     def start(self, throwaways: int = 0) -> None:
-        """Start, and launch this many kernels on each GPU, for CUPTI to lose instead of the user's.
-
-        It loses a session's first kernels: https://github.com/pytorch/pytorch/issues/192021
-        """
+        """Start, and launch this many kernels on each GPU, to be lost instead of the user's."""
         with silenced():
             _autograd._prepare_profiler(self._config, self._activities)
             _autograd._enable_profiler(self._config, self._activities, self._scopes)
         self.running = True
-        self._throwaways = gpus.launch_throwaways(throwaways)
-        self._ready_ns = time.time_ns()
+        self._throwaways = accelerators.launch_throwaways(throwaways)
+        self._ready_ns = time.perf_counter_ns()
 
     def mark(self) -> None:
         """Record an empty operator. Whatever the result shows round it is still open."""

@@ -1,0 +1,115 @@
+"""How real GPUs and their tracer behave: backlogs, full queues, thread handles and failures."""
+
+import threading
+import time
+
+import pytest
+import torch
+from torch import nn
+
+import nbprof
+from nbprof.capture import limits
+from nbprof.capture.backend import accelerators
+from tests.support.checks import assert_adds_up, rows
+from tests.support.models import Does, mlp, noted
+
+pytestmark = pytest.mark.simulated_gpu
+MS = 1_000_000
+
+
+def launching(gpu, count=1, ns=1_000):
+    return Does(lambda self, x=None: [gpu.launch(ns=ns) for _ in range(count)])
+
+
+def on_a_new_thread(function):
+    thread = threading.Thread(target=function)
+    thread.start()
+    thread.join()
+    time.sleep(0.002)  # The C library frees the handle a moment after `join` returns.
+    return thread.ident
+
+
+@pytest.mark.parametrize("flushing", [False, True])
+def test_a_launch_belongs_to_the_thread_that_held_the_handle_then(gpu, flushing):
+    layers, handles = nn.Sequential(*[launching(gpu) for _ in range(3)]), []
+    model = Does(lambda self: handles.append(on_a_new_thread(lambda: self.net(None))), net=layers)
+    capture = nbprof.profile(model)
+    with capture as p:
+        for step in range(10):
+            model()
+            if flushing and step % 3 == 0:
+                capture.flush()
+    assert len(set(handles)) < 10
+    assert p.details.launches[p.df.calls == 10].tolist()[-3:] == [10] * 3
+
+
+def test_a_profile_on_a_thread_whose_handle_an_earlier_profiles_thread_had(gpu):
+    model, launches = launching(gpu, 3), []
+
+    def profile():
+        with nbprof.profile() as p:
+            torch.ones(4)
+            model()
+        launches.append(p.details.launches[1])
+
+    handles = [on_a_new_thread(profile) for _ in range(4)]
+    assert len(set(handles)) < 4 and launches == [3] * 4
+
+
+@pytest.mark.parametrize("flushing", [False, True])
+def test_a_device_side_assert_keeps_the_profile_and_later_ones_start(gpu, flush_always, flushing):
+    def fail(self, x):
+        gpu.failed = True
+        return x
+
+    if flushing:
+        flush_always()
+    model = nn.Sequential(nn.ReLU(), Does(fail), nn.Identity(), nn.Tanh())
+    x = torch.ones(128, device="cuda")
+    with pytest.raises(RuntimeError, match="device-side assert"), nbprof.profile() as p:
+        model(x)
+    assert p.summary.failure.path == "model.3"
+    assert rows(p).loc["model.0", ["cuda_ms", "cuda_alloc_bytes"]].tolist() == [0.001, 512]
+    assert p.env["devices"][1]["name"] == "Simulated GPU" and noted(p, "cuda:0 failed")
+
+    host = mlp()
+    with nbprof.profile(ops=True) as later:
+        host(torch.ones(2, 8)).sum().backward()
+    assert_adds_up(later)
+    assert later.df.cuda_ms.isna().all() and not noted(later, "failed")
+    assert later.roofline().bound.notna().any()
+
+
+def test_a_coarse_unix_clock_leaves_the_throwaways_out(gpu, monkeypatch):
+    exact, tick = time.time_ns, 15_625_000
+    monkeypatch.setattr(time, "time_ns", lambda: exact() // tick * tick)
+    model = launching(gpu, 3)
+    for _ in range(4):
+        with nbprof.profile() as p:
+            model()
+        assert p.details.launches[0] == 3
+
+
+def test_the_limits_are_those_of_the_cells_tf32_setting(gpu, monkeypatch):
+    monkeypatch.setattr(limits, "_SIDES", (128,))
+    monkeypatch.setattr("tests.support.simulated_gpu.NS_PER_FLOP", 20)
+    limits._measured.cache_clear()
+    model, x, profiles = nn.Linear(8, 8).cuda(), torch.ones(8, 8, device="cuda"), []
+    matmul = torch.backends.cuda.matmul
+    for allowed in (True, False):
+        matmul.allow_tf32 = allowed
+        with nbprof.profile(ops=True) as p:
+            model(x)
+        profiles.append(p)
+    fast, slow = (p.roofline(bandwidth=1e12).attrs["limits"]["cuda float32"] for p in profiles)
+    assert fast / slow == pytest.approx(8, rel=0.1) and not matmul.allow_tf32
+    limits._measured.cache_clear()
+
+
+def test_the_bandwidths_buffer_is_far_larger_than_the_cache(gpu, monkeypatch):
+    monkeypatch.setattr(limits, "_BUFFER_BYTES", 2**20)
+    gpu.cache_bytes, before = 2**21, gpu.allocated
+    (device,) = accelerators.in_use()
+    limits._bandwidth(device)
+    # The two halves are gone through in turn, and each pushes the other out several times over.
+    assert (gpu.peak - before) / 2 >= 4 * gpu.cache_bytes
