@@ -14,7 +14,7 @@ const TITLE_AND_LEGEND = 720;
 
 export class Charts {
   #store;
-  /** The open tab, if any. */
+  /** @type {Tab | null} The open tab, if any. */
   #tab = null;
   #tabs = h("div", { class: "tabs", role: "tablist", "aria-label": "Charts" });
   #caveat = h("span", { class: "muted" });
@@ -23,6 +23,7 @@ export class Charts {
   #plot = h("div", { class: "plot" });
   #panel = h("div", { class: "panel" });
   #resets = 0;
+  /** @type {any} */
   #plotly = null;
   #width = 0;
   #turns = 0;
@@ -31,6 +32,7 @@ export class Charts {
   #scheme = matchMedia("(prefers-color-scheme: dark)");
   #onScheme = () => this.#refresh();
 
+  /** @param {Store} store */
   constructor(store, kind) {
     this.#store = store;
     const added = store.features.flatMap((feature) => feature.tabs ?? []);
@@ -43,7 +45,7 @@ export class Charts {
     this.#buttons = [
       button("Reset", "Show the whole chart again", () => this.#reset()),
       button("PNG", "Download the chart", () =>
-        this.#plotly.downloadImage(this.#plot, { filename: this.#tab.kind, scale: 2 }),
+        this.#plotly.downloadImage(this.#plot, { filename: this.#tab?.kind, scale: 2 }),
       ),
     ];
     this.bar = h("div", { class: "chart-bar" }, fill(this.#tabs, tabs.map(tabButton)), this.#caveat, this.#buttons);
@@ -100,7 +102,7 @@ export class Charts {
 
   #reset() {
     this.#resets += 1;
-    this.#tab.onReset?.(this.#store);
+    this.#tab?.onReset?.(this.#store);
     this.#refresh();
   }
 
@@ -125,17 +127,17 @@ export class Charts {
     const late = setTimeout(() => isLatest() && this.#say(store.resources.waiting), PATIENCE_MS);
     try {
       this.#plotly ??= await store.resources.plotly();
-      const figure = isLatest() && (await tab.figure(store, getComputedStyle(this.element)));
+      const figure = isLatest() && (await tab.figure?.(store, getComputedStyle(this.element)));
       clearTimeout(late);
-      if (isLatest()) await (typeof figure === "string" ? this.#say(figure) : this.#draw(figure));
+      if (isLatest()) await (typeof figure === "string" ? this.#say(figure) : this.#draw(tab, figure));
     } catch (error) {
       clearTimeout(late);
       if (isLatest()) this.#say(`The chart could not be drawn. ${error.message}`);
     }
   }
 
-  async #draw(figure) {
-    const [store, tab] = [this.#store, this.#tab];
+  async #draw(tab, figure) {
+    const store = this.#store;
     for (const { overlay } of store.features) figure = overlay?.(store, tab.kind, figure) ?? figure;
     this.#say(null);
     const layout = {
@@ -156,14 +158,14 @@ export class Charts {
     const [store, plot] = [this.#store, this.#plot];
     const click = ({ points }) => {
       const point = points.find(({ customdata }) => customdata);
-      if (this.#tab.onClick) this.#tab.onClick(store, point ?? points[0]);
+      if (this.#tab?.onClick) this.#tab.onClick(store, point ?? points[0]);
       else if (point) store.selectPath(point.customdata);
       // The selection zooms the icicle, so plotly must not do so as well.
       return false;
     };
     plot.on("plotly_icicleclick", click);
-    plot.on("plotly_click", (event) => this.#tab.kind !== "icicle" && click(event));
-    plot.on("plotly_selected", (event) => event?.range?.x && this.#tab.onRange?.(store, event.range.x));
+    plot.on("plotly_click", (event) => this.#tab?.kind !== "icicle" && click(event));
+    plot.on("plotly_selected", (event) => event?.range?.x && this.#tab?.onRange?.(store, event.range.x));
     plot.on("plotly_clickannotation", ({ index, event }) => {
       const paths = (index === 0 && plot.layout.meta?.labelPaths) || [];
       const { top, height } = plot.querySelector(".annotation-text").getBoundingClientRect();

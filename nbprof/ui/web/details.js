@@ -20,6 +20,7 @@ function recordOf(frame, path) {
   return Object.fromEntries(Object.entries(frame.columns).map(([key, all]) => [key, all[at]]));
 }
 
+/** @param {Store} store */
 export function detailsPanel(store) {
   const element = h("section", { class: "details", "aria-label": "Details" });
   watch(
@@ -32,6 +33,10 @@ export function detailsPanel(store) {
   return element;
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function describe(store, node) {
   const isRow = Boolean(node.path) && !node.members;
   const extra = recordOf(store.data.details, node.path);
@@ -207,6 +212,10 @@ function callFacts(node, extra) {
   ];
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function rankFacts(store, node) {
   const { slowest, most, fastest, least } = recordOf(
     store.data.rankSpread[store.metric.device],
@@ -220,6 +229,10 @@ function rankFacts(store, node) {
   ];
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function spreadFacts(store, node) {
   const spread = store.spread(node.members);
   const amount = (value) => formatValue(value, store.metric.unit);
@@ -235,7 +248,11 @@ function spreadFacts(store, node) {
   return [["Each", [range, bars]]];
 }
 
-/** For a class or for folded repeats, the largest of the rows that it stands for. */
+/**
+ * For a class or for folded repeats, the largest of the rows that it stands for.
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function instanceList(store, node) {
   const { metric } = store;
   const key = store.keyOf(metric.measure);

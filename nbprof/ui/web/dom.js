@@ -30,7 +30,10 @@ function appendAll(element, children) {
 // The prefix keeps the explorer's classes apart from those of the page around it.
 const classNames = (names) => names.replace(/\S+/g, "nbprof-$&");
 
-/** A button that reads as a link and selects the row at `path`. */
+/**
+ * A button that reads as a link and selects the row at `path`.
+ * @param {Store} store
+ */
 export function pathLink(store, path, text = path) {
   const onclick = () => store.selectPath(path);
   return h("button", { class: "link", type: "button", title: path, onclick }, h("bdi", {}, text));
@@ -42,8 +45,12 @@ export function meter(share, colour) {
   return h("span", { class: "meter" }, h("span", { style }));
 }
 
-/** Call `draw` now, and again after a change to the store that alters the values from `inputs`. */
+/**
+ * Call `draw` now, and again after a change to the store that alters the values from `inputs`.
+ * @param {Store} store
+ */
 export function watch(store, inputs, draw) {
+  /** @type {unknown[] | null} */
   let last = null;
   const check = () => {
     const now = inputs();

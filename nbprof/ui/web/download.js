@@ -7,6 +7,7 @@ import { formatCount } from "./format.js";
 const frameOf = (store) => (store.byClass ? store.table.classFrame : store.table.frame);
 const allRows = (store) => [...Array(frameOf(store).size).keys()];
 
+/** @param {Store} store */
 function saveCsv(store, rows) {
   const parts = [
     store.data.isComparison ? "comparison" : "profile",
@@ -20,6 +21,7 @@ function saveCsv(store, rows) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
+/** @param {Store} store */
 export function downloadButton(store) {
   const menu = h("div", { role: "menu", class: "menu", hidden: "" });
   const show = (shown) => {

@@ -21,7 +21,11 @@ function isPlain({ key, shiftKey, ctrlKey, metaKey, altKey }) {
   return !ctrlKey && !metaKey && !altKey && !(shiftKey && key === "Enter");
 }
 
-/** Draw `store` as the only child of `parent`, with the chart `kind` open. Returns the clean-up. */
+/**
+ * Draw `store` as the only child of `parent`, with the chart `kind` open. Returns the clean-up.
+ * @param {Store} store
+ * @param {string | null} kind
+ */
 export function mount(parent, store, kind = null) {
   const grid = new Grid(store);
   const charts = new Charts(store, kind);

@@ -47,6 +47,7 @@ export class Grid {
   #drawn = new Map();
   #observer = new ResizeObserver(() => this.#resized());
 
+  /** @param {Store} store */
   constructor(store) {
     this.#store = store;
     this.element = h(
@@ -185,6 +186,7 @@ export class Grid {
     };
     const swatch = (part, short) =>
       h("span", { class: `key ${part}` }, h("span", {}, part), h("abbr", { title: part }, short));
+    /** @type {string | Element[]} */
     let legend = `${metric.device.toUpperCase()} ${metric.unit === "ms" ? "time" : "memory"}`;
     if (metric.parts.length) legend = [swatch("forward", "fwd"), swatch("backward", "bwd")];
     let help = `${metric.title}, as a share of the whole.`;

@@ -1,6 +1,9 @@
 // The tree grid's keys, after the WAI-ARIA tree grid pattern.
 
-/** Act on `key` with the cursor on line `at`. Returns the line to move to, or null if not ours. */
+/**
+ * Act on `key` with the cursor on line `at`. Returns the line to move to, or null if not ours.
+ * @param {Store} store
+ */
 export function pressKey(store, key, at, pageLines) {
   const { lines } = store;
   const { node, open } = lines[at];

@@ -20,6 +20,8 @@ function lineFigures({ unit, device, measure, colour }) {
 /**
  * Each line's totals over the rows in `paths`, or over all rows, costliest first. `rows` has what
  * it cost in each. What no line claims has no `line`.
+ * @param {Store} store
+ * @param {Set<string> | null} paths
  */
 export function lineCosts(store, paths = null) {
   const { entries, sites } = store.data.features.lines;

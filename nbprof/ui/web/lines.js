@@ -11,7 +11,7 @@ export function sorter(sort) {
   const direction = sort.descending ? -1 : 1;
   // A missing value is unequal to itself.
   const compare = ({ key: a }, { key: b }) =>
-    a < b ? -direction : a > b ? direction : (a !== a) - (b !== b);
+    a < b ? -direction : a > b ? direction : Number(a !== a) - Number(b !== b);
   return (nodes) =>
     nodes
       .map((node) => ({ node, key: keyOf(node) }))

@@ -4,8 +4,9 @@ const PEAK = /^(cpu|cuda)_peak_bytes/;
 
 export class TreeNode {
   children = [];
+  /** @type {TreeNode | null} */
   parent = null;
-  /** For folded repeats, the nodes that were merged. */
+  /** @type {TreeNode[] | null} For folded repeats, the nodes that were merged. */
   members = null;
   #sortableName;
 

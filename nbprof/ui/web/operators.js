@@ -22,6 +22,10 @@ function totalsWithin(ops, paths, key, phase) {
   return [...totals.values()].sort((a, b) => Math.abs(b.ms) - Math.abs(a.ms));
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 export function operatorList(store, node) {
   const { isComparison } = store.data;
   const { ops } = store.part ?? store.data;

@@ -8,6 +8,7 @@ export const plain = (text) => text.replace(/[&<>$]/g, (char) => ENTITIES[char])
 const outOf = (shown, all) =>
   `the largest ${formatCount(shown.length)} of ${formatCount(all.length)} rows`;
 
+/** @param {Store} store */
 function figure(store, title, trace, layout) {
   const base = store.data.chartStyle.layout;
   return {
@@ -16,10 +17,18 @@ function figure(store, title, trace, layout) {
   };
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function amountOf(store, node, figure) {
   return formatValue(node.value(store.keyOf(figure)), store.metric.unit, store.data.isComparison);
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function hoverOf(store, node) {
   const [total, own] = [store.metric.measure, store.metric.own].map((m) => amountOf(store, node, m));
   return `<b>${plain(node.path)}</b><br>${plain(node.type)}<br>total ${total}, self ${own}`;
@@ -61,7 +70,10 @@ function icicleMarker({ metric, data }, nodes) {
   };
 }
 
-/** A figure, or a sentence that says why there is none. */
+/**
+ * A figure, or a sentence that says why there is none.
+ * @param {Store} store
+ */
 export function icicleFigure(store, { color: foreground, backgroundColor: background }) {
   const { metric, data } = store;
   const { icicleRows, icicleLevels, ink } = data.chartStyle;
@@ -107,6 +119,7 @@ export function icicleFigure(store, { color: foreground, backgroundColor: backgr
   return figure(store, title, trace, { margin, uniformtext: { minsize: 10, mode: "hide" } });
 }
 
+/** @param {Store} store */
 export function topFigure(store, { color, width }) {
   const { metric, data, table, scope: selection } = store;
   const { topRows, amountRoom, named } = data.chartStyle;

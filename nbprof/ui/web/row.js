@@ -20,7 +20,10 @@ const times = (ratio) => `${ratio.toFixed(ratio < 9.95 ? 1 : 0)}×`;
 const cell = (name, title, ...children) =>
   h("div", { role: "gridcell", class: `cell ${name}`, title }, children);
 
-/** `whole` is the figure that fills a bar, and `squeeze` narrows the indent of a deep tree. */
+/**
+ * `whole` is the figure that fills a bar, and `squeeze` narrows the indent of a deep tree.
+ * @param {Store} store
+ */
 export function rowCells(store, line, columns, whole, squeeze) {
   const { node } = line;
   return [
@@ -32,6 +35,7 @@ export function rowCells(store, line, columns, whole, squeeze) {
   ];
 }
 
+/** @param {Store} store */
 function nameCell(store, { node, level, open }, squeeze) {
   const label = open ? "Collapse" : "Expand";
   const twisty = node.children.length
@@ -54,13 +58,21 @@ function nameCell(store, { node, level, open }, squeeze) {
   return name;
 }
 
-/** The marks from Python on a row or, for folded repeats, one of each that any of them has. */
+/**
+ * The marks from Python on a row or, for folded repeats, one of each that any of them has.
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 export function marksOf(store, node) {
   const marks = (node.members ?? [node]).flatMap(({ path }) => store.marks.get(path) ?? []);
   const distinct = [...new Map(marks.map((mark) => [mark.text, mark])).values()];
-  return distinct.sort((a, b) => Boolean(b.alert) - Boolean(a.alert));
+  return distinct.sort((a, b) => (b.alert ? 1 : 0) - (a.alert ? 1 : 0));
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function badges(store, node) {
   const failed = node.path && node.path === store.data.banner?.path;
   const kind = node.text("kind");
@@ -74,9 +86,13 @@ function badges(store, node) {
   ];
 }
 
-/** On an outlier, or on the outermost folded row that holds one. */
+/**
+ * On an outlier, or on the outermost folded row that holds one.
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function outlierBadge(store, node) {
-  const [worst] = node.members && !node.parent.members ? store.spread(node.members).outliers : [];
+  const [worst] = node.members && !node.parent?.members ? store.spread(node.members).outliers : [];
   const [row, outlier] = worst ?? [null, store.outlier(node)];
   if (!outlier) return null;
   const ratio = times(outlier.ratio);
@@ -88,6 +104,10 @@ function outlierBadge(store, node) {
   return h("span", { class: outlier.isCertain ? "badge alert" : "badge", title }, content);
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function valueCell(store, node, { key, unit, signed }) {
   if (unit === "spread") return spreadCell(store, node);
   if (key === "status") {
@@ -101,6 +121,10 @@ function valueCell(store, node, { key, unit, signed }) {
   return cell(value ? "number" : "number faint", null, formatValue(value, unit, signed));
 }
 
+/**
+ * @param {Store} store
+ * @param {TreeNode} node
+ */
 function spreadCell(store, node) {
   if (!node.members || node.isFused) return cell("spread", null);
   const spread = store.spread(node.members);

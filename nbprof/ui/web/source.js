@@ -17,9 +17,10 @@ function passagesOf(store) {
 
 /** The innermost passage that holds a line. A function's first line is run by what defines it. */
 function passageAround(passages, { file, line, source }) {
+  const startsHere = (passage) => Number(passage.first === line);
   const around = passages
     .filter((p) => p.file === file && p.first <= line && line < p.first + p.texts.length)
-    .sort((a, b) => (a.first === line) - (b.first === line) || a.texts.length - b.texts.length);
+    .sort((a, b) => startsHere(a) - startsHere(b) || a.texts.length - b.texts.length);
   return around[0] ?? { file, first: line, texts: [source ?? "(no source)"] };
 }
 

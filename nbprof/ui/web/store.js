@@ -16,33 +16,49 @@ const headingOf = ({ key, label, unit }) => (unit === "text" ? key : label.repla
 export class Store {
   query = "";
   byClass = false;
+  /** @type {number | null} */
   rank = null;
-  /** The part of the profile that the tree is narrowed to, if any. See `setPart`. */
+  /** @type {any} The part of the profile that the tree is narrowed to, if any. See `setPart`. */
   part = null;
-  /** What the user chose in each feature, by its name. A change makes a new object. */
+  /**
+   * What the user chose in each feature, by its name. A change makes a new object.
+   * @type {Record<string, any>}
+   */
   choices = {};
-  /** The selected node. */
+  /** @type {TreeNode | null} The selected node. */
   selection = null;
-  /** The node that Top rows ranks within: the selection, unless that came from the ranking. */
+  /**
+   * The node that Top rows ranks within: the selection, unless that came from the ranking.
+   * @type {TreeNode | null}
+   */
   scope = null;
   /** Counts requests to scroll to the selection. */
   reveals = 0;
-  /** A sentence about something that is loading or failed to. */
+  /** @type {string | null} A sentence about something that is loading or failed to. */
   status = null;
   lines = [];
 
   #listeners = [];
   #metricLabels = new Map();
   #mean;
+  /** @type {number | null} */
   #wantedRank = null;
   #roots;
+  /** @type {TreeNode | null} */
   #folded = null;
-  /** The one row that the user selected, which `selection` may only hold while it is folded. */
+  /**
+   * The one row that the user selected, which `selection` may only hold while it is folded.
+   * @type {string | null}
+   */
   #chosenPath = null;
-  /** The heading to sort by, kept while the columns on screen lack it. */
+  /**
+   * The heading to sort by, kept while the columns on screen lack it.
+   * @type {{ heading: string, isText: boolean, descending: boolean } | null}
+   */
   #wantedSort = null;
   #open = new Set();
   #openInSearch = new Set();
+  /** @type {ReturnType<typeof search> | null} */
   #found = null;
   #spreads = new WeakMap();
   /** Whether the open rows are still the hottest path, which then follows the view. */
@@ -109,7 +125,7 @@ export class Store {
   }
 
   isSelected(node) {
-    return node.frame === this.selection?.frame && node.rows[0] === this.selection.rows[0];
+    return node.frame === this.selection?.frame && node.rows[0] === this.selection?.rows[0];
   }
 
   /** How the metric's figure varies over a set of repeats. */
@@ -150,7 +166,8 @@ export class Store {
   /** Sort by `column`, then the other way, then not at all. Numbers start with the largest. */
   cycleSort(column) {
     const [heading, isText, now] = [headingOf(column), column.unit === "text", this.sort];
-    if (now?.heading !== heading) this.#wantedSort = { heading, isText, descending: !isText };
+    const isNew = !now || now.heading !== heading;
+    if (isNew) this.#wantedSort = { heading, isText, descending: !isText };
     else if (now.descending !== isText) this.#wantedSort = { ...now, descending: isText };
     else this.#wantedSort = null;
     this.#changed();
@@ -269,11 +286,11 @@ export class Store {
 
   // Open the way to the selection. One of several repeats can only be seen unfolded.
   #uncover() {
-    if (this.#chosenPath && this.selection.members) {
+    if (this.#chosenPath && this.selection?.members) {
       this.fold = false;
       this.#reshape();
     }
-    for (const node of this.selection.ancestors()) {
+    for (const node of this.selection?.ancestors() ?? []) {
       if (!this.#open.has(node.rows[0])) this.#untouched = false;
       this.#open.add(node.rows[0]);
     }

@@ -8,6 +8,7 @@ const VIEW_NAMES = { cpu: "CPU", cuda: "CUDA", memory: "Memory" };
 // Looking through a larger table would delay its first paint, so it always gets the Fold button.
 const SEARCHED_FOR_REPEATS = 2000;
 
+/** @param {Store} store */
 export function toolbar(store) {
   const { nodes } = store.table;
   const canFold = nodes.length > SEARCHED_FOR_REPEATS || nodes.some((n) => repeatsIn(n).length);
@@ -45,6 +46,7 @@ export function toolbar(store) {
   );
 }
 
+/** @param {Store} store */
 function toggleButton(store, label, isOn, set) {
   const button = h("button", { type: "button", onclick: () => set(!isOn()) }, label);
   watch(
@@ -55,6 +57,7 @@ function toggleButton(store, label, isOn, set) {
   return button;
 }
 
+/** @param {Store} store */
 function viewButtons(store) {
   const buttons = Object.entries(VIEW_NAMES).map(([view, label]) => {
     const button = toggleButton(
@@ -79,6 +82,7 @@ function choice(label, onchange) {
 
 const option = (value, label) => h("option", { value }, label);
 
+/** @param {Store} store */
 function metricChoice(store) {
   const select = choice("Phase", (label) => store.setMetric(label));
   watch(
@@ -99,6 +103,7 @@ function metricChoice(store) {
   return select;
 }
 
+/** @param {Store} store */
 function rankChoice(store) {
   const select = choice("Rank", (value) => store.setRank(value === "" ? null : Number(value)));
   const ranks = store.data.ranks.map((rank) => option(rank, `Rank ${rank}`));
@@ -111,6 +116,7 @@ function rankChoice(store) {
   return select;
 }
 
+/** @param {Store} store */
 function partButton(store) {
   const onclick = () => store.setPart(null);
   const title = "Show the whole profile again";
@@ -126,6 +132,7 @@ function partButton(store) {
   return button;
 }
 
+/** @param {Store} store */
 function filterBox(store) {
   const input = h("input", {
     type: "search",
@@ -145,6 +152,7 @@ function filterBox(store) {
   return input;
 }
 
+/** @param {Store} store */
 function depthChoice(store) {
   const named = { hot: null, all: Infinity };
   const select = choice("Depth", (value) => store.setDepth(value in named ? named[value] : +value));
