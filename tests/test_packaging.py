@@ -1,14 +1,11 @@
-"""A built wheel holds all that nbprof needs and works away from the checkout, compiler or not."""
+"""A built wheel is pure Python, holds all that nbprof needs and works away from the checkout."""
 
 import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
-
-import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = "import setuptools.build_meta as backend; backend.build_wheel('dist')"
@@ -17,19 +14,12 @@ import nbprof, torch
 model = torch.nn.Linear(2, 2)
 with nbprof.profile() as p:
     model(torch.ones(2))
-    print(type(vars(torch.nn.Module)["_compiled_call_impl"]).__name__)
 assert p.df.calls.tolist() == [1, 1]
 widget = p.widget()
 assert "treegrid" in widget._esm
 p.to_html("page.html")
 print(nbprof.__file__)
 """
-
-
-def can_compile():
-    compiler = (sysconfig.get_config_var("CC") or "none").split()[0]
-    headers = Path(sysconfig.get_path("include"), "Python.h").exists()
-    return headers and shutil.which(compiler) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 
 def python(code, folder, **variables):
@@ -39,23 +29,23 @@ def python(code, folder, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize("compiler", [True, False])
-def test_the_wheel_runs_the_main_job(compiler, tmp_path):
-    if compiler and not can_compile():
-        pytest.skip("needs a C compiler and Python's headers")
+def test_the_wheel_is_pure_and_runs_the_main_job(tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site"
-    built = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")
-    shutil.copytree(ROOT / "nbprof", clone / "nbprof", ignore=built)
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, clone)
-    python(BUILD, clone, **({} if compiler else {"CC": "no-such-compiler"}))
-    with zipfile.ZipFile(next(clone.glob("dist/*.whl"))) as wheel:
+    ignored = shutil.ignore_patterns("__pycache__", "*.so", "*.pyd")
+    shutil.copytree(ROOT / "nbprof", clone / "nbprof", ignore=ignored)
+    for path in ROOT.iterdir():
+        if path.is_file():
+            shutil.copy(path, clone)
+    python(BUILD, clone, CC="no-such-compiler")
+    (built,) = clone.glob("dist/*.whl")
+    assert built.name.endswith("-py3-none-any.whl")
+    with zipfile.ZipFile(built) as wheel:
         wheel.extractall(site)
-        packed = set(wheel.namelist())
-    needed = [path for path in clone.glob("nbprof/**/*.*") if path.suffix not in (".c", ".pyc")]
-    assert {path.relative_to(clone).as_posix() for path in needed} <= packed
+        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    sources = [path for path in clone.glob("nbprof/**/*.*") if not path.name.endswith(".d.ts")]
+    assert packed == {
+        path.relative_to(clone).as_posix() for path in sources if path.suffix != ".pyc"
+    }
 
-    wrapper, origin = python(JOB, tmp_path, PYTHONPATH=str(site)).splitlines()
-    assert origin.startswith(str(site))
-    assert wrapper == ("Wrapper" if compiler else "function")
+    assert python(JOB, tmp_path, PYTHONPATH=str(site)).startswith(str(site))
     assert "treegrid" in (tmp_path / "page.html").read_text(encoding="utf-8")
