@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from nbprof.units import format_bytes, format_ms
+
 
 @dataclass
 class MemoryBudget:
@@ -114,13 +116,27 @@ class Finding:
     title: str
     evidence: str
     action: str
-    #: The most that the action could save. At least one of the two is set.
+    #: The most that the action could save, where it is known to lead to a saving.
     saving_ms: float | None = None
     saving_bytes: float | None = None
     #: Python that carries out the action, if it can be pasted.
     code: str = ""
     #: The step that it is about, if it is about one.
     step: int | None = None
+    #: In place of a saving: what the thing costs, which may simply be the work to be done.
+    cost_ms: float | None = None
+    cost_bytes: float | None = None
+
+    @property
+    def stake(self) -> str:
+        """Such as "saves up to 41.0 ms", or "takes 1.39 s" where no way to a saving is known."""
+        is_saving = self.saving_ms is not None or self.saving_bytes is not None
+        ms, size = (
+            (self.saving_ms, self.saving_bytes) if is_saving else (self.cost_ms, self.cost_bytes)
+        )
+        amounts = [(ms, format_ms), (size, format_bytes)]
+        text = " and ".join(written(value) for value, written in amounts if value is not None)
+        return f"{'saves up to' if is_saving else 'takes'} {text}"
 
     def __str__(self) -> str:
         text = f"{self.title} ({self.path}). {self.evidence} {self.action}"

@@ -7,7 +7,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nbprof.model.data import ProfileData
-from nbprof.model.summary import Finding
 from nbprof.ui import whole_peak
 from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel, format_interval, format_value
@@ -187,12 +186,6 @@ def banner(model: ViewModel) -> Banner | None:
     interrupted = failure.type in ("KeyboardInterrupt", "CancelledError")
     cause = "interrupted" if interrupted else failure.type
     return Banner(f"{title}: {cause}", failure.path, message, [])
-
-
-def saving(finding: Finding) -> str:
-    """Such as "saves up to 41.0 ms"."""
-    amounts = [(finding.saving_ms, format_ms), (finding.saving_bytes, format_bytes)]
-    return "saves up to " + " and ".join(f(value) for value, f in amounts if value is not None)
 
 
 def notes(model: ViewModel, view: str) -> list[str]:

@@ -42,9 +42,7 @@ def render(result: Result, view: str | None = None, depth: int | None = None, to
     blocks.append(
         "\n".join(
             f"- **{_text(finding.title)}**: "
-            + _text(
-                f"{finding.path}, {header.saving(finding)}. {finding.evidence} {finding.action}"
-            )
+            + _text(f"{finding.path}, {finding.stake}. {finding.evidence} {finding.action}")
             + (finding.code and "\n\n" + textwrap.indent(finding.code, " " * 6) + "\n")
             for finding in findings
         )

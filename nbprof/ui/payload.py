@@ -78,7 +78,7 @@ def verbatim(model: ViewModel) -> bytes:
 
 
 def _findings(model: ViewModel) -> list[dict[str, Any]]:
-    return [{**vars(finding), "saving": header.saving(finding)} for finding in model.findings]
+    return [{**vars(finding), "saving": finding.stake} for finding in model.findings]
 
 
 def resources(model: ViewModel) -> dict[str, Callable[[], bytes]]:

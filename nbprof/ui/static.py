@@ -41,7 +41,7 @@ def render_html(model: ViewModel, view: str, depth: int | None, *, pair: str = "
     if banner := header.banner(model):
         parts.insert(0, _remark(escape(str(banner)), colours.NAMED["worse"]))
     for finding in model.findings:
-        rest = f"{finding.path}, {header.saving(finding)}. {finding.evidence} {finding.action}"
+        rest = f"{finding.path}, {finding.stake}. {finding.evidence} {finding.action}"
         text = f"<b>{escape(finding.title)}</b>: {escape(rest)}"
         if finding.code:
             text += f"<details><summary>Code</summary><pre>{escape(finding.code)}</pre></details>"

@@ -62,7 +62,7 @@ def render_model(
     remarks = []
     for finding in model.findings:
         words = replace(finding, code="")
-        remarks.append(sentence(f"Finding: {words} This {header.saving(finding)}."))
+        remarks.append(sentence(f"Finding: {words} This {finding.stake}."))
         if finding.code:  # Not indented or wrapped, so that it can be pasted.
             remarks += ["", *map(_printable, finding.code.split("\n")), ""]
     remarks += [sentence(f"Note: {note}") for note in header.notes(model, view)]

@@ -22,7 +22,13 @@ def found(p):
     return {finding.rule: finding for finding in p.findings if finding.rule in RULES}
 
 
-def train(clock, *, layer=lambda step: 0, loader=lambda step: 0, root=lambda step: 0, size=None):
+def nothing(step):
+    return 0
+
+
+def train(
+    clock, *, layer=nothing, loader=nothing, root=nothing, size=None, extra=nothing, **options
+):
     """Twenty steps of 30 ms, with more time where the functions say, and a second after them."""
     step = 0
     inner = Does(lambda _, x: clock.spend(9 * len(x) + layer(step)) or x)
@@ -33,11 +39,12 @@ def train(clock, *, layer=lambda step: 0, loader=lambda step: 0, root=lambda ste
         range(20),
         collate_fn=lambda at: clock.spend(loader(at[0])) or torch.ones(size(at[0]) if size else 1),
     )
-    with nbprof.profile() as p:
+    with nbprof.profile(**options) as p:
         clock.spend(500)
         for step, batch in enumerate(batches):
             clock.spend(root(step))
-            model(batch)
+            for _ in range(1 + extra(step)):
+                model(batch)
             optimizer.step()
         clock.spend(1000)
     return p
@@ -61,7 +68,58 @@ def test_a_slow_step_is_named_with_its_row_and_cause(fake_clock, fault, path, ca
     assert (finding.step, finding.path) == (17, path)
     assert "Step 17" in finding.title and "30.0 ms" in finding.evidence
     assert cause in finding.evidence and "Also" not in finding.evidence
-    assert finding.saving_ms == pytest.approx(780, rel=0.03)
+    assert finding.cost_ms == pytest.approx(780, rel=0.03) and finding.saving_ms is None
+
+
+@pytest.mark.parametrize(("where", "path"), [("root", "(cell)"), ("layer", "model.1.inner")])
+def test_a_stall_in_the_last_step_is_told_from_what_follows_the_loop(fake_clock, where, path):
+    finding = found(train(fake_clock, **{where: lambda step: 400 * (step == 19)}))["slow_step"]
+    assert (finding.step, finding.path) == (19, path)
+    assert finding.cost_ms == pytest.approx(400, rel=0.03)
+
+
+@pytest.mark.parametrize("stall", [0, 2000])
+def test_saving_and_evaluating_after_the_loop_is_no_slow_step(fake_clock, stall):
+    model, optimizer = Loops(fake_clock).trained(ms=30)
+    with nbprof.profile() as p, torch.no_grad():
+        for step in range(8):
+            fake_clock.spend(stall * (step == 7))
+            model(torch.ones(1))
+            optimizer.step()
+        fake_clock.spend(1000)
+        model(torch.ones(1))
+    assert ("slow_step" in found(p)) == bool(stall)
+
+
+@pytest.mark.parametrize("steps", [slice(2, 4), slice(2, 8), slice(1, None, 5)])
+def test_a_stall_in_a_step_that_was_only_timed(fake_clock, steps):
+    assert not found(train(fake_clock, steps=steps))
+    stall = {"layer": lambda step: 2000 * (step == 13)}
+    finding = found(train(fake_clock, steps=steps, **stall))["slow_step"]
+    assert finding.step == 13 and "--steps 13:14" in finding.action
+    assert finding.cost_ms == pytest.approx(2000)
+
+
+@pytest.mark.parametrize("where", ["root", "layer"])
+def test_an_extra_call_of_the_model_does_not_hide_a_stall(fake_clock, where):
+    extra = lambda step: step == 9  # noqa: E731
+    assert not found(train(fake_clock, extra=extra))
+    stalled = train(fake_clock, extra=extra, **{where: lambda step: 2000 * (step == 9)})
+    assert found(stalled)["slow_step"].step == 9
+
+
+def test_one_extra_call_on_a_large_batch_or_of_another_model_is_no_slow_step():
+    # Allocations are placed by Kineto's clock, so these times are real.
+    model = Does(lambda self, x: time.sleep(0.01 * len(x)) or x * self.weight)
+    model.weight, scorer = nn.Parameter(torch.ones(1)), Does(lambda _, x: time.sleep(0.3))
+    optimizer, small, large = torch.optim.SGD(model.parameters()), torch.ones(1), torch.ones(30)
+    with nbprof.profile() as p:
+        for step in range(12):
+            model(small)
+            if step in (4, 8):
+                model(large) if step == 4 else scorer(small)
+            optimizer.step()
+    assert "slow_step" not in found(p)
 
 
 def test_a_long_garbage_collection_is_the_cause_until_the_objects_are_frozen(fake_clock):
@@ -114,7 +172,7 @@ def test_validation_and_a_second_prompt_are_not_slow_steps(fake_clock):
 def test_a_slow_generator_is_time_between_steps(fake_clock):
     finding = found(train(fake_clock, root=lambda step: 40))["between_steps"]
     assert finding.path == "(cell)" and "40.0 ms of a typical step's 70.0 ms" in finding.evidence
-    assert finding.saving_ms == pytest.approx(800)
+    assert finding.cost_ms == pytest.approx(800) and finding.saving_ms is None
 
 
 def leaky(keep, device="cpu", every=1, then=lambda step: None):
@@ -183,6 +241,83 @@ def test_a_list_that_is_emptied_is_no_leak_in_a_trace(addresses, emptied_at, tmp
             event.get("args", {}).pop("Addr", None)
     path.write_text(json.dumps(trace))
     assert ("memory_growth" in found(nbprof.load(path))) == (emptied_at is None)
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+@pytest.mark.parametrize("mib", [8, 12, 64])
+@pytest.mark.parametrize(("made", "released"), [(0, 3), (0, 12), (0, 20), (1, 12), (6, 18)])
+def test_releasing_a_tensor_of_the_cell_neither_hides_a_leak_nor_makes_one(
+    leaks, mib, made, released
+):
+    model, x, kept = nn.Linear(1, MIB // 4), torch.ones(1, 1), []
+    with torch.no_grad(), nbprof.profile() as p:
+        for step in range(24):
+            if step == made:
+                scratch = torch.empty(mib * MIB, dtype=torch.uint8)
+            if step == released:
+                del scratch
+            kept += [model(x)][:leaks]
+    finding = found(p).get("memory_growth")
+    assert (finding and (finding.path, finding.evidence[:8])) == (
+        ("model", "1.00 MiB") if leaks else None
+    )
+
+
+@pytest.mark.parametrize(("limit", "left"), [(8, 0), (14, 0), (12, 6)])
+def test_a_list_that_is_cut_back_is_no_leak(limit, left):
+    model, x, kept = nn.Linear(1, MIB // 4), torch.ones(1, 1), []
+    with torch.no_grad(), nbprof.profile() as p:
+        for _ in range(27):
+            kept.append(model(x))
+            if len(kept) == limit:
+                del kept[left:]
+    assert "memory_growth" not in found(p)
+
+
+@pytest.mark.parametrize("bounded", [False, True])
+def test_a_tensor_that_a_module_grows_in_training_is_no_cache(bounded):
+    def forward(self, x):
+        out = self.layer(x)
+        self.seen = torch.cat([self.seen[-1:] if bounded else self.seen, out.detach()])
+        return out
+
+    model = Does(forward, layer=nn.Linear(1, MIB // 4), seen=torch.ones(1, MIB // 4))
+    with nbprof.profile() as p:
+        for _ in range(10):
+            model(torch.ones(1, 1)).sum().backward()
+    finding = found(p).get("memory_growth")
+    assert (finding and (finding.path, "torch.cat" in finding.action)) == (
+        None if bounded else ("model", True)
+    )
+
+
+def test_ever_larger_batches_in_training_are_no_leak():
+    model = nn.Linear(1, MIB // 4)
+    with nbprof.profile() as p:
+        for size in range(1, 11):
+            out = model(torch.ones(size, 1))
+            out.sum().backward()
+    assert p.steps.cpu_live_bytes.diff().median() == MIB and "memory_growth" not in found(p)
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_an_optimizers_history_is_no_leak_but_what_its_closure_keeps_is(leaks):
+    model, x, y, kept = mlp(128, 256), torch.randn(256, 128), torch.randn(256, 128), []
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=2)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = (model(x) - y).square().mean()
+        loss.backward()
+        kept.extend([model(x)][:leaks])
+        return loss
+
+    with nbprof.profile(model) as p:
+        for _ in range(8):
+            optimizer.step(closure)
+    assert p.steps.cpu_live_bytes.diff().min() > MIB / 2
+    finding = found(p).get("memory_growth")
+    assert (finding and finding.path[:5]) == ("model" if leaks else None)
 
 
 def test_a_leak_in_every_third_step_is_found():

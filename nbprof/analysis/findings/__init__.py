@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from nbprof.analysis.findings import checkpoint, compiles, lines, roofline, rules, steps
+from nbprof.analysis.findings import (
+    checkpoint,
+    compiles,
+    leaks,
+    lines,
+    loader,
+    roofline,
+    rules,
+    steps,
+)
 from nbprof.analysis.findings.figures import Figures
 from nbprof.analysis.ranks import stragglers
 from nbprof.model.data import ProfileData
@@ -11,8 +20,10 @@ from nbprof.model.summary import Finding
 
 MAX_FINDINGS = 5
 _FAMILIES = (
+    loader.find,
     rules.find,
     steps.find,
+    leaks.find,
     checkpoint.find,
     compiles.find,
     roofline.find,
@@ -22,7 +33,7 @@ _FAMILIES = (
 
 
 def find(profile: ProfileData) -> list[Finding]:
-    """The findings, ranked by the share of the cell's time or peak memory that each could save."""
+    """The findings, ranked by the share of the cell's time or peak memory that each is about."""
     found = [finding for family in _FAMILIES for finding in family(profile)]
     if any(finding.rule == "between_steps" for finding in found):  # It points to --lines too.
         found = [f for f in found if (f.rule, f.path) != ("self_time", ROOT)]

@@ -10,6 +10,7 @@ import pandas as pd
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
 from nbprof.model.summary import Finding
+from nbprof.model.tree import parent_positions, without_children
 from nbprof.units import format_ms
 
 #: A saving of less time than this is never worth a finding.
@@ -26,6 +27,12 @@ def known(value: float) -> float:
     return 0.0 if math.isnan(value) else float(value)
 
 
+def counted(number: float, one: str, many: str = "") -> str:
+    """Such as "1 step" or "2,000 steps"."""
+    text = f"{number:,.0f}"
+    return f"{text} {one if text == '1' else many or one + 's'}"
+
+
 class Figures:
     """A profile as the rules read it."""
 
@@ -34,9 +41,18 @@ class Figures:
         self.env = profile.env
         extra = [name for name in schema.DETAILS if name != "path"]
         details = profile.details.reindex(profile.df.index, columns=extra)
-        self.rows = rows = pd.concat([profile.df, details], axis=1).set_index("path", drop=False)
+        rows = pd.concat([profile.df, details], axis=1).set_index("path", drop=False)
+        self.parents = parent_positions(rows)
+        waits = rows.reindex(columns=["preempted_ms"])["preempted_ms"].astype(float)
+        self.rows = rows = rows.assign(preempted_ms=waits.fillna(0))
         self.root = rows.iloc[0]
-        self.wall = summary.wall_ms or known(self.root["cpu_ms"]) or math.inf
+        self.is_busy = False
+        #: The cell's time, had it never been kept from running.
+        self.wall = (
+            (summary.wall_ms - self.root["preempted_ms"] if summary.wall_ms else 0)
+            or known(self.root["cpu_ms"])
+            or math.inf
+        )
         busy = max(summary.gpu_busy_ms.values(), default=None)
         #: The most that removing a host-side delay can save.
         self.gpu_idle = max(self.wall - (busy or 0.0), 0.0)
@@ -52,8 +68,20 @@ class Figures:
         self.peak = known(self.root[f"{self.device}_peak_bytes"])
 
     def share(self, finding: Finding) -> float:
-        memory = (finding.saving_bytes or 0) / self.peak if self.peak else 0
-        return max((finding.saving_ms or 0) / self.wall, memory)
+        """The share of the time or of the peak that the finding saves, or else that it costs."""
+        memory = (finding.saving_bytes or finding.cost_bytes or 0) / self.peak if self.peak else 0
+        return max((finding.saving_ms or finding.cost_ms or 0) / self.wall, memory)
+
+    def own(self, column: str) -> pd.Series[float]:
+        """Each row's figure without its children's, and 0 where it was not measured."""
+        values = without_children(self.rows[column].to_numpy(float), self.parents)
+        return pd.Series(values, self.rows.index).fillna(0)
+
+    def cold_ms(self) -> pd.Series[float]:
+        """How much longer each row's first call took than a later one, apart from any waits."""
+        rows = self.rows
+        excess = rows["first_call_ms"] - rows["later_call_ms"] - rows["preempted_ms"]
+        return excess.astype(float).fillna(0).clip(lower=0)
 
     def matters(self, ms: float, share: float) -> bool:
         return bool(ms >= MIN_SAVING_MS and ms >= share * self.wall)

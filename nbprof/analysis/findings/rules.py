@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
-from typing import Any
 
-import pandas as pd
+import numpy as np
 
-from nbprof.analysis.findings.figures import Figures, known, largest
+from nbprof.analysis.findings.figures import Figures, counted, known, largest
 from nbprof.model.data import ProfileData
 from nbprof.model.summary import Finding
-from nbprof.model.tree import parent_positions, without_children
 from nbprof.units import format_bytes, format_ms
 
 # Shares of the cell's wall time from which each rule speaks.
-DATA_SHARE = 0.20
 COLD_SHARE = 0.30
 IDLE_SHARE = 0.25
 SYNC_SHARE = 0.05
@@ -24,11 +20,12 @@ OPTIMIZER_SHARE = 0.50
 COLD_FACTOR = 3.0
 #: Kernels this short on average, and this many, point to launch overhead.
 SHORT_KERNEL_MS, MANY_LAUNCHES = 0.05, 50
+#: A trace tells only an optimizer's class, and not its options.
+_FUSABLE = ("Adam", "AdamW", "SGD")
 
 
 def find(profile: ProfileData) -> Iterator[Finding]:
     rules = _Rules(profile)
-    yield from rules.data_wait()
     yield from rules.cold_start()
     yield from rules.unused_gradients()
     yield from rules.launch_overhead()
@@ -36,47 +33,14 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     yield from rules.optimizer()
 
 
-def _for_loader(loader: str) -> str:
-    """The advice for a slow loader, given what its row says of it."""
-    if re.match(r"Pipeline\w+\((list|tuple)\)", loader):
-        return (
-            "This is the pipeline's own loader, which preprocesses one input at a time. Tokenize "
-            "the whole list in one call, and give the model batches."
-        )
-    if re.fullmatch(r"(Subset\()*(list|tuple|Tensor|TensorDataset)\)*, num_workers=\d+", loader):
-        return (
-            "The samples are in memory already, and the time goes on fetching them one by one. "
-            "Keep them in one tensor, and slice each batch out of it."
-        )
-    return "Raise num_workers, so that batches are ready before they are needed."
-
-
 class _Rules(Figures):
-    def data_wait(self) -> Iterator[Finding]:
-        loader = largest(self.rows[self.rows["kind"] == "data"], self.rows["cpu_ms"])
-        if loader is None:
-            return
-        saving = min(loader["cpu_ms"], self.gpu_idle)
-        if self.matters(saving, DATA_SHARE):
-            yield Finding(
-                "data_wait",
-                loader["path"],
-                "Waiting on the DataLoader",
-                f"Fetching {loader['calls']:,.0f} batches took {self.of_cell(loader['cpu_ms'])}.",
-                _for_loader(str(loader["extra_repr"])),
-                saving_ms=float(saving),
-            )
-
-    def _cold_ms(self) -> pd.Series[Any]:
-        first, later = self.rows["first_call_ms"], self.rows["later_call_ms"]
-        return (first - later).where(first > COLD_FACTOR * later, 0.0)
-
     def cold_start(self) -> Iterator[Finding]:
         if self.matters(self.summary.compile_ms, COLD_SHARE):
             return  # findings/compiles.py tells whether a warm-up would help.
-        cold = self._cold_ms()
+        cold = self.cold_ms()
+        cold = cold.where(cold > (COLD_FACTOR - 1) * self.rows["later_call_ms"], 0.0)
         row = largest(self.models[~self.models.index.isin(self.summary.varying_inputs)], cold)
-        if row is None or not self.matters(cold[row["path"]], COLD_SHARE):
+        if row is None or not self.matters(min(cold[row["path"]], self.gpu_idle), COLD_SHARE):
             return
         below = self.called[self.called.index.str.startswith(row["path"] + ".")]
         culprits = below[cold[below.index] >= 0.7 * cold[row["path"]]]
@@ -89,7 +53,7 @@ class _Rules(Figures):
             f"The first call took {format_ms(row['first_call_ms'])}, and later ones "
             f"{format_ms(row['later_call_ms'])} each.",
             "Profile again with --warmup 1 to see the steady state.",
-            saving_ms=float(cold[row["path"]]),
+            cost_ms=float(cold[row["path"]]),
         )
 
     def unused_gradients(self) -> Iterator[Finding]:
@@ -101,22 +65,27 @@ class _Rules(Figures):
             return
         row = largest(unused, unused["graph_nodes"])
         peak = known(row[f"{self.device}_peak_bytes"])
+        size = max(peak, known(row[f"{self.device}_at_peak_bytes"]))
         held = f", and its memory rose by {format_bytes(peak)} in one call" if peak else ""
         yield Finding(
             "unused_gradients",
             row["path"],
             "Gradients are recorded but never used",
-            f"It recorded {row['graph_nodes']:,.0f} autograd nodes that were never run{held}.",
-            "Run it under torch.inference_mode() or torch.no_grad().",
-            saving_ms=None if peak else float(row["cpu_ms"]),
-            saving_bytes=max(peak, known(row[f"{self.device}_at_peak_bytes"])) or None,
+            f"It recorded {counted(row['graph_nodes'], 'autograd node')} that no backward pass "
+            f"ran{held}.",
+            # What inference_mode returns cannot be saved for another model's backward pass.
+            "Run it under torch.no_grad()."
+            if self.root["cpu_bwd_ms"] > 0
+            else "Run it under torch.inference_mode() or torch.no_grad().",
+            saving_bytes=size or None,
+            cost_ms=None if size else float(row["cpu_ms"]),
         )
 
     def launch_overhead(self) -> Iterator[Finding]:
         row = largest(self.models, self.rows["launches"]) if len(self.models) else self.root
         if row is None or not row["launches"] >= MANY_LAUNCHES:
             return
-        waiting = known(row["sync_ms"]) + known(self._cold_ms()[row["path"]])
+        waiting = known(row["sync_ms"]) + self.cold_ms()[row["path"]]
         if row["kind"] == "root":
             waiting += self.rows.loc[self.rows["kind"] == "data", "cpu_ms"].sum()
         host = row["cpu_ms"] - waiting
@@ -139,32 +108,43 @@ class _Rules(Figures):
             )
 
     def synchronisation(self) -> Iterator[Finding]:
-        own, parents = self.rows[["syncs", "sync_ms"]].astype(float), parent_positions(self.rows)
-        own[:] = without_children(own.to_numpy().T, parents).T
-        row = largest(self.called, own["sync_ms"])
+        counts, waits = self.own("syncs"), self.own("sync_ms")
+        # A row with no synchronisation of its own only waited for room in the launch queue.
+        row = largest(self.called, waits.where(counts > 0))
         if row is None:
             return
-        count, waited = own.loc[row["path"]].tolist()
-        if waited >= SYNC_SHARE * self.wall and self.gpu_idle > 0:
+        count, waited = counts[row["path"]], float(waits[row["path"]])
+        if min(waited, self.gpu_idle) >= SYNC_SHARE * self.wall:
             yield Finding(
                 "synchronisation",
                 row["path"],
                 "A module makes the host wait for the GPU",
-                f"Its {count:,.0f} synchronisations took {self.of_cell(waited)}, in which the "
-                "host could queue no work.",
+                f"Its {counted(count, 'synchronisation')} took {self.of_cell(waited)}, in which "
+                "the host could queue no work.",
                 "Keep values on the GPU there: no .item(), .cpu(), .nonzero() or `if tensor`.",
                 saving_ms=min(waited, self.gpu_idle),
             )
 
     def optimizer(self) -> Iterator[Finding]:
-        time = self.rows[["cpu_ms", "cuda_ms"]].max(axis=1)
-        row = largest(self.rows[self.rows["kind"] == "optimizer"], time)
-        if row is not None and self.matters(spent := time[row["path"]], OPTIMIZER_SHARE):
-            yield Finding(
-                "optimizer",
-                row["path"],
-                "The optimizer step dominates",
-                f"Its {row['calls']:,.0f} steps took {self.of_cell(spent)}.",
-                "Pass fused=True to the optimizer or, if it is fused, step after larger batches.",
-                saving_ms=float(spent),
-            )
+        rows = self.rows[(self.rows["kind"] == "optimizer") & (self.rows["calls"] > 0)]
+        # L-BFGS's step is the whole search, and a fused step has nothing left to gain.
+        rows = rows[(rows["type"] != "LBFGS") & (rows["extra_repr"] != "fused=True")]
+        kernels = rows["cuda_ms"].fillna(0)
+        # The host's time counts only as far as it can have kept the GPU waiting.
+        host = np.minimum(rows["cpu_ms"] - rows["sync_ms"].fillna(0), kernels + self.gpu_idle)
+        time = kernels.clip(lower=host)
+        row = largest(rows, time)
+        if row is None or not self.matters(spent := float(time[row["path"]]), OPTIMIZER_SHARE):
+            return
+        can_fuse = row["extra_repr"] == "fused=False" or row["type"] in _FUSABLE
+        yield Finding(
+            "optimizer",
+            row["path"],
+            "The optimizer step dominates",
+            f"Its {counted(row['calls'], 'step')} took {self.of_cell(spent)}.",
+            "Pass fused=True to the optimizer."
+            if can_fuse
+            else "If the training allows it, step less often, after larger or several batches.",
+            saving_ms=spent if can_fuse else None,
+            cost_ms=None if can_fuse else spent,
+        )

@@ -1,10 +1,10 @@
-"""What a DataLoader's row says of the loader, which decides the advice for a slow one."""
+"""What a DataLoader's or an optimizer's row says of it, which decides the advice for a slow one."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 _MAX_WRAPPERS = 4
 
@@ -19,6 +19,17 @@ def describe(iterator: Any) -> str | None:
     if not names:
         return None
     text = f"{'('.join(names)}{')' * (len(names) - 1)}, num_workers={state.get('_num_workers')}"
+    if state.get("_persistent_workers"):
+        text += ", persistent_workers=True"
+    if isinstance(state["_dataset"], IterableDataset):
+        text += ", iterable=True"
     if (collate := state.get("_collate_fn")) is not default_collate:
         text += f", collate_fn={getattr(collate, '__name__', type(collate).__name__)}"
     return text
+
+
+def describe_optimizer(optimizer: Any) -> str | None:
+    """Either "fused=True" or "fused=False", if the optimizer has that option."""
+    defaults = getattr(optimizer, "__dict__", {}).get("defaults")
+    has_option = isinstance(defaults, dict) and "fused" in defaults
+    return f"fused={bool(defaults['fused'])}" if has_option else None

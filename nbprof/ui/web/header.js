@@ -33,7 +33,8 @@ export function findingList(store) {
       for (const other of list.querySelectorAll("button")) {
         other.setAttribute("aria-expanded", other === button);
       }
-      if (finding.saving_ms === null && store.table.views.memory.metrics.length) {
+      const isAboutMemory = (finding.saving_ms ?? finding.cost_ms ?? null) === null;
+      if (isAboutMemory && store.table.views.memory.metrics.length) {
         store.setView("memory");
       }
       if (store.part) store.setPart(null);
