@@ -22,9 +22,11 @@ class Faults(dict[str, str]):
         self.setdefault(part, swallow(error))
 
     @contextmanager
-    def contain(self, part: str) -> Iterator[None]:
-        """Record a fault in the block, and go on after it."""
+    def contain(self, part: str | None) -> Iterator[None]:
+        """Record a fault in the block, and go on after it. With no `part`, it is raised."""
         try:
             yield
         except Exception as error:
+            if part is None:
+                raise
             self.record(part, error)

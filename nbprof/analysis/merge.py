@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from statistics import fmean
@@ -19,7 +18,7 @@ from nbprof.attribution.recording import Floats
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
 from nbprof.model.summary import MemoryBudget, Summary
-from nbprof.model.tree import unused_path
+from nbprof.model.tree import tree_order, unused_path
 
 #: A row that ran in only some of the profiles takes the kind that it had there.
 _IDLENESS = {"fused": 1, "container": 2, "uncalled": 3}
@@ -182,7 +181,6 @@ def _union(tables: Sequence[pd.DataFrame]) -> tuple[pd.DataFrame, list[dict[str,
     keys = ["path", "parent", "name", "depth", "type", "kind"]
     known: dict[tuple[str | None, str], str] = {}
     rows: dict[str, list[Any]] = {}
-    children: dict[str | None, list[str]] = defaultdict(list)
     renames = []
     for table in tables:
         paths: dict[str, str] = {}
@@ -193,17 +191,13 @@ def _union(tables: Sequence[pd.DataFrame]) -> tuple[pd.DataFrame, list[dict[str,
             if path is None:
                 path = known[parent, own] = unused_path(own, rows)
                 rows[path] = [path, parent, *rest]
-                children[parent].append(path)
             elif _IDLENESS.get(rest[-1], 0) < _IDLENESS.get(rows[path][-1], 0):
                 rows[path][-1] = rest[-1]
             paths[own] = path
         renames.append(paths)
 
-    ordered, stack = [], [schema.ROOT]
-    while stack:
-        path = stack.pop()
-        ordered.append(rows[path])
-        stack += reversed(children[path])
+    found = list(rows.values())
+    ordered = [found[at] for at in tree_order(list(rows), [row[1] for row in found])]
     return pd.DataFrame(ordered, columns=keys), renames
 
 

@@ -15,29 +15,20 @@ from nbprof.attribution.steps.part_rows import FIGURES, combined
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
 from nbprof.model.summary import MemoryBudget, Summary
-from nbprof.model.tree import highest_below, parent_positions, with_children
+from nbprof.model.table import final_kinds, rolled_up
+from nbprof.model.tree import Tree, parent_positions
 
 
 def table_of(profile: ProfileData, parts: pd.DataFrame) -> ProfileData:
     """What is missing from the whole profile is missing here too."""
-    df, parents = profile.df, parent_positions(profile.df)
+    df, tree = profile.df, Tree(parent_positions(profile.df))
     own = _own_figures(profile, parts)
-    figures = {}
-    for name, values in own.items():
-        rollup = schema.COLUMNS[name].rollup
-        figures[name] = with_children(values, parents) if rollup is schema.Rollup.SUM else values
+    own["calls"][0] = 1
     for device in schema.DEVICES:
-        phases = (f"{device}_fwd_ms", f"{device}_bwd_ms")
-        figures[f"{device}_self_ms"] = own[phases[0]] + own[phases[1]]
-        figures[f"{device}_ms"] = figures[phases[0]] + figures[phases[1]]
-        peak, held = f"{device}_peak_bytes", f"{device}_held_bytes"
-        figures[peak] = np.where(own["calls"] > 0, own[peak], highest_below(own[peak], parents))
-        figures[peak][0] = parts[peak].max()
-        figures[held] = highest_below(own[held], parents)
+        own[f"{device}_peak_bytes"][0] = parts[f"{device}_peak_bytes"].max()
+    figures = rolled_up(own, tree)
     figures["calls"] = own["calls"].round().astype(np.int64)
-    figures["calls"][0] = 1
     figures["span_ms"] = _spans(df, parts, own["span_ms"])
-    figures["graph_nodes"] = highest_below(own["graph_nodes"], parents)
 
     def narrowed(frame: pd.DataFrame) -> pd.DataFrame:
         """Figures that the parts do not have, such as the first call's, become missing."""
@@ -53,13 +44,11 @@ def table_of(profile: ProfileData, parts: pd.DataFrame) -> ProfileData:
     table, details = narrowed(df[list(schema.TABLE)]), narrowed(profile.details)
     if not _has_first_calls(profile, parts):
         table[["input_shapes", "output_shapes"]] = None
-    busy = with_children(own["calls"], parents) + figures["cpu_ms"] + figures["cuda_ms"] > 0
-    modules = df["kind"].isin(["module", "container", "uncalled"]).to_numpy()
-    idle = modules & (figures["calls"] == 0)
-    table.loc[idle, "kind"] = np.where(busy[idle], "container", "uncalled")
+    busy = tree.total(own["calls"]) + figures["cpu_ms"] + figures["cuda_ms"] > 0
+    table["kind"] = final_kinds(df["kind"], figures["calls"], busy).tolist()
     holds = sum(figures[f"{d}_{p}_bytes"] for d in schema.DEVICES for p in ("at_peak", "held")) > 0
     shown = busy | holds | df["kind"].isin(["root", *schema.MODULE_KINDS]).to_numpy()
-    shown = highest_below(shown.astype(np.float64), parents) > 0
+    shown = tree.highest(shown)
     return ProfileData(
         env=copy.deepcopy(profile.env),
         summary=_summary(profile, parts, table, own),
@@ -106,9 +95,11 @@ def _operators(profile: ProfileData, parts: pd.DataFrame) -> pd.DataFrame:
     ops = profile.part_ops[profile.part_ops["part"].isin(parts["part"])]
     keys = ["path", "op", "phase"]
     sums = ops.drop(columns="part").groupby(keys, sort=False).sum(min_count=1)
-    whole = profile.ops.drop_duplicates(keys).set_index(keys).reindex(sums.index)
+    of_run = profile.ops.drop_duplicates(keys).set_index(keys).reindex(sums.index)
     ops = (
-        whole.assign(**sums.where(whole[sums.columns].notna())).dropna(subset="calls").reset_index()
+        of_run.assign(**sums.where(of_run[sums.columns].notna()))
+        .dropna(subset="calls")
+        .reset_index()
     )
     place = pd.Index(profile.df["path"]).get_indexer(pd.Index(ops["path"]))
     time = ops["cpu_self_ms"].fillna(ops["cuda_ms"])
@@ -138,17 +129,17 @@ def _summary(
         .min()
     )
     models = (table["depth"] == 1) & table["kind"].isin(schema.MODULE_KINDS)
-    for device, whole in summary.memory.items():
+    for device, of_run in summary.memory.items():
         at = own[f"{device}_peak_at_ms"]
         held = table[f"{device}_held_bytes"]
         summary.memory[device] = MemoryBudget(
             peak_bytes=float(table[f"{device}_peak_bytes"][0]),
             peak_ms=float(at.max()) if at.any() else None,
             peak_path=table["path"][int(at.argmax())] if at.any() else None,
-            parameter_bytes=whole.parameter_bytes,
-            gradient_bytes=whole.gradient_bytes,
-            optimizer_bytes=whole.optimizer_bytes,
-            activation_bytes=whole.activation_bytes
-            and min(float(held[models].sum()), whole.activation_bytes),
+            parameter_bytes=of_run.parameter_bytes,
+            gradient_bytes=of_run.gradient_bytes,
+            optimizer_bytes=of_run.optimizer_bytes,
+            activation_bytes=of_run.activation_bytes
+            and min(float(held[models].sum()), of_run.activation_bytes),
         )
     return summary

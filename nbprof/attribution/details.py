@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from nbprof.attribution.hierarchy import Hierarchy, Sums
-from nbprof.attribution.recording import Floats
+from nbprof.attribution.hierarchy import Hierarchy
 from nbprof.attribution.rows import Row
+from nbprof.model.table import Columns
 
 
 def row_facts(rows: list[Row]) -> dict[str, Any]:
@@ -30,24 +31,24 @@ def row_facts(rows: list[Row]) -> dict[str, Any]:
     return columns | {"source_line": lines.astype(float)}
 
 
-def detail_figures(sums: Sums, shape: Hierarchy) -> dict[str, Floats]:
-    """The details' figures by row index, before any roll-up. Times are nanoseconds."""
-
-    def own(name: str) -> Floats:
-        return sums.own(name, shape.size)
-
-    timed, span, first = own("timed_calls") * (shape.depth > 0), own("span_ms"), own("first_call")
-    graph = own("graph_nodes")
-    return {
-        "first_call_ms": np.where(timed > 0, first, np.nan),
-        "later_call_ms": np.where(timed > 1, own("later_calls") / np.maximum(timed - 1, 1), np.nan),
-        "span_ms": np.where((timed > 0) | (span * shape.depth > 0), span, np.nan),
-        "graph_nodes": np.maximum(graph, shape.total(graph * shape.outermost(timed > 0))),
-        **{
-            name: own(name)
-            for name in ("launches", "syncs", "sync_ms", "cpu_comm_ms", "cuda_comm_ms")
-        },
-    }
+def parameter_columns(rows: list[Row], shape: Hierarchy) -> Columns:
+    """Each row's parameters with its children's. One that several rows hold counts once."""
+    held = [(param, row) for row in rows for param in row.params]
+    holders = Counter(param[0] for param, _ in held)
+    tied: dict[Any, set[int]] = defaultdict(set)
+    if len(holders) < len(held):
+        for param, row in held:
+            if holders[param[0]] > 1:
+                tied[param].update(above.index for above in row.lineage())
+        held = [pair for pair in held if pair[0] not in tied]
+    indexes = np.array([row.index for _, row in held], dtype=np.int64)
+    columns = {}
+    for name, field in (("params", 1), ("param_bytes", 2)):
+        own = np.bincount(indexes, [param[field] for param, _ in held], shape.size)
+        columns[name] = shape.total(own.astype(np.float64))
+        for param, above in tied.items():
+            columns[name][list(above)] += param[field]
+    return columns
 
 
 def objects(values: Iterable[Any]) -> Any:

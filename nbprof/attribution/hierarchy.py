@@ -1,4 +1,4 @@
-"""Sums and maxima up the tree of rows."""
+"""The rows of a capture as arrays, and running sums for each."""
 
 from __future__ import annotations
 
@@ -10,26 +10,17 @@ from numpy.typing import NDArray
 from nbprof.attribution.recording import Bools, Floats, Ints
 from nbprof.attribution.rows import RowTree
 from nbprof.model.schema import KINDS
+from nbprof.model.tree import Tree
 
 _KIND_CODES = {kind: code for code, kind in enumerate(KINDS)}
 
 
-class Hierarchy:
-    """The shape of a `RowTree` at one moment, as arrays."""
+class Hierarchy(Tree):
+    """The shape and the kinds of a `RowTree` at one moment, as arrays."""
 
     def __init__(self, tree: RowTree) -> None:
-        rows = tree.rows
-        self.size = len(rows)
-        self.parent = np.array([0] + [row.parent.index for row in rows[1:]])
-        self._kind_codes = np.array([_KIND_CODES[row.kind] for row in rows])
-        self.depth = np.zeros(self.size, dtype=np.int64)
-        # The rows at each depth and their parents, deepest first.
-        self._levels: list[tuple[Ints, Ints]] = []
-        level = (self.parent == 0).nonzero()[0][1:]
-        while len(level):
-            self._levels.insert(0, (level, self.parent[level]))
-            self.depth[level] = len(self._levels)
-            level = (self.depth[self.parent] == len(self._levels)).nonzero()[0]
+        super().__init__(np.array([0] + [row.parent.index for row in tree.rows[1:]]))
+        self._kind_codes = np.array([_KIND_CODES[row.kind] for row in tree.rows])
 
     def kinds(self) -> NDArray[np.object_]:
         """Each row's kind."""
@@ -38,33 +29,6 @@ class Hierarchy:
     def is_kind(self, *kinds: str) -> Bools:
         """Whether each row is of one of these kinds."""
         return np.array([kind in kinds for kind in KINDS]).take(self._kind_codes)
-
-    def total(self, own: NDArray[Any]) -> NDArray[Any]:
-        """Each row's value plus all its descendants'. Rows run along the first axis."""
-        return self._gather(own, np.add)
-
-    def highest(self, own: NDArray[Any]) -> NDArray[Any]:
-        """The largest value in each row's subtree."""
-        return self._gather(own, np.maximum)
-
-    def inherited(self, marked: Bools) -> Bools:
-        """Whether each row is marked or lies under a marked row."""
-        marked = marked.copy()
-        for level, parents in reversed(self._levels) if np.count_nonzero(marked) else ():
-            marked[level] |= marked[parents]
-        return marked
-
-    def outermost(self, marked: Bools) -> Bools:
-        """The marked rows, other than the root, with no such row above them."""
-        marked = marked & (self.depth > 0)
-        covered: Bools = self.inherited(marked)[self.parent]
-        return marked & ~covered
-
-    def _gather(self, own: NDArray[Any], combine: np.ufunc) -> NDArray[Any]:
-        values = own.copy()
-        for level, parents in self._levels if np.count_nonzero(values) else ():
-            combine.at(values, parents, values[level])
-        return values
 
 
 class Sums:

@@ -25,6 +25,8 @@ UNKNOWN = -1
 OPEN = 2**62
 #: `MEMORY.device` of host memory. GPUs have their own index.
 HOST = -1
+#: The name of each phase, by its number.
+PHASES = np.array(["forward", "backward"], dtype=object)
 
 
 def _fields(names: str) -> np.dtype[np.void]:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbprof.attribution.ops.operators import PHASES
-from nbprof.attribution.recording import MAIN_THREAD, Ints
+from nbprof.attribution.accumulator import Accumulator
+from nbprof.attribution.recording import MAIN_THREAD, PHASES, Ints
+from nbprof.model import schema
+from nbprof.model.notes import Note
+from nbprof.model.table import Columns
 from nbprof.units import NS_PER_MS
+
+if TYPE_CHECKING:
+    from nbprof.attribution.table import Table
 
 #: Kept for the host and for the GPUs each: this many first spans, and this many longest others.
 KEPT_SPANS = 10_000
@@ -59,12 +66,43 @@ class SpanSample:
         return "main thread" if major == MAIN_THREAD else f"thread {major + 1}"
 
 
-def span_columns(samples: list[SpanSample], paths: Any) -> dict[str, Any]:
-    """The columns of `Profile.timeline`, given each row's path."""
-    return _stacked([sample.columns(paths) for sample in samples if sample.kept])
+class Timeline(Accumulator):
+    """Holds the samples that the other accumulators offer, by kind of device."""
+
+    name = "timelines"
+
+    def __init__(self) -> None:
+        self.spans = {device: SpanSample(device) for device in schema.DEVICES}
+        #: Memory over time, as columns of time, level and row.
+        self.curves = {device: np.zeros((3, 0), dtype=np.int64) for device in schema.DEVICES}
+
+    def _measured(self, table: Table) -> list[SpanSample]:
+        return [self.spans[device] for device in self.spans if device not in table.summary.missing]
+
+    def summarise(self, table: Table) -> None:
+        samples = self._measured(table)
+        seen, kept = sum(s.seen for s in samples), sum(s.kept for s in samples)
+        if seen > kept:
+            table.summary.timeline_note = (
+                f"The timeline keeps {kept:,} of {seen:,} spans: the first {KEPT_SPANS:,} and the "
+                f"{KEPT_SPANS:,} longest others, for the host and the GPUs each. The table counts "
+                "them all."
+            )
+
+    def frames(self, table: Table) -> dict[str, Columns]:
+        spans = [sample.columns(table.paths) for sample in self._measured(table) if sample.kept]
+        curves = {device: self.curves[device] for device in table.summary.memory}
+        return {
+            "timeline": _stacked(spans),
+            "memory_timeline": _memory_columns(curves, table.paths),
+        }
+
+    def notes(self, table: Table) -> Iterator[str]:
+        if table.summary.timeline_note:
+            yield Note(table.summary.timeline_note, "timeline")
 
 
-def memory_columns(curves: dict[str, Ints], paths: Any) -> dict[str, Any]:
+def _memory_columns(curves: dict[str, Ints], paths: Any) -> dict[str, Any]:
     """The columns of `Profile.memory_timeline`, given each device's curve."""
     parts = []
     for device, curve in curves.items():

@@ -13,10 +13,8 @@ from torch import nn
 
 from nbprof.attribution.recording import (
     MAIN_THREAD,
-    MOMENT,
     WAIT,
     Events,
-    Recording,
     events,
     from_columns,
     join,
@@ -76,7 +74,7 @@ class CallLog:
         self.models, self.tree, self.faults = models, models.tree, faults
         self.threads = Threads()
         self.optimizers = OptimizerSizes()
-        self._on_due = on_due
+        self.on_due = on_due
         #: Called before at least the first call of each row, and the first on each thread.
         self.on_call: Callable[[], None] = lambda: None
         #: Keeps a line tracer out of the log's own work.
@@ -100,7 +98,7 @@ class CallLog:
         self._outside = LiveRow(self.tree.ROOT_INDEX, None, "", "", "root")
         self.main.top = (self._outside, 0, 0, None)
         #: The row and end of each span that was no call after all.
-        self._not_calls: list[tuple[int, float]] = []
+        self.not_calls: list[tuple[int, float]] = []
 
     def _thread(self) -> ThreadLog:
         thread: ThreadLog | None = getattr(self.local, "log", None)
@@ -118,13 +116,13 @@ class CallLog:
 
     def _flush_if_due(self, thread: ThreadLog) -> None:
         if clock.now() > thread.due:
-            self._on_due(thread)
+            self.on_due(thread)
 
     @guarded
     def before_call(self, module: nn.Module, args: Any, kwargs: Any) -> LiveRow | None:
         """All that a module call can need besides logging. `None` leaves it part of its caller.
 
-        The wrappers skip this for a row that has been called before, unless a flush may be due.
+        The wrapper skips this for a row that has been called before, unless a flush may be due.
         """
         thread = self._thread()
         caller = thread.top[0]
@@ -221,7 +219,7 @@ class CallLog:
                 self._ended(thread, row, section[1])
             return
         if not is_call and row.kind == "data":
-            self._not_calls.append((row.index, clock.now()))
+            self.not_calls.append((row.index, clock.now()))
         thread.pop(opened)
         if row.kind == "optimizer":
             self.optimizers.stepped()
@@ -300,24 +298,6 @@ class CallLog:
     def workers(self) -> list[ThreadLog]:
         """The logs of the user's other threads, which Kineto does not follow."""
         return [thread for thread in self.thread_logs[1:] if not thread.is_engine]
-
-    def drain(self, cell: clock.CellClock, start: int, end: float, final: bool) -> Recording:
-        """All that was logged since the cell's time `start`, up to the reading `end`."""
-        recording = Recording(start, cell.elapsed(end), reducer=self.reducer)
-        waits = [drain_waits(log.waits, cell, log.number) for log in self.thread_logs if log.waits]
-        recording.collectives = join(events(WAIT), *waits)
-        recording.collections = drain_waits(self.steps.collections, cell)
-        recording.calls = self.calls(cell, end, drain=self.thread_logs, final=final)
-        if marks := self.steps.counter.drain():
-            times, steps, inputs = zip(*marks, strict=True)
-            recording.marks = list(
-                zip(cell.convert(np.array(times)).tolist(), steps, inputs, strict=True)
-            )
-        if self._not_calls:
-            rows, times = np.array(self._not_calls).T
-            recording.not_calls = from_columns(MOMENT, row=rows, time=cell.convert(times))
-            self._not_calls.clear()
-        return recording
 
 
 def drain_waits(readings: list[float], cell: clock.CellClock, thread: int = MAIN_THREAD) -> Events:

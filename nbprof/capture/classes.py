@@ -15,13 +15,15 @@ Lister = Callable[[Any], Iterable[tuple[Any, Any]]]
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
     """Like `functools.cache`. A parametrized module has a class of its own, which holds it."""
     cache: dict[int, T] = {}
+    refs: dict[int, weakref.ref[type]] = {}
 
     @functools.wraps(function)
     def cached(cls: type) -> T:
         try:
             return cache[id(cls)]
         except KeyError:
-            weakref.finalize(cls, cache.pop, id(cls), None).atexit = False
+            # A callback written in Python would swallow a Ctrl-C that arrived while it ran.
+            refs[id(cls)] = weakref.ref(cls, functools.partial(cache.pop, id(cls)))
             return cache.setdefault(id(cls), function(cls))
 
     return cached

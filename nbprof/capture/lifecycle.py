@@ -117,8 +117,8 @@ class Run:
             try:
                 recorder.stop()
                 result = report(recorder, error)
-                if recorder.last is not None:
-                    self.op_calls = op_calls(*recorder.last, recorder.totals.tree.paths())
+                if recorder.only_batch is not None:
+                    self.op_calls = op_calls(*recorder.only_batch, recorder.totals.tree.paths())
             except Exception as fault:
                 result = _nothing_measured(swallow(fault))
             finally:

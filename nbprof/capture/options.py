@@ -19,7 +19,7 @@ class Options:
     #: Steps end at `Capture.step`, and not with an optimizer or a model.
     own_steps: bool = False
     #: Never flush, and keep the one recording.
-    whole: bool = False
+    keep_events: bool = False
 
 
 def wanted_steps(steps: object) -> range | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from types import TracebackType
 from typing import Any
@@ -22,8 +21,6 @@ from nbprof.capture.tracebacks import PlainTracebacks, drop_own_frames
 from nbprof.errors import ProfileError
 from nbprof.model.summary import Progress
 from nbprof.result import Profile
-
-__all__ = ["Capture", "OpEvent", "profile", "step"]
 
 
 def profile(
@@ -164,15 +161,6 @@ class Capture:
         """End a section."""
         if recorder := self._run.recorder:
             recorder.log.close(token)
-
-    @contextmanager
-    def section(self, name: str) -> Iterator[None]:
-        """Make the block a `section` row."""
-        token = self.open_section(name)
-        try:
-            yield
-        finally:
-            self.close_section(token)
 
     def paths_of(self, module: nn.Module) -> list[str]:
         """The paths of the rows that stand for `module`."""

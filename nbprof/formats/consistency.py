@@ -10,9 +10,9 @@ import numpy as np
 import pandas as pd
 
 from nbprof.formats import kept_steps, limits
-from nbprof.formats.order import tree_order
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
+from nbprof.model.tree import tree_order
 
 
 class _Device(msgspec.Struct):

@@ -75,7 +75,7 @@ def _index(name: str) -> Column:
 
 def _times() -> Iterator[Column]:
     for device, what, needs in (
-        ("cpu", "Wall time on the host", ()),
+        ("cpu", "Wall time on the host", ("cpu",)),
         ("cuda", "GPU time of the kernels, copies and memsets that the row launched", ("cuda",)),
     ):
         for part, label, help, rollup in (
@@ -166,7 +166,13 @@ _DETAILS = (
     _on_gpu("launches", "count", "Kernels, copies and memsets."),
     _on_gpu("syncs", "count", "Calls that made the host wait for the GPU."),
     _on_gpu("sync_ms", "ms", "The part of cpu_ms spent in those calls."),
-    Column("cpu_comm_ms", "ms", help="The part of cpu_ms spent on collectives.", rollup=Rollup.SUM),
+    Column(
+        "cpu_comm_ms",
+        "ms",
+        help="The part of cpu_ms spent on collectives.",
+        rollup=Rollup.SUM,
+        needs=("cpu",),
+    ),
     _on_gpu("cuda_comm_ms", "ms", "The part of cuda_ms spent in communication kernels."),
 )
 
@@ -226,6 +232,12 @@ COLUMNS = {column.name: column for column in (*_TABLE, *_DETAILS, *_OTHERS, *_OF
 
 #: Every number in the table that a run measures, and so can be averaged or compared.
 METRICS = tuple(column.name for column in _TABLE if column.rollup is not Rollup.NONE)
+#: The columns of `df` and `details` that start at 0, and are whatever was counted under their name.
+SUMMED = tuple(
+    column.name
+    for column in (*_TABLE, *_DETAILS)
+    if column.rollup is Rollup.SUM and "memory" not in column.needs
+)
 TIME_COLUMNS = tuple(column.name for column in _times())
 MEMORY_COLUMNS = tuple(column.name for column in _memory())
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import nbprof
-from nbprof.capture import recorder
 from nbprof.capture.backend.kineto import adapter, gpu_blocks
+from nbprof.capture.gpu import source
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, mlp, noted
 
@@ -195,7 +195,7 @@ def test_a_pauses_wait_is_the_cells_time_and_not_the_open_rows(gpu, monkeypatch,
 def test_a_pause_does_not_wait_for_a_receive_whose_peer_waits_for_us(
     gpu, monkeypatch, flush_always
 ):
-    monkeypatch.setattr(recorder, "PAUSE_PATIENCE_S", 0.05)
+    monkeypatch.setattr(source, "PAUSE_PATIENCE_S", 0.05)
     model = nn.Sequential(*[launching(gpu) for _ in range(5)])
     flush_always()
     with nbprof.profile() as p:
@@ -210,7 +210,7 @@ def test_a_pause_does_not_wait_for_a_receive_whose_peer_waits_for_us(
 
 
 def test_in_a_job_the_start_and_the_stop_give_up_too(gpu, monkeypatch):
-    monkeypatch.setattr(recorder, "JOB_PATIENCE_S", 0.05)
+    monkeypatch.setattr(source, "JOB_PATIENCE_S", 0.05)
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
     )

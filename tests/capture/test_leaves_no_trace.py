@@ -249,17 +249,16 @@ def test_a_fault_of_the_profiler_does_not_cost_the_cell(
 @pytest.mark.parametrize(
     ("part", "missing"),
     [
-        ("attribution.memory.MemoryTotals.add", "cpu_peak_bytes"),
-        ("attribution.operators.OperatorTotals.add", "flops"),
-        ("attribution.table.Table._parameters", "params"),
-        ("capture.kineto.adapter.Adapter.fill", "cpu_alloc_bytes"),
-        ("attribution.operators.OperatorTotals.columns", None),
-        ("attribution.table.detail_figures", None),
-        ("attribution.table.span_columns", None),
+        ("attribution.memory.levels.MemoryTotals.add", "cpu_peak_bytes"),
+        ("attribution.ops.operators.OperatorTotals.add", "flops"),
+        ("attribution.table.parameter_columns", "params"),
+        ("capture.backend.kineto.adapter.Adapter.fill", "cpu_alloc_bytes"),
+        ("attribution.ops.operators.OperatorTotals._columns", None),
+        ("attribution.timeline.SpanSample.columns", None),
         ("capture.modules.state_sizes.OptimizerSizes.fill", None),
         ("capture.modules.models.Models.finish", None),
         ("capture.devices.environment", None),
-        ("capture.audit.Audit.stop", None),
+        ("capture.gpu.audit.Audit.stop", None),
     ],
 )
 def test_a_side_figure_that_fails_leaves_the_table(part, missing, monkeypatch, swallowed_faults):

@@ -118,10 +118,10 @@ def test_looking_at_the_exit_method_stops_nothing(model):
 @pytest.mark.parametrize(
     "place",
     [
-        "kineto.control.Kineto.start",
+        "backend.kineto.control.Kineto.start",
         "modules.models.Models.row_for",
         "modules.shapes._collect",
-        "kineto.adapter.Adapter.fill",
+        "backend.kineto.adapter.Adapter.fill",
     ],
 )
 def test_a_time_limit_that_runs_out_in_nbprofs_code_reaches_the_user(model, place, monkeypatch):

@@ -100,7 +100,8 @@ def _assert_times_add_up(profile, device):
     )
     # NaN equals NaN to NumPy, so a time must be there unless no GPU was measured.
     times = np.array([total, own, forward, backward])
-    absent = device == "cuda" and np.isnan(times).all()
+    may_be_absent = device == "cuda" or "cpu" in profile.summary.missing
+    absent = may_be_absent and np.isnan(times).all()
     assert absent or np.isfinite(times).all(), f"some {device} times are missing"
     assert not absent or not busy_ms, "the GPU was busy, but has no times"
     np.testing.assert_allclose(own + _of_children(df, f"{device}_ms"), total, **ROUNDING)
@@ -112,7 +113,8 @@ def _assert_times_add_up(profile, device):
 def _assert_root_is_the_wall_time(profile):
     wall_ms, root_ms = profile.summary.wall_ms, profile.df.cpu_ms[0]
     if wall_ms is None:
-        assert profile.summary.source == "csv", "the wall time is missing"
+        explained = profile.summary.source == "csv" or "cpu" in profile.summary.missing
+        assert explained, "the wall time is missing"
         return
     assert _at_most(wall_ms, root_ms), f"the rows have {root_ms} of {wall_ms} ms"
     # An overlap of up to a thousandth gets no note.

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nbprof.attribution.accumulator import Accumulator, Batch
 from nbprof.attribution.backward_owners import BackwardOwners
 from nbprof.attribution.hierarchy import Hierarchy, Sums
 from nbprof.attribution.lines.owners import NO_LINE, LineOwners, Sites, last_of_thread, learn_makers
@@ -17,8 +18,10 @@ from nbprof.units import NS_PER_MS
 _SITES = 2**32
 
 
-class LineTotals:
+class LineTotals(Accumulator):
     """Running totals for `Profile.lines`. An entry is a row and a site."""
+
+    name = "lines"
 
     def __init__(self) -> None:
         self.sites = Sites()
@@ -29,33 +32,18 @@ class LineTotals:
         # By device, the entries of the blocks that are live.
         self._live: dict[str, Ints] = {}
 
-    def add(
-        self,
-        recording: Recording,
-        owners: Ownership,
-        shape: Hierarchy,
-        idles: Bools,
-        blocks: dict[str, Blocks],
-    ) -> None:
-        """Take in the next recording. `idles` is as for `Ownership.host_time`."""
-        found = self._add_hits(recording, owners, shape)
-        self._add_host_time(found, idles)
+    def add(self, batch: Batch) -> None:
+        recording, owners = batch.recording, batch.owners
+        found = self._add_hits(recording, owners, batch.shape)
+        self._add_host_time(found, batch.idles)
         kernels = recording.kernels.compress(recording.kernels["thread"] != UNKNOWN)
         launches = owners.position(kernels["thread"], kernels["launch"])
         self._add_time("cuda", found, launches, kernels["end"] - kernels["start"])
-        for device, of_device in blocks.items():
+        for device, of_device in batch.blocks.items():
             self._add_memory(device, of_device, found)
 
-    def add_early(
-        self,
-        recording: Recording,
-        threads: list[int],
-        now: Ownership,
-        again: Ownership,
-        shape: Hierarchy,
-        idles: Bools,
-    ) -> None:
-        """As `Totals.add_early`. `again` has only the calls that will come again."""
+    def add_early(self, batch: Batch, threads: list[int], again: Ownership) -> None:
+        recording, now, shape, idles = batch.recording, batch.owners, batch.shape, batch.idles
         lines = recording.lines
         theirs = np.isin(lines["thread"], threads)
         self._add_hits(replace(recording, lines=lines[theirs]), now, shape)

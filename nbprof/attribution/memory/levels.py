@@ -2,28 +2,40 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
+from nbprof.attribution.accumulator import Accumulator, Batch
 from nbprof.attribution.hierarchy import Hierarchy, grown
 from nbprof.attribution.intervals import NEVER, appended
 from nbprof.attribution.memory.blocks import Blocks, releases
 from nbprof.attribution.ownership import Ownership
-from nbprof.attribution.recording import OPEN, Events, Floats, Ints
+from nbprof.attribution.recording import HOST, OPEN, Events, Floats, Ints, Recording
 from nbprof.attribution.rows import RowTree
+from nbprof.attribution.timeline import Timeline
+from nbprof.model import schema
+from nbprof.model.summary import MemoryBudget
+from nbprof.model.table import Columns, is_measured
+from nbprof.units import NS_PER_MS
+
+if TYPE_CHECKING:
+    from nbprof.attribution.table import Table
 
 #: Points kept of memory over time.
 MAX_POINTS = 2_000
 
 
-class MemoryTotals:
+class MemoryTotals(Accumulator):
     """Running totals of tensor memory on the host, or on all GPUs together.
 
     The host allocator reports the release of an older block only if some earlier profile saw that
-    address, and then possibly with another block's size. `trust_older` is false to ignore those.
+    address, and then possibly with another block's size. So there those are ignored.
     """
 
-    def __init__(self, trust_older: bool) -> None:
-        self._trust_older = trust_older
+    def __init__(self, device: str, timeline: Timeline) -> None:
+        self.name = f"{device}_memory"
+        self._device, self._curves = device, timeline.curves
         #: The net of all blocks so far.
         self.level = 0
         # Live blocks as columns of address, size, row, phase, time and thread.
@@ -47,13 +59,14 @@ class MemoryTotals:
         self.held: Floats = np.zeros(0)
         #: What was held when the latest backward pass began, and was not released after it.
         self.lasting: Floats = np.zeros(0)
-        #: Columns of time, level and row.
-        self.curve = np.zeros((3, 0), dtype=np.int64)
 
-    def add(self, memory: Events, owners: Ownership, tree: Hierarchy) -> Blocks | None:
-        """Take in the next recording's events. There are no blocks until there has been one."""
-        if not len(memory) and not self.events:
-            return None
+    def add(self, batch: Batch) -> None:
+        memory = batch.recording.memory
+        memory = memory.compress((memory["device"] == HOST) == (self._device == "cpu"))
+        if len(memory) or self.events:
+            batch.blocks[self._device] = self._follow(memory, batch.owners, batch.shape)
+
+    def _follow(self, memory: Events, owners: Ownership, tree: Hierarchy) -> Blocks:
         self.grow(tree.size)
         self.events += len(memory)
         self.has_owners &= bool(memory["address"].all())
@@ -100,13 +113,32 @@ class MemoryTotals:
         self._live = columns[:, survives]
         self.level = int(level[-1])
         points = np.array([time[older:], level[1:], rows[older:]])
-        self.curve = _thinned(np.concatenate([self.curve, points], axis=1))
+        curve = np.concatenate([self._curves[self._device], points], axis=1)
+        self._curves[self._device] = _thinned(curve)
         return blocks
 
-    def forget(self) -> None:
-        """Start again from level 0, after a stretch in which releases went unseen."""
+    def skip(self, recording: Recording) -> None:
+        """Start again from level 0, since releases went unseen."""
         self.level, self._running = 0, {}
-        self._live[1] = 0  # They keep their places, which followers count on.
+        self._live[1] = 0  # They keep their places, which other accumulators count on.
+
+    def summarise(self, table: Table) -> None:
+        if is_measured(f"{self._device}_peak_bytes", table.summary.missing):
+            is_known = self.has_owners and table.shape.is_kind(*schema.MODULE_KINDS).any()
+            table.summary.memory[self._device] = MemoryBudget(
+                peak_bytes=float(self.peak_bytes),
+                peak_ms=self.peak_time / NS_PER_MS,
+                peak_path=table.paths[self.peak_row],
+                activation_bytes=float(self.activation_bytes) if is_known else None,
+            )
+
+    def columns(self, table: Table) -> Columns:
+        self.grow(table.shape.size)
+        figures = {"alloc": self.alloc, "freed": self.freed, "peak": self.peak.copy()}
+        figures["peak"][RowTree.ROOT_INDEX] = self.peak_bytes
+        if self.has_owners:
+            figures |= {"at_peak": self.at_peak, "held": self.held, "lasting": self.lasting}
+        return {f"{self._device}_{name}_bytes": values for name, values in figures.items()}
 
     def grow(self, size: int) -> None:
         """Make room for new rows."""
@@ -128,7 +160,7 @@ class MemoryTotals:
 
         release = releases(*columns[:2])
         ended = np.flatnonzero(release != NEVER)
-        if not self._trust_older:
+        if self._device == "cpu":
             matched = columns[1] > 0
             matched[release[ended]] = True
             columns[1, ~matched] = 0

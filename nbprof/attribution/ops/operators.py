@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from nbprof.attribution.accumulator import Accumulator, Batch
 from nbprof.attribution.details import objects
 from nbprof.attribution.intervals import Intervals, appended
 from nbprof.attribution.ops.work.single import NO_FORMULA
 from nbprof.attribution.ownership import Ownership
-from nbprof.attribution.recording import UNKNOWN, Bools, Events, Floats, Ints, Recording
-from nbprof.units import NS_PER_MS
+from nbprof.attribution.recording import PHASES, UNKNOWN, Bools, Events, Floats, Ints, Recording
+from nbprof.model.table import Columns
+from nbprof.units import NS_PER_MS, listed
 
-PHASES = np.array(["forward", "backward"], dtype=object)
+if TYPE_CHECKING:
+    from nbprof.attribution.table import Table
+
 _NO_FORMULA = "FLOPs leave out operators that have no formula here: {}."
 _HIDDEN = (
     "FLOPs are missing for the rows that ran {}, and for the rows above. The recorded shapes do "
@@ -110,8 +114,10 @@ def _kernel_time(ops: Events, kernels: Events, owners: Ownership) -> Floats:
     return time
 
 
-class OperatorTotals:
+class OperatorTotals(Accumulator):
     """Running totals for `Profile.ops`."""
+
+    name = "flops"
 
     def __init__(self) -> None:
         # (row, phase, name, is a kernel) -> the sums of `Runs.amounts`
@@ -121,8 +127,15 @@ class OperatorTotals:
         self._no_formula: set[str] = set()
         self._hidden: set[str] = set()
 
-    def add(self, runs: Runs) -> None:
+    def add(self, batch: Batch) -> None:
+        if len(batch.recording.ops):
+            runs = operator_runs(batch.recording, batch.owners)
+            self.add_runs(batch, runs)
+            batch.count("flops", runs.start, runs.rows, runs.row_flops)
+
+    def add_runs(self, batch: Batch, runs: Runs) -> None:
         """Add each run to the totals of its row and phase."""
+        batch.runs.append(runs)
         names, ids = runs.names, runs.labels[:, 0]
         codes = (runs.rows * 2 + runs.phases) * len(names) + ids
         keys, group, counts = np.unique(codes, return_inverse=True, return_counts=True)
@@ -142,14 +155,20 @@ class OperatorTotals:
             self._hidden.update(names[name] for name in np.unique(ids[hidden]))
             self._no_formula.update(names[name] for name in np.unique(ids[missing & ~hidden]))
 
-    def gaps(self) -> Iterator[tuple[str, list[str]]]:
-        """Sentences on the FLOPs that were not counted, each with a gap for these operators."""
-        if self._no_formula:
-            yield _NO_FORMULA, sorted(self._no_formula)
-        if self._hidden:
-            yield _HIDDEN, sorted(self._hidden)
+    def notes(self, table: Table) -> Iterator[str]:
+        for text, names in ((_NO_FORMULA, self._no_formula), (_HIDDEN, self._hidden)):
+            if names and "flops" not in table.summary.missing:
+                yield text.format(listed(sorted(names), 20))
 
-    def columns(self, paths: Any, place: Ints, has_flops: bool, has_cuda: bool) -> dict[str, Any]:
+    def frames(self, table: Table) -> dict[str, Columns]:
+        place, missing = np.zeros(table.shape.size, dtype=np.int64), table.summary.missing
+        place[table.order] = np.arange(len(table.order))
+        has_flops, has_cuda = "flops" not in missing, "cuda" not in missing
+        with table.totals.faults.contain("operators"):
+            return {"ops": self._columns(table.paths, place, has_flops, has_cuda)}
+        return {}
+
+    def _columns(self, paths: Any, place: Ints, has_flops: bool, has_cuda: bool) -> dict[str, Any]:
         """The frame's columns: rows in order of `place`, and the longest first within each."""
         keys = [key for key in self._totals if has_cuda or not key[3]]
         if not keys:

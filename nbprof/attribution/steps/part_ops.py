@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nbprof.attribution.details import objects
-from nbprof.attribution.ops.operators import PHASES, Runs
-from nbprof.attribution.recording import Floats, Ints, Names
-from nbprof.attribution.steps.table import Columns
+from nbprof.attribution.ops.operators import Runs
+from nbprof.attribution.recording import PHASES, Floats, Ints, Names
+from nbprof.model.table import Columns
 from nbprof.units import NS_PER_MS
 
 

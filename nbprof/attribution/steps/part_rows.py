@@ -9,8 +9,8 @@ from nbprof.attribution.intervals import NEVER
 from nbprof.attribution.memory.blocks import Blocks
 from nbprof.attribution.recording import Floats, Ints
 from nbprof.attribution.steps.segments import Segments
-from nbprof.attribution.steps.table import Columns
 from nbprof.model import schema
+from nbprof.model.table import Columns
 
 FIGURES = tuple(name for name in schema.PART_ROWS if name not in ("part", "path"))
 #: A column's name, and the part, row and amount of each of its entries.

@@ -6,21 +6,23 @@ Any steps or section is a sum of parts, which is what `Profile.select` adds up.
 from __future__ import annotations
 
 import json
-from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nbprof.attribution.accumulator import Accumulator, Amounts, Batch
 from nbprof.attribution.hierarchy import Hierarchy
-from nbprof.attribution.memory.blocks import Blocks
-from nbprof.attribution.ops.operators import Runs
-from nbprof.attribution.recording import Events, Floats, Ints, Recording
+from nbprof.attribution.recording import Events, Ints, Recording
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.steps.part_ops import PartOperators
 from nbprof.attribution.steps.part_rows import FIGURES, Entries, Levels, combined, gathered
 from nbprof.attribution.steps.segments import MAX_NESTINGS, Nestings, Numbering, Segments
-from nbprof.attribution.steps.table import Columns, StepTable, joined, published
+from nbprof.attribution.steps.table import StepTable, joined, published
 from nbprof.model import schema
+from nbprof.model.table import Columns
+
+if TYPE_CHECKING:
+    from nbprof.attribution.table import Table
 
 #: Steps keep their own parts as far as those have this many rows and operators between them, but
 #: no fewer and no more steps than the other two say. The rest are summed under `OTHER_STEPS`.
@@ -31,16 +33,9 @@ _MEASURED = (*schema.STEP_FIGURES, "duration_ms", "busy_ms", "skipped_ms")
 _DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER = range(len(schema.STEP_PHASES))
 
 
-class Amounts(NamedTuple):
-    """Additions to one column of `Profile.part_rows` or `Profile.parts`."""
+class PartTotals(Accumulator):
+    name = "steps"
 
-    column: str
-    time: Ints
-    row: Ints
-    amount: Ints | Floats
-
-
-class PartTotals:
     def __init__(self, tree: RowTree) -> None:
         self.steps = StepTable()
         self._nestings = Nestings(tree)
@@ -59,28 +54,22 @@ class PartTotals:
         return Segments(recording, numbering, sections, self._nestings)
 
     def skip(self, recording: Recording) -> None:
-        """Take in a stretch of which only the steps' ends were recorded."""
+        """Take in a recording of which only the steps' ends were recorded."""
         segments = self.cut(recording, recording.calls[:0])
         self._add_steps(_figures(segments, "skipped_ms"), segments.numbering)
         self._kept = self.steps.keep(self._most(), self._kept)
 
-    def add(
-        self,
-        segments: Segments,
-        shape: Hierarchy,
-        amounts: list[Amounts],
-        blocks: dict[str, Blocks],
-        operators: list[Runs],
-    ) -> None:
-        """Take in the recording that was last cut."""
+    def add(self, batch: Batch) -> None:
+        segments, shape, amounts = batch.segments, batch.shape, batch.amounts
+        assert segments is not None
         places = [segments.at(entry.time) for entry in amounts]
-        levels = {device: Levels(found, segments) for device, found in blocks.items()}
+        levels = {device: Levels(found, segments) for device, found in batch.blocks.items()}
         figures = _measured(segments, shape, amounts, places, levels)
         self._add_steps(figures, segments.numbering)
 
         keys = segments.step * MAX_NESTINGS + segments.nesting
         steps = np.unique(segments.step)
-        kinds = [self._operators.keys_of(runs) for runs in operators]
+        kinds = [self._operators.keys_of(runs) for runs in batch.runs]
         rows = shape.size * len(np.unique(keys)) / len(steps)
         self._cost = max(self._cost, rows + self._operators.kinds)
         self._kept = self.steps.keep(self._most(), np.append(self._kept, steps))
@@ -100,7 +89,7 @@ class PartTotals:
         lines["part"] += before
         self._parts.append(joined(figures, part))
         self._lines.append(lines)
-        for runs, kind in zip(operators, kinds, strict=True):
+        for runs, kind in zip(batch.runs, kinds, strict=True):
             self._operators.add(before + part[segments.at(runs.start)], kind, runs.amounts)
         pending = sum(len(lines["row"]) for lines in self._lines) + self._operators.size
         if pending > 1.5 * MAX_ENTRIES or len(self._parts) > _MAX_PENDING:
@@ -131,8 +120,18 @@ class PartTotals:
         self._parts, self._lines = [joined(parts, target)], [combined(lines, parts, target)]
         self._operators.combine(target)
 
-    def frames(self, paths: Any, missing: Container[str]) -> dict[str, Columns]:
+    def summarise(self, table: Table) -> None:
+        if table.summary.step_source and self.name not in table.totals.faults:
+            table.summary.steps = self.steps.recorded
+        else:  # As when all ran on worker threads: the calls of the most-called model.
+            called = (table.calls > 0) & table.shape.is_kind(*schema.MODULE_KINDS)
+            table.summary.steps = int(table.calls[table.shape.outermost(called)].max(initial=0))
+
+    def frames(self, table: Table) -> dict[str, Columns]:
         """`steps` and the parts. A run that is one part needs none: the table is that part."""
+        if self.name in table.totals.faults:
+            return {}
+        paths, missing = table.paths, table.summary.missing
         self._compact()
         frames = {"steps": self.steps.columns(missing)}
         if not self._parts or (len(frames["steps"]["step"]) == 1 == len(self._nestings.rows)):

@@ -11,9 +11,9 @@ from nbprof.attribution.intervals import fill_forward
 from nbprof.attribution.recording import Bools, Floats, Ints
 from nbprof.attribution.steps.segments import Numbering
 from nbprof.model import schema
+from nbprof.model.table import Columns, is_measured
 from nbprof.units import NS_PER_MS
 
-Columns = dict[str, Any]
 #: Past this many steps, one row stands for each run of steps whose parts are not kept.
 MAX_LISTED = 100_000
 
@@ -59,6 +59,20 @@ class StepTable:
         return np.diff(step, append=step[-1] + 1)
 
     @property
+    def count(self) -> int:
+        return int(self._columns["step"][-1]) + 1
+
+    @property
+    def listed(self) -> int:
+        """How many rows it has, which is fewer than `count` only past `MAX_LISTED`."""
+        return len(self._columns["step"])
+
+    @property
+    def recorded_numbers(self) -> list[int]:
+        """The first step of each row that was recorded in full."""
+        return list(self._columns["step"][self._columns["skipped_ms"] == 0].tolist())
+
+    @property
     def recorded(self) -> int:
         """How many steps were recorded in full."""
         return int(self._counts()[self._columns["skipped_ms"] == 0].sum())
@@ -94,7 +108,7 @@ def published(
     for name in names:
         column, values = schema.COLUMNS[name], known[name]
         if column.type is float:
-            values = np.where(unseen | any(key in missing for key in column.needs), np.nan, values)
+            values = np.where(unseen | (not is_measured(name, missing)), np.nan, values)
         columns[name] = values / NS_PER_MS if column.unit == "ms" else values
     return columns
 

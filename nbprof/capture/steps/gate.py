@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Flag, auto
 
 import numpy as np
 
@@ -14,6 +15,15 @@ from nbprof.attribution.steps.segments import Numbering
 #: Recordings wait until they have this many events between them. Until then, steps can still be
 #: joined, as when the first optimizer step shows that the calls so far were micro-batches.
 MAX_HELD = 200_000
+
+
+class Need(Flag):
+    """What is wanted of the code that runs next."""
+
+    TIME_ONLY = auto()
+    RECORD = auto()
+    #: It is not known yet which step it belongs to, so it is recorded and may be thrown away.
+    UNSURE = TIME_ONLY | RECORD
 
 
 @dataclass
@@ -34,9 +44,9 @@ class StepGate:
         self._open_step = 0
         self._last_skipped = -1
 
-    def wants(self) -> set[bool]:
-        """Whether what runs next is wanted: one answer, or both while that is not known."""
-        return {step in self._wanted for step in self._counter.candidates()}
+    def need(self) -> Need:
+        wanted = [step in self._wanted for step in self._counter.candidates()]
+        return Need.RECORD if all(wanted) else Need.UNSURE if any(wanted) else Need.TIME_ONLY
 
     def put(
         self, recording: Recording, recorded: bool, final: bool

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
 from nbprof.attribution.steps.counter import StepCounter
 from nbprof.capture import clock
-from nbprof.capture.backend.torch_state import skipped_by_dynamo
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.structure import PASS, LiveRow
 
@@ -24,8 +21,6 @@ class StepWatch:
         self.counter = StepCounter()
         #: Called when more is known of the running step. Its argument tells that a mark was made.
         self.on_news: Callable[[bool], None] = lambda marked: None
-        #: The start and end of each garbage collection.
-        self.collections: list[float] = []
         self._optimizers: dict[type, list[weakref.ref[Any]]] = defaultdict(list)
 
     def began(self, row: LiveRow, args: Any = None, kwargs: Any = None) -> None:
@@ -71,16 +66,3 @@ class StepWatch:
         if len(known) < MAX_OPTIMIZERS:
             known.append(weakref.ref(optimizer))
         return len(known)
-
-    def time_collections(self, undo: ExitStack) -> None:
-        collections, now, started = self.collections, clock.now, [0.0]
-
-        @skipped_by_dynamo
-        def collecting(phase: str, _info: Any) -> None:
-            if phase == "start":
-                started[0] = now()
-            elif started[0]:
-                collections.extend((started[0], now()))
-
-        gc.callbacks.append(collecting)
-        undo.callback(gc.callbacks.remove, collecting)

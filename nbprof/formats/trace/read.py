@@ -41,7 +41,7 @@ def read_trace(path: Path) -> ProfileData:
     if trace.job:
         summary.rank, summary.world_size = trace.job.rank, trace.job.world_size
     table = Table(totals, summary)
-    frames = table.frames(has_params=False)
+    frames = table.frames()
     with totals.faults.contain("forecasts"):
         frames |= whole_peak.finish(totals, table)
     notes = ["A trace does not tell modules' parameters or shapes, so those columns are missing."]

@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from nbprof.capture.backend.hooks import compiled, ranges, wrapper
+from nbprof.capture.backend.hooks import ranges, wrapper
 from nbprof.capture.backend.hooks.replace import replace
 from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
-from nbprof.capture.call_log import CallLog, Token
-from nbprof.capture.compiled.log import CompiledLog
+
+if TYPE_CHECKING:
+    from nbprof.capture.call_log import CallLog, Token
 
 _SLOT = "_compiled_call_impl"
 
 
-def install(undo: ExitStack, log: CompiledLog) -> None:
-    """Report module calls, named ranges, backward passes and collectives to `log`."""
-    if wrapper.has_call_slot():
-        compiled.watch(undo, log, _Slot(undo, wrapper.wrap(log)).vacate)
-    else:
-        _install_global_hooks(undo, log)
-        compiled.watch(undo, log, lambda change: None)
+def install(undo: ExitStack, log: CallLog) -> Callable[[int], None]:
+    """Report module calls, named ranges, backward passes and collectives to `log`.
+
+    Returns `_Slot.vacate`, with which compiled code keeps the wrapper out of dynamo's way.
+    """
     ranges.watch_ranges(undo, log)
     ranges.watch_backward(undo, log)
     ranges.watch_collectives(undo, log)
+    if wrapper.has_call_slot():
+        return _Slot(undo, wrapper.wrap(log)).vacate
+    _install_global_hooks(undo, log)
+    return lambda change: None
 
 
 class _Slot:

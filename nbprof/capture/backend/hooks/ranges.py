@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -15,8 +15,10 @@ from torch.compiler import is_dynamo_compiling
 from nbprof.capture import clock
 from nbprof.capture.backend.hooks.replace import replace
 from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
-from nbprof.capture.call_log import CallLog
 from nbprof.capture.python_stack import local_variables
+
+if TYPE_CHECKING:
+    from nbprof.capture.call_log import CallLog
 
 
 def watch_ranges(undo: ExitStack, log: CallLog) -> None:

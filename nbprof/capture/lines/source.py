@@ -1,46 +1,51 @@
-"""Switches the tracer on and off, and hands what it has logged to a capture's recorder."""
+"""The lines of Python that run, as a `Source`. It switches the tracer on and off."""
 
 from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 
 from nbprof.attribution.lines.totals import LineTotals
-from nbprof.attribution.recording import Events
+from nbprof.attribution.recording import Recording
+from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
-from nbprof.capture import calibration, clock
+from nbprof.capture import calibration
 from nbprof.capture.call_log import CallLog
 from nbprof.capture.lines.frame import line_columns
 from nbprof.capture.lines.log import LineLog
 from nbprof.capture.lines.scope import users_frames
 from nbprof.capture.lines.tracers import tracer_for
 from nbprof.capture.python_stack import outward
+from nbprof.capture.source import Flush, Source
 from nbprof.capture.sources import Sources
-from nbprof.capture.thread_log import ThreadLog
+from nbprof.model.table import Columns
 
 
-class LineRecorder:
-    """Has `totals` keep totals by line. `on_due` is as for `LineLog`."""
+class LineSource(Source):
+    """`code` is given the code round the lines that ran."""
 
-    def __init__(self, calls: CallLog, totals: Totals, on_due: Callable[[ThreadLog], None]) -> None:
-        self._calls = calls
-        self._totals = totals.lines = LineTotals()
-        self._log = LineLog(calls, self._totals.sites, on_due)
+    name = "lines"
+
+    def __init__(self, calls: CallLog, totals: Totals, code: Sources) -> None:
+        self._calls, self._code = calls, code
+        self._totals = LineTotals()
+        totals.include(self._totals)
+        self._log = LineLog(calls, self._totals.sites, calls.on_due)
         self._tracer = tracer_for(self._log)
         self._wrapper_ns = calibration.costs().call
         calls.on_call, calls.aside = self._on_call, self._tracer.aside
         self._is_on = self._displaced = False
         self._has_traced = False
 
-    @property
-    def missing(self) -> str | None:
-        """Why there are no lines, if the tracer had to give way from the start."""
-        gave_way = self._displaced and not self._has_traced
-        return f"Lines were not recorded: {self._tracer.TAKEN}." if gave_way else None
+    def start(self, undo: ExitStack) -> None:
+        undo.callback(self._switch_off)
 
-    def start(self) -> None:
+    def resume(self, in_full: bool) -> None:
+        self._switch_on() if in_full else self._switch_off()
+
+    def _switch_on(self) -> None:
         """Trace from here on, unless another tool does. Call it on the main thread."""
         if self._is_on:
             return
@@ -50,8 +55,7 @@ class LineRecorder:
         self._has_traced |= self._is_on
         self._displaced |= not self._is_on
 
-    def stop(self) -> None:
-        """Stop tracing. It can be started again."""
+    def _switch_off(self) -> None:
         if self._is_on:
             self._check()
             self._is_on = False
@@ -72,25 +76,29 @@ class LineRecorder:
             self._displaced = True
             self._log.disown_last()
 
-    def read(
-        self, cell: clock.CellClock, end: float, *, drain: list[ThreadLog], final: bool = False
-    ) -> Events:
-        """The changes of line since the last drain. The `final` reading ends the tracing."""
+    def fill(self, recording: Recording, flush: Flush) -> None:
         self._check()
-        if final and self._is_on:
+        if flush.final and self._is_on:
             self._log.disown_last()  # It is the line that ends the capture.
-            self.stop()
-        return self._log.read(cell, end, drain=drain)
+            self._switch_off()
+        recording.lines = self._log.read(flush.clock, flush.end, drain=flush.threads)
+
+    fill_early = fill
+
+    def missing(self) -> dict[str, str]:
+        gave_way = self._displaced and not self._has_traced
+        return {"lines": f"Lines were not recorded: {self._tracer.TAKEN}."} if gave_way else {}
 
     def overhead_ns(self) -> float:
-        """An estimate. A change of line is half the work of the Python wrapper round a call."""
+        """An estimate. A change of line is half the work of the wrapper round a call."""
         return self._log.changes * self._wrapper_ns / 2
 
-    def columns(self, paths: Any, table: dict[str, Any], sources: Sources) -> dict[str, Any]:
-        """Those of `Profile.lines`, given each row's path and the finished table."""
-        return line_columns(self._totals, paths, table, sources) if self._has_traced else {}
+    def frames(self, table: Table, finished: Mapping[str, Columns]) -> dict[str, Columns]:
+        if not self._has_traced:
+            return {}
+        return {"lines": line_columns(self._totals, table.paths, finished["df"], self._code)}
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, table: Table) -> Iterator[str]:
         if self._displaced and self._has_traced:
             yield (
                 "Line tracing was ended part of the way, by a debugger or an interrupt. What ran "

@@ -1,0 +1,57 @@
+"""Which sources a capture has. A new channel is listed here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from nbprof.attribution.totals import Totals
+from nbprof.capture.call_source import CallSource
+from nbprof.capture.compiled.log import CompiledLog
+from nbprof.capture.compiled_source import CompiledSource
+from nbprof.capture.events.kineto import KinetoSource
+from nbprof.capture.gpu.source import GpuSource
+from nbprof.capture.lines.source import LineSource
+from nbprof.capture.options import Options
+from nbprof.capture.page_faults import PageFaultSource
+from nbprof.capture.source import Source
+from nbprof.capture.sources import Sources
+from nbprof.capture.steps.source import StepSource
+
+T = TypeVar("T")
+
+
+class Channels:
+    """`flush_now` has the recorder pause at once."""
+
+    def __init__(
+        self, log: CompiledLog, totals: Totals, options: Options, flush_now: Callable[[], None]
+    ) -> None:
+        self._faults = totals.faults
+        #: The source code that the profile carries.
+        self.code = Sources()
+        calls = CallSource(log, totals, self.code)
+        self.kineto = KinetoSource(log, totals, options, flush_now)
+        self.gpus = GpuSource(log, totals, options, self.kineto)
+        #: They fill a recording in this order, and resume in the opposite one. So the first lie
+        #: closest round the user's code, and each can read what those before it have filled in.
+        self.sources: list[Source] = [
+            PageFaultSource(),
+            StepSource(log.steps, totals, options),
+            calls,
+            *([LineSource(log, totals, self.code)] if options.lines else []),
+            self.kineto,
+            self.gpus,
+            CompiledSource(log, totals, options, calls, self.code),
+        ]
+
+    def each(self, action: Callable[[Source], T], fault: str | None = None) -> list[T]:
+        """Do this with every source, and return the results of those that had no fault.
+
+        A fault is recorded under the name `fault`, or else under the source's own.
+        """
+        results = []
+        for source in self.sources:
+            with self._faults.contain(fault or source.name):
+                results.append(action(source))
+        return results

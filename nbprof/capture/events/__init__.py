@@ -1,0 +1,1 @@
+"""What only torch itself sees: backward nodes, allocations, operators and kernels."""

@@ -1,0 +1,1 @@
+"""Waiting for the GPUs, and holding their figures against their own allocators."""
