@@ -1,33 +1,14 @@
-"""`Profile.lines` across runs and across rows."""
+"""`Profile.lines` across rows, and across the two sides of a comparison."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
 import pandas as pd
 
 from nbprof.model import schema
 
 _FIGURES = ["hits", *schema.LINE_FIGURES]
-
-
-def mean_lines(tables: Sequence[pd.DataFrame], paths: pd.Series[str]) -> pd.DataFrame:
-    """Each figure's mean over the tables that measured it, with rows in the order of `paths`."""
-    groups = pd.concat(tables).groupby(["path", "file", "line"], sort=False, dropna=False)
-    shares = sum(table[_FIGURES].notna().any() for table in tables)
-    figures = groups[_FIGURES].sum(min_count=1) / shares
-    mean = groups[["function", "source"]].first().join(figures).reset_index()
-    if (mean["hits"] % 1 == 0).all():
-        mean["hits"] = mean["hits"].astype(np.int64)
-    mean["place"] = pd.Index(paths).get_indexer(pd.Index(mean["path"]))
-    return mean.sort_values(["place", "file", "line"], ignore_index=True)[list(schema.LINES)]
-
-
-def all_sources(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """The passages of several profiles. Of those that start on one line, the longest is kept."""
-    sources = pd.concat(tables).sort_values(["file", "line", "source"])
-    return sources.drop_duplicates(["file", "line"], keep="last", ignore_index=True)
 
 
 def costliest(lines: pd.DataFrame, columns: Sequence[str], most: int) -> pd.DataFrame:

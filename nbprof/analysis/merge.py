@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof.analysis.lines import all_sources, mean_lines
 from nbprof.analysis.merge_parts import mean_steps, stacked_parts
 from nbprof.attribution.recording import Floats
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
+from nbprof.model.frame_spec import FrameSpec, Merge
 from nbprof.model.summary import MemoryBudget, Summary
 from nbprof.model.tree import tree_order, unused_path
 
@@ -84,7 +84,7 @@ class Merged:
                 data[column] = self._cells(column, frame).ravel().tolist()
             elif column != key:
                 values = self.samples(column, frame).to_numpy().ravel()
-                data[column] = _whole(values) if kind is int else values
+                data[column] = _ints_if_exact(values) if kind is int else values
         return pd.DataFrame(data)
 
     def mean(self, timeline_note: str, **frames: pd.DataFrame) -> ProfileData:
@@ -93,19 +93,11 @@ class Merged:
         frames["df"] = self._mean_frame("df")
         if any(len(profile.details) for profile in self.profiles):
             frames["details"] = self._mean_frame("details")
-        if any(len(profile.ops) for profile in self.profiles):
-            frames["ops"] = self._mean_ops()
-        if tables := self._each("lines"):
-            frames["lines"] = mean_lines(tables, self.rows["path"])
-        if tables := self._each("sources"):
-            frames["sources"] = all_sources(tables)
-        if tables := self._each("compiles"):
-            frames["compiles"] = pd.concat(tables, ignore_index=True)
+        for name, spec in schema.FRAMES.items():
+            if (merged := self._merged(name, spec)) is not None:
+                frames[name] = merged
         summary = _mean_summary([profile.summary for profile in self.profiles], typical.summary)
         notes = self._notes()
-        for name in ("timeline", "memory_timeline", "blocks", "step_calls"):
-            if len(getattr(typical, name)):
-                frames[name] = self._renamed(getattr(typical, name), self.typical)
         if len(self.profiles) > 1 and "timeline" in frames:
             notes = [note for note in notes if note != summary.timeline_note]
             summary.timeline_note = f"{timeline_note} {summary.timeline_note or ''}".strip()
@@ -128,7 +120,7 @@ class Merged:
 
     def _mean_frame(self, frame: str) -> pd.DataFrame:
         data: dict[str, Any] = {}
-        for column, kind in schema.FRAMES[frame].items():
+        for column, kind in schema.FRAMES[frame].columns.items():
             if column in self.rows:
                 data[column] = self.rows[column]
             elif schema.COLUMNS[column].mean is schema.Mean.FIRST:
@@ -138,24 +130,52 @@ class Merged:
                 data[column] = known.tolist() if kind is str else known.astype(float)
             else:
                 values = self.samples(column, frame).mean().to_numpy()
-                data[column] = _whole(values) if kind is int else values
+                data[column] = _ints_if_exact(values) if kind is int else values
         return pd.DataFrame(data)
 
-    def _mean_ops(self) -> pd.DataFrame:
-        tables = self._each("ops")
-        groups = pd.concat(tables).groupby(["path", "op", "phase"], sort=False, dropna=False)
-        ops = groups.sum(min_count=1, numeric_only=True) / len(self.profiles)
-        ops = ops.join(groups[["dtype", "device", "fuses"]].first()).reset_index()
-        return ops.assign(calls=_whole(ops["calls"].to_numpy(float)))
+    def _merged(self, name: str, spec: FrameSpec) -> pd.DataFrame | None:
+        """One frame by its own rule, or `None` if it has none or would be empty."""
+        if spec.merge is Merge.REBUILT:
+            return None
+        numbers = [self.typical] if spec.merge is Merge.TYPICAL else range(len(self.profiles))
+        found = ((getattr(self.profiles[number], name), number) for number in numbers)
+        if not (tables := [self._renamed(frame, number) for frame, number in found if len(frame)]):
+            return None
+        entries, keys = pd.concat(tables, ignore_index=True), list(spec.keys)
+        if spec.merge is Merge.DISTINCT:
+            others = [column for column in spec.columns if column not in (*keys, "path")]
+            entries = entries.sort_values(keys + others)
+            return entries.drop_duplicates(keys, keep="last", ignore_index=True)
+        return self._mean_entries(entries, tables, spec) if spec.merge is Merge.MEAN else entries
 
-    def _each(self, name: str) -> list[pd.DataFrame]:
-        """One frame of each profile that has it, with the paths of the union."""
-        frames = (getattr(profile, name) for profile in self.profiles)
-        return [self._renamed(frame, n) for n, frame in enumerate(frames) if len(frame)]
+    def _mean_entries(
+        self, entries: pd.DataFrame, tables: list[pd.DataFrame], spec: FrameSpec
+    ) -> pd.DataFrame:
+        """The mean of the entries with the same keys, in the order of the table's rows."""
+        others = [column for column in spec.columns if column not in spec.keys]
+        facts = [name for name in others if schema.COLUMNS[name].mean is schema.Mean.FIRST]
+        figures = [name for name in others if name not in facts]
+        shares: Any = len(self.profiles)
+        if not spec.absent_is_zero:
+            shares = sum(table[figures].notna().any() for table in tables)
+        groups = entries.groupby(list(spec.keys), sort=False, dropna=False)
+        sums = groups[figures].sum(min_count=1)
+        mean = groups[facts].first().join(sums / shares).reset_index()[list(spec.columns)]
+        for name in figures:
+            if spec.columns[name] is int:
+                mean[name] = _ints_if_exact(mean[name].to_numpy(float))
+        if "path" in mean:
+            places = pd.Index(self.rows["path"]).get_indexer(pd.Index(mean["path"]))
+            mean = mean.assign(place=places).sort_values("place", kind="stable")
+            if "line" in mean:
+                mean = mean.sort_values(["place", "file", "line"])
+        return mean[list(spec.columns)].reset_index(drop=True)
 
     def _renamed(self, frame: pd.DataFrame, number: int) -> pd.DataFrame:
         changed = {old: new for old, new in self._paths[number].items() if old != new}
-        return frame.assign(path=[changed.get(p, p) for p in frame["path"]]) if changed else frame
+        if not changed or "path" not in frame:
+            return frame
+        return frame.assign(path=[changed.get(path, path) for path in frame["path"]])
 
     def _notes(self) -> list[str]:
         """The typical profile's notes, and others' that differ by more than their figures."""
@@ -171,7 +191,7 @@ def _wording(note: str) -> str:
     return re.sub(r"\d[\d.,]*(?: (?:[nµm]?s|(?:[KMGT]i)?B)\b)?", "", note)
 
 
-def _whole(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+def _ints_if_exact(values: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     whole = (values == np.round(values)) & (np.abs(values) < 2**53)
     return values.astype(np.int64) if whole.all() else values
 

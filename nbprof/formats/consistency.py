@@ -44,12 +44,13 @@ def checked(profile: ProfileData, path: Path) -> ProfileData:
     kept_steps.check(profile)
 
     devices = {*profile.summary.memory}
-    for name in ("timeline", "memory_timeline"):
-        frame = frames[name]
-        devices |= set(frame["device"].unique())
-        declared = frame[list(schema.FRAMES[name])]
-        figures = declared.select_dtypes("number")
-        if declared.isna().any().any() or not figures.abs().lt(2**62).all().all():
+    for name, spec in schema.FRAMES.items():
+        if not spec.required:
+            continue
+        required = frames[name][list(spec.required)]
+        devices.update(required.get("device", ()))
+        figures = required.select_dtypes("number")
+        if required.isna().any().any() or not figures.abs().lt(2**62).all().all():
             raise ValueError(f"its {name} has a value that is missing or out of range")
     if not devices <= set(schema.DEVICES):
         raise ValueError("it names an unknown kind of device")

@@ -239,7 +239,7 @@ def _columns(document: bytes) -> list[_Column]:
 def _decode(frame: str, columns: list[_Column]) -> dict[str, Any]:
     data: dict[str, Any] = {}
     for column in columns:
-        declared = schema.FRAMES[frame].get(column.name)
+        declared = schema.FRAMES[frame].columns.get(column.name)
         if declared and column.type not in (("text",) if declared is str else ("int", "float")):
             raise ValueError(f"the column {column.name} of {frame} has the wrong type")
         values = msgspec.convert(column.values, _VALUE_TYPES[column.type])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -19,12 +19,42 @@ StrPath = str | os.PathLike[str]
 Columns = pd.DataFrame | Mapping[str, Any]
 
 
+class _Frame:
+    """The read-only attribute for the frame of the same name in `schema.FRAMES`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name, self.__doc__ = name, schema.FRAMES[name].help
+
+    def __get__(self, profile: ProfileData | None, owner: type | None = None) -> pd.DataFrame:
+        return cast(pd.DataFrame, self) if profile is None else profile._frame(self._name)
+
+    def __set__(self, profile: ProfileData, value: object) -> None:
+        raise AttributeError(f"A profile's {self._name} cannot be replaced.")
+
+
 class ProfileData:
     """Frames, notes, environment and summary.
 
     `frames` are named as in `schema.FRAMES`. One that is left out is empty, and a column
     that is left out is missing, which is how files from before it existed still open.
     """
+
+    df = _Frame()
+    ops = _Frame()
+    compiles = _Frame()
+    lines = _Frame()
+    sources = _Frame()
+    details = _Frame()
+    timeline = _Frame()
+    memory_timeline = _Frame()
+    blocks = _Frame()
+    step_calls = _Frame()
+    runs = _Frame()
+    ranks = _Frame()
+    steps = _Frame()
+    parts = _Frame()
+    part_rows = _Frame()
+    part_ops = _Frame()
 
     def __init__(
         self,
@@ -70,86 +100,6 @@ class ProfileData:
             frame = self._frames[name] = _completed(name, frame)
         return frame
 
-    @property
-    def df(self) -> pd.DataFrame:
-        """One row for each module, optimizer, loader and section, in tree order."""
-        return self._frame("df")
-
-    @property
-    def ops(self) -> pd.DataFrame:
-        """Operators (with `ops=True`) and GPU kernels, by the row that ran them."""
-        return self._frame("ops")
-
-    @property
-    def compiles(self) -> pd.DataFrame:
-        """Each compilation, recompilation, graph break and fallback of torch.compile's."""
-        return self._frame("compiles")
-
-    @property
-    def lines(self) -> pd.DataFrame:
-        """With `lines=True`, each row's self figures by the line of code that caused them."""
-        return self._frame("lines")
-
-    @property
-    def sources(self) -> pd.DataFrame:
-        """The code around `lines`, and that of the classes that are from a notebook."""
-        return self._frame("sources")
-
-    @property
-    def details(self) -> pd.DataFrame:
-        """Further facts about each row of `df`, in the same order."""
-        return self._frame("details")
-
-    @property
-    def timeline(self) -> pd.DataFrame:
-        """A bounded sample of the spans that ran, by thread and stream."""
-        return self._frame("timeline")
-
-    @property
-    def memory_timeline(self) -> pd.DataFrame:
-        """Tensor memory over time, as a rise above the starting level."""
-        return self._frame("memory_timeline")
-
-    @property
-    def blocks(self) -> pd.DataFrame:
-        """The allocations of the steps with the highest memory, which forecasts replay."""
-        return self._frame("blocks")
-
-    @property
-    def step_calls(self) -> pd.DataFrame:
-        """The module calls of the steps in `blocks`."""
-        return self._frame("step_calls")
-
-    @property
-    def runs(self) -> pd.DataFrame:
-        """Each repeat's own figures, when `df` is a mean of runs."""
-        return self._frame("runs")
-
-    @property
-    def ranks(self) -> pd.DataFrame:
-        """Each rank's own table, when `df` is a mean of ranks."""
-        return self._frame("ranks")
-
-    @property
-    def steps(self) -> pd.DataFrame:
-        """One row for each step of the loop. They add up to the cell."""
-        return self._frame("steps")
-
-    @property
-    def parts(self) -> pd.DataFrame:
-        """The run cut up by step and section, which is what `select` puts together."""
-        return self._frame("parts")
-
-    @property
-    def part_rows(self) -> pd.DataFrame:
-        """Each row's own figures in each of `parts`."""
-        return self._frame("part_rows")
-
-    @property
-    def part_ops(self) -> pd.DataFrame:
-        """The operators and kernels in each of `parts`."""
-        return self._frame("part_ops")
-
 
 @dataclass(eq=False, repr=False)
 class ComparisonData:
@@ -166,7 +116,7 @@ class ComparisonData:
 
 def _completed(name: str, columns: Columns) -> pd.DataFrame:
     """The frame, with every column that is declared for it."""
-    declared = schema.FRAMES[name]
+    declared = schema.FRAMES[name].columns
     if not isinstance(columns, pd.DataFrame) and not columns:
         columns = {key: pd.Series(dtype=kind) for key, kind in declared.items()}
     try:

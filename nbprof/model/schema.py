@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from nbprof.model.frame_spec import FrameSpec, Merge, Select
+
 ROOT = "(cell)"
 UNATTRIBUTED = "(unattributed)"
 
@@ -356,21 +358,96 @@ PART_ROWS = _frame(
 PART_OPS = _frame("part", "path", "op", "phase", *(n for n, kind in OPS.items() if kind is not str))
 
 #: Every frame of a profile, by its attribute name.
-FRAMES: dict[str, dict[str, type]] = {
-    "df": TABLE,
-    "ops": OPS,
-    "compiles": COMPILES,
-    "lines": LINES,
-    "sources": SOURCES,
-    "details": DETAILS,
-    "timeline": TIMELINE,
-    "memory_timeline": MEMORY_TIMELINE,
-    "blocks": BLOCKS,
-    "step_calls": STEP_CALLS,
-    "runs": RUNS,
-    "ranks": RANKS,
-    "steps": STEPS,
-    "parts": PARTS,
-    "part_rows": PART_ROWS,
-    "part_ops": PART_OPS,
+FRAMES = {
+    "df": FrameSpec(
+        TABLE,
+        "One row for each module, optimizer, loader and section, in tree order.",
+        Merge.REBUILT,
+        Select.REBUILT,
+    ),
+    "ops": FrameSpec(
+        OPS,
+        "Operators (with `ops=True`) and GPU kernels, by the row that ran them.",
+        Merge.MEAN,
+        Select.REBUILT,
+        keys=("path", "op", "phase"),
+        absent_is_zero=True,
+    ),
+    "compiles": FrameSpec(
+        COMPILES,
+        "Each compilation, recompilation, graph break and fallback of torch.compile's.",
+        Merge.ALL,
+        Select.BY_TIME,
+    ),
+    "lines": FrameSpec(
+        LINES,
+        "With `lines=True`, each row's self figures by the line of code that caused them.",
+        Merge.MEAN,
+        Select.NOTHING,
+        keys=("path", "file", "line"),
+    ),
+    "sources": FrameSpec(
+        SOURCES,
+        "The code around `lines`, and that of the classes that are from a notebook.",
+        Merge.DISTINCT,
+        Select.ALL,
+        keys=("file", "line"),
+    ),
+    "details": FrameSpec(
+        DETAILS,
+        "Further facts about each row of `df`, in the same order.",
+        Merge.REBUILT,
+        Select.REBUILT,
+    ),
+    "timeline": FrameSpec(
+        TIMELINE,
+        "A bounded sample of the spans that ran, by thread and stream.",
+        Merge.TYPICAL,
+        Select.BY_TIME,
+        required=tuple(TIMELINE),
+    ),
+    "memory_timeline": FrameSpec(
+        MEMORY_TIMELINE,
+        "Tensor memory over time, as a rise above the starting level.",
+        Merge.TYPICAL,
+        Select.BY_TIME,
+        time="time_ms",
+        required=("device", "time_ms", "bytes", "path"),
+    ),
+    "blocks": FrameSpec(
+        BLOCKS,
+        "The allocations of the steps with the highest memory, which forecasts replay.",
+        Merge.TYPICAL,
+        Select.REBUILT,
+    ),
+    "step_calls": FrameSpec(
+        STEP_CALLS, "The module calls of the steps in `blocks`.", Merge.TYPICAL, Select.REBUILT
+    ),
+    "runs": FrameSpec(
+        RUNS,
+        "Each repeat's own figures, when `df` is a mean of runs.",
+        Merge.REBUILT,
+        Select.REBUILT,
+    ),
+    "ranks": FrameSpec(
+        RANKS, "Each rank's own table, when `df` is a mean of ranks.", Merge.REBUILT, Select.REBUILT
+    ),
+    "steps": FrameSpec(
+        STEPS,
+        "One row for each step of the loop. They add up to the cell.",
+        Merge.REBUILT,
+        Select.REBUILT,
+    ),
+    "parts": FrameSpec(
+        PARTS,
+        "The run cut up by step and section, which is what `select` puts together.",
+        Merge.REBUILT,
+        Select.BY_PART,
+    ),
+    "part_rows": FrameSpec(
+        PART_ROWS, "Each row's own figures in each of `parts`.", Merge.REBUILT, Select.BY_PART
+    ),
+    "part_ops": FrameSpec(
+        PART_OPS, "The operators and kernels in each of `parts`.", Merge.REBUILT, Select.BY_PART
+    ),
 }

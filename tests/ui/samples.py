@@ -88,7 +88,7 @@ def decoder_table(layers=4, slow=2, slowdown=3, gpu=False):
 
 def frame(name, rows):
     """A frame from rows that give its first columns."""
-    return pd.DataFrame(rows, columns=list(schema.FRAMES[name])[: len(rows[0])])
+    return pd.DataFrame(rows, columns=list(schema.FRAMES[name].columns)[: len(rows[0])])
 
 
 def profile_of(df, notes=(), frames=None, **summary):
