@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import os
 import sys
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -28,15 +30,34 @@ def run(options: Namespace) -> int:
     rank = job[0] if job else None
     output = _run_output(options.output, rank) if options.output else None
     _check_outputs([options.script], [output, options.csv, options.html], "script")
-    stdout = sys.stdout
+    stdout, stderr = sys.stdout, sys.stderr
     profile, code = run_script(options.script, options.arguments, **capture_options(options))
     if profile is None:
         return code
+    # The script's own streams are put back afterwards, for what it has left to run at exit.
+    with redirect_stdout(_usable(stdout, sys.stdout)), redirect_stderr(_usable(stderr, sys.stderr)):
+        fault = _deliver(profile, options, output, rank)
+    return code or fault
+
+
+def _usable(original: TextIO, scripts: TextIO) -> TextIO:
+    """The stream that nbprof started with, unless the script has closed or detached it."""
+    usable: TextIO = io.StringIO()
+    for stream in (scripts, original):
+        with suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+            stream.isatty()
+            usable = stream
+    return usable
+
+
+def _deliver(profile: Profile, options: Namespace, output: Path | None, rank: int | None) -> int:
+    """Write and print a script's profile. Returns the exit code for any fault in that."""
+    refusal = 0
     try:
         roofline.keep_limits(profile, options)
     except ProfileError as error:
-        refusal = report(error)
-        code, options.roofline = code or refusal, False
+        refusal, options.roofline = report(error), False
     if output and options.ops:
         attempt(profile._data())  # The roofline's limits cannot be measured anywhere else.
     fault = _write(
@@ -46,8 +67,8 @@ def run(options: Namespace) -> int:
         (profile.to_html, _of_rank(options.html, rank)),
     )
     if not options.quiet and not rank:
-        _print(profile, options, stdout)
-    return code or fault
+        _print(profile, options, sys.stdout)
+    return refusal or fault
 
 
 def show(options: Namespace) -> int:
@@ -157,8 +178,6 @@ def _print(result: Views, options: Namespace, stream: TextIO) -> None:
 
 
 def _say(shown: str, stream: TextIO) -> None:
-    if stream.closed:
-        return
     encoding = stream.encoding or "utf-8"
     try:
         print(shown.encode(encoding, "replace").decode(encoding), file=stream, flush=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import os
 import sys
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -82,5 +83,6 @@ def _exit_code(ending: BaseException) -> int:
         return INTERRUPTED if isinstance(ending, KeyboardInterrupt) else 1
     if ending.code is None or isinstance(ending.code, int):
         return ending.code or 0
-    print(ending.code, file=sys.stderr)
+    with suppress(OSError, ValueError):  # The script has closed it.
+        print(ending.code, file=sys.stderr)
     return 1
