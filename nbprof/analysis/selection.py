@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
+import reprlib
 from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral
@@ -18,11 +19,13 @@ from nbprof.analysis.merge_parts import mean_steps
 from nbprof.analysis.part_table import table_of
 from nbprof.analysis.ranks import mean_of_ranks
 from nbprof.analysis.repeats import mean_of_runs
+from nbprof.analysis.step_set import StepSet
 from nbprof.attribution.steps.parts import OTHER_STEPS
 from nbprof.attribution.steps.table import joined
 from nbprof.errors import ProfileError
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
+from nbprof.model.notes import Note, kind_of
 from nbprof.units import format_steps
 
 Steps = int | slice | Iterable[int] | None
@@ -34,6 +37,8 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
     """Steps count as they do in `profile.steps`, and negative numbers from its end."""
     if steps is None and section is None:
         raise ProfileError("select needs steps, a section or both, as in select(steps=3).")
+    if not isinstance(section, str | None):
+        raise ProfileError(f"section must be a name or a path, not {reprlib.repr(section)}.")
     if profile.steps.empty:
         raise ProfileError(
             "This profile has no steps or sections to select. A CSV has none, and neither has a "
@@ -41,9 +46,9 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
         )
     parts, names = profile.parts, []
     if steps is not None:
-        numbers = _numbers(profile.steps, steps)
-        names.append(format_steps(numbers.tolist()))
-        parts = _of_steps(profile, numbers)
+        chosen = _chosen(profile.steps, steps)
+        names.append(str(chosen))
+        parts = _of_steps(profile, chosen)
     if section is not None:
         paths = _section_paths(profile, section)
         names.append(f"section {section}")
@@ -61,11 +66,11 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
         frames[name] = frame[frame["part"].isin(parts["part"])].reset_index(drop=True)
     listed = profile.steps
     if section is None:
-        frames["steps"] = listed[listed["step"].isin(numbers)].reset_index(drop=True)
+        frames["steps"] = listed[chosen.holds(listed["step"])].reset_index(drop=True)
     elif not (parts["step"] == OTHER_STEPS).any():
         frames["steps"] = _steps_of(parts)
     summary = result.summary
-    summary.steps = len(numbers) if section is None else len(frames.get("steps", ()))
+    summary.steps = len(chosen) if section is None else len(frames.get("steps", ()))
     replayed = carry_over(profile, summary) if section is None else {}
     # They may be of other steps too, with rows that this table lacks.
     if all(frame["path"].isin(result.df["path"]).all() for frame in replayed.values()):
@@ -77,56 +82,63 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
     summary.covers = " in ".join(reversed(names))
     note = f"This is {summary.covers} alone. Memory still counts from the start of the whole run."
     notes = [
-        note,
-        *(n for n in profile.notes if not n.startswith(("This is s", "The table covers"))),
+        Note(note, "selection"),
+        *(other for other in profile.notes if kind_of(other) not in ("selection", "coverage")),
     ]
-    notes += [_NO_LINES] if len(profile.lines) else []
+    notes += [Note(_NO_LINES, "missing")] if len(profile.lines) else []
     return ProfileData(notes=notes, env=result.env, summary=summary, **frames)
 
 
-def _numbers(listed: pd.DataFrame, steps: Steps) -> Any:
-    """The steps that are asked for, in order. A slice skips those that were only timed."""
+def _chosen(listed: pd.DataFrame, steps: Steps) -> StepSet:
+    """The steps that are asked for. A slice skips those that were only timed."""
     end = int((listed["step"] + listed["steps"]).max())
-    every = _expanded(listed)
+    every, asked = StepSet.of_rows(listed), f"steps={reprlib.repr(steps)}"
     if isinstance(steps, slice):
         try:
-            found = np.intersect1d(
-                np.arange(end)[steps], _expanded(listed.dropna(subset="other_ms"))
-            )
+            wanted = range(end)[steps]
         except (TypeError, ValueError) as error:
-            raise ProfileError(f"steps={steps!r} is not a slice of steps: {error}.") from None
-        if len(found):
+            raise ProfileError(f"{asked} is not a slice of steps: {error}.") from None
+        if found := _recorded(listed).within(wanted) or every.within(wanted):
             return found
-        wanted = np.intersect1d(np.arange(end)[steps], every).tolist()
+    elif isinstance(steps, range) and steps and min(steps[0], steps[-1]) >= 0:
+        if max(steps[0], steps[-1]) < end and len(found := every.within(steps)) == len(steps):
+            return found
     else:
-        wanted = list(steps) if isinstance(steps, Iterable) else [steps]
-    if not all(isinstance(step, Integral) and not isinstance(step, bool) for step in wanted):
-        raise ProfileError(f"steps must be a whole number, a slice or a list of them: {steps!r}.")
-    wanted = [int(step) + end * (step < 0) for step in wanted]
-    if not wanted or not set(wanted) <= set(every.tolist()):
-        raise ProfileError(
-            f"steps={steps!r} is not in this profile, which has {format_steps(every)}."
-        )
-    return np.unique(wanted)
+        numbers = _numbers(steps, end)
+        if numbers and every.holds(numbers).all():
+            return StepSet.of_numbers(numbers)
+    raise ProfileError(f"{asked} is not in this profile, which has {every}.")
 
 
-def _expanded(listed: pd.DataFrame) -> Any:
-    counts = listed["steps"].to_numpy()
-    return np.arange(counts.sum()) + np.repeat(
-        listed["step"].to_numpy() - counts.cumsum() + counts, counts
-    )
+def _numbers(steps: Any, end: int) -> list[int]:
+    """The numbers in a list, counted from the start. It is empty if any is out of range."""
+    numbers = []
+    for step in steps if np.iterable(steps) and not isinstance(steps, bytes) else [steps]:
+        if not isinstance(step, Integral) or isinstance(step, bool):
+            raise ProfileError(
+                f"steps must be a whole number, a slice or a list of them: {reprlib.repr(steps)}."
+            )
+        if not -end <= int(step) < end:
+            return []
+        numbers.append(int(step) % end)
+    return numbers
 
 
-def _of_steps(profile: ProfileData, numbers: Any) -> pd.DataFrame:
+def _recorded(listed: pd.DataFrame) -> StepSet:
+    return StepSet.of_rows(listed.dropna(subset="other_ms"))
+
+
+def _of_steps(profile: ProfileData, chosen: StepSet) -> pd.DataFrame:
     """Their parts. Steps that were not kept can be had only all together."""
-    parts, recorded = profile.parts, _expanded(profile.steps.dropna(subset="other_ms"))
-    servable = np.isin(numbers, recorded).all()
-    wanted = parts["step"].isin(numbers)
+    parts, recorded = profile.parts, _recorded(profile.steps)
+    # The chosen ranges lie each within one row of `steps`, so their first steps speak for them.
+    servable = bool(recorded.holds(chosen.first).all())
+    wanted = pd.Series(chosen.holds(parts["step"]), parts.index)
     for _, own in parts.groupby(["rank", "run"]):
-        summed = own["step"] == OTHER_STEPS
-        others = np.isin(np.setdiff1d(recorded, own["step"]), numbers)
-        if summed.any() and others.any():
-            servable &= others.all()
+        summed, kept_here = own["step"] == OTHER_STEPS, own["step"].unique()
+        chosen_others = len(chosen) - chosen.holds(kept_here).sum()
+        if summed.any() and chosen_others:
+            servable &= chosen_others == len(recorded) - recorded.holds(kept_here).sum()
             wanted[own.index[summed]] = True
     if not servable or not (wanted.any() or parts.empty):
         kept = kept_steps(profile)
@@ -137,7 +149,7 @@ def _of_steps(profile: ProfileData, numbers: Any) -> pd.DataFrame:
         )
         rest = "" if len(kept) == len(recorded) else " So can any slice that holds all the others."
         raise ProfileError(
-            f"{why}, so {format_steps(numbers)} cannot be selected. These can: "
+            f"{why}, so {chosen} cannot be selected. These can: "
             f"{format_steps(kept, most=100)}.{rest}"
         )
     return parts[wanted]
