@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.recording import Recording
 from nbprof.capture.backend.compiler.dynamo import Cause
 from nbprof.capture.clock import CellClock
+from nbprof.capture.compiled.activity import Activity
 from nbprof.capture.modules.structure import LiveRow
 from nbprof.model import schema
 from nbprof.units import NS_PER_MS
@@ -31,6 +33,14 @@ class Event:
         return self.row.source or (file, line) if is_dynamos else (file, line)
 
 
+class Compiling(NamedTuple):
+    """When a compilation began and ended, as readings of the clock."""
+
+    start: float
+    end: float
+    is_backward: bool
+
+
 class History:
     """A follower of the totals, which tell it the stretches of the cell that they cover."""
 
@@ -38,27 +48,39 @@ class History:
         #: When each began, in nanoseconds of the cell.
         self.dated: dict[Event, int] = {}
         self._undated: dict[Event, float] = {}
-        #: By compiled row and line, each graph break that was traced or that a graph ended in.
-        self.breaks: dict[tuple[LiveRow, str, int], Event] = {}
+        #: By file and line, a graph break's event for each row that has it.
+        self._breaks: dict[tuple[str, int], list[Event]] = defaultdict(list)
+        self.held: list[Any] = []
+        self.activity = Activity()
         self._covered: list[Event] = []
-        #: When each compilation since the last flush began and ended, and if it was a backward's.
-        self.stretches: list[tuple[float, float, bool]] = []
+        #: Since the last flush.
+        self.compiling: list[Compiling] = []
 
     def log(self, event: Event, start: float) -> None:
         if event not in self.dated:
             self._undated.setdefault(event, start)
 
-    def add_break(self, cause: Cause, compiled: LiveRow, row: LiveRow) -> Event:
+    def add_break(self, cause: Cause, row: LiveRow) -> Event:
         """Dynamo meets one break again in each frame on the way to it. The innermost has it."""
-        event = self.breaks.setdefault((compiled, cause.file, cause.line), Event(cause, row))
-        if event.row in row.lineage():
-            event.row = row
-        return event
+        events, above = self._breaks[cause.file, cause.line], set(row.lineage())
+        for event in events:
+            if event.row in above:
+                event.row = row
+                return event
+        for event in events:
+            if row in event.row.lineage():
+                return event
+        events.append(Event(cause, row))
+        return events[-1]
+
+    def breaks(self) -> list[Event]:
+        """Each graph break that was traced, or that was next to a graph which ran."""
+        return [event for events in self._breaks.values() for event in events]
 
     def flush(self, recording: Recording, cell: CellClock) -> None:
         """Also takes what tracing ran on stand-ins for tensors out of the recording."""
-        if self.stretches:
-            readings, is_backward = np.hsplit(np.array(self.stretches), [2])
+        if self.compiling:
+            readings, is_backward = np.hsplit(np.array(self.compiling), [2])
             start, end = cell.convert(readings).T
             # A backward graph is compiled as its node begins, a little before dynamo's timer does.
             nodes = np.sort(recording.nodes["start"])
@@ -66,13 +88,17 @@ class History:
             compiling = IntervalSet(np.where(is_backward[:, 0], of_node, start), end)
             recording.nodes = recording.nodes[~compiling.holds(recording.nodes["start"])]
             recording.ops = recording.ops[~compiling.holds(recording.ops["start"])]
-            self.stretches.clear()
+            self.compiling.clear()
         if self._undated:
             starts = cell.convert(np.array(list(self._undated.values())))
             self.dated.update(zip(self._undated, starts.tolist(), strict=True))
             self._undated.clear()
 
     def add(self, recording: Recording, *_: Any) -> None:
+        for start, activity in self.held:
+            if start == recording.start:
+                self.activity.add(activity)
+        self.held = [held for held in self.held if held[0] > recording.start]
         self._covered += [
             e for e, at in self.dated.items() if recording.start <= at < recording.end
         ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from types import CodeType
 
 from torch import fx
@@ -16,10 +15,11 @@ from nbprof.capture.backend.compiler.placement import Placement
 from nbprof.capture.compiled.spans import Spans
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.structure import LiveRow
+from nbprof.capture.weak_map import WeakMap
 
-_known: weakref.WeakKeyDictionary[fx.GraphModule, Graph] = weakref.WeakKeyDictionary()
+_known: WeakMap[fx.GraphModule, Graph] = WeakMap()
 # Under DistributedDataParallel, a function's graph is cut into pieces that run in turn.
-_calls_begun: weakref.WeakKeyDictionary[CodeType, set[str]] = weakref.WeakKeyDictionary()
+_calls_begun: WeakMap[CodeType, set[str]] = WeakMap()
 
 
 class Graph:
@@ -27,10 +27,8 @@ class Graph:
 
     def __init__(self, run: Run) -> None:
         self.traced = traced.read(run.module)
-        calls, begun = (
-            [s.call for s in self.traced.scopes],
-            _calls_begun.setdefault(run.code, set()),
-        )
+        calls = [scope.call for scope in self.traced.scopes]
+        begun = _calls_begun.get(run.code) or _calls_begun.put(run.code, set())
         #: The scopes whose calls begin in this graph.
         self.begins = {number for number, call in enumerate(calls) if call not in begun}
         begun.update(calls)
@@ -40,9 +38,7 @@ class Graph:
 
     @classmethod
     def of(cls, run: Run) -> Graph:
-        if run.module not in _known:
-            _known[run.module] = cls(run)
-        return _known[run.module]
+        return _known.get(run.module) or _known.put(run.module, cls(run))
 
     def modules(self, scopes: Scopes) -> tuple[int, ...]:
         """A key for the modules that it runs now. Blocks of one class share their graph."""
@@ -58,7 +54,7 @@ class Binding:
         self.graph, self._placement = graph, graph.placement(program)
         self.rows = [base]
         #: Whether every module was found. The work of any other is its caller's.
-        self.is_whole = True
+        self.found_all = True
         for scope in graph.traced.scopes[1:]:
             caller = self.rows[scope.parent]
             module = module_at(scope.path, scopes)
@@ -67,7 +63,7 @@ class Binding:
                 traced_id = scope.call.partition("@")[0]
                 same = (row for row in caller.subtree() if str(row.module_id) == traced_id)
                 module = next(same, caller).ref()
-                self.is_whole &= module is not None and module is not caller.ref()
+                self.found_all &= module is not None and module is not caller.ref()
             row = None if module is None else models.row_for(module, caller)
             self.rows.append(row or caller)
         placed = self._placement.forward

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
-from torch import nn
+from torch import nn, optim
 
 from nbprof.attribution.recording import PART, Events, Floats, Recording
 from nbprof.capture import clock
@@ -19,7 +17,8 @@ from nbprof.capture.backend import torch_state
 from nbprof.capture.backend.compiler.dynamo import Cause, Run
 from nbprof.capture.backend.compiler.generated import Program
 from nbprof.capture.call_log import CallLog, Token, guarded
-from nbprof.capture.compiled.events import Event, History
+from nbprof.capture.compiled.activity import Activity
+from nbprof.capture.compiled.events import Compiling, Event, History
 from nbprof.capture.compiled.graphs import Binding, Graph
 from nbprof.capture.compiled.kernels import Kernels
 from nbprof.capture.compiled.spans import Spans
@@ -27,6 +26,7 @@ from nbprof.capture.modules import shapes
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.structure import SILENT, LiveRow, source_of
 from nbprof.capture.thread_log import ThreadLog
+from nbprof.capture.weak_map import WeakMap
 from nbprof.faults import Faults
 
 #: For how many sets of modules a graph's rows are remembered.
@@ -35,27 +35,18 @@ _FORWARD = ("forward", "_call_impl", "_wrapped_call_impl", "__call__")
 
 
 @dataclass
-class Usage:
-    """How the calls of one compiled module or function went."""
-
-    calls: int = 0
-    #: Those in which a compiled graph ran, and those under the stance "force_eager".
-    compiled: int = 0
-    forced: int = 0
-    #: Whether any graph was timed by module, and why others were not.
-    opened: bool = False
-    obstacles: set[str] = field(default_factory=set)
-    has_strangers: bool = False
-
-
-@dataclass
 class Region:
     """A thread's outermost call into compiled code."""
 
     row: LiveRow | None
+    stance: str
     #: Whether a graph has run in it, and whether any of those was Inductor's.
     ran_graph: bool = False
     met_inductor: bool = False
+    #: Why graphs could not be timed by module.
+    obstacles: set[str] = field(default_factory=set)
+    #: The rows of the optimizers that have stepped in it.
+    optimizers: list[LiveRow] = field(default_factory=list)
 
 
 class CompilerState(threading.local):
@@ -68,23 +59,26 @@ class CompilerState(threading.local):
 class CompiledLog(CallLog):
     def __init__(self, models: Models, faults: Faults, on_due: Callable[[ThreadLog], None]) -> None:
         super().__init__(models, faults, on_due)
-        self.usage: dict[LiveRow, Usage] = defaultdict(Usage)
+        #: Since the last flush.
+        self._activity = Activity()
+        #: For each compiled row that has been called, why graphs could not be timed by module.
+        self.obstacles: dict[LiveRow, set[str]] = {}
+        #: Those with a graph that could be.
+        self._opened: set[LiveRow] = set()
         self.compiler = CompilerState()
         self.events = History()
         self.kernels = Kernels()
-        #: The rows that were traced into a graph that ran.
-        self.traced: set[LiveRow] = set()
         self._functions: dict[tuple[Any, ...], LiveRow] = {}
         self._bindings: dict[tuple[Any, ...], Binding] = {}
         #: The forward graphs that have run, by their autograd node.
-        self._pending: WeakKeyDictionary[object, Binding] = WeakKeyDictionary()
+        self._pending: WeakMap[object, Binding] = WeakMap()
         #: A graph runs straight after it is compiled, which tells whose compilation that was.
         self._compilations: dict[Graph, Event] = {}
         self._just_compiled: Event | None = None
 
-    def enter_region(self, token: Token | None) -> None:
+    def enter_region(self, token: Token | None, stance: str) -> None:
         """Take note that this thread is in compiled code, for which `open_compiled` gave this."""
-        self.compiler.region = Region(token and self.tree.rows[token.row.index])
+        self.compiler.region = Region(token and self.tree.rows[token.row.index], stance)
 
     @guarded
     def open_compiled(self, function: Any, args: Any, kwargs: Any, forced: bool) -> Token | None:
@@ -110,8 +104,9 @@ class CompiledLog(CallLog):
             return None
         if row.inputs is None:
             row.inputs = shapes.of(args, kwargs)
-        self.usage[row].calls += 1
-        self.usage[row].forced += forced
+        self.obstacles.setdefault(row, set())
+        if forced:
+            self._activity.usage[row].eager["force_eager"] += 1
         if forced and mark:
             return None
         if not forced:
@@ -119,6 +114,30 @@ class CompiledLog(CallLog):
         self.on_call()
         self.tell_steps(thread, row, args, kwargs)
         return self._open(thread, row.stand_in(mark, opaque=not forced))
+
+    @guarded
+    def close_compiled(self, token: Token | None, region: Region | None) -> None:
+        """End what `open_compiled` began."""
+        if region and region.row:
+            usage = self._activity.usage[region.row]
+            if region.ran_graph:
+                usage.compiled += 1
+            else:
+                usage.eager[region.stance] += 1
+            self.obstacles[region.row] |= region.obstacles
+        self.close(token)
+        # The recording cannot be cut inside compiled code, so a step ends only here.
+        for row in region.optimizers if region else ():
+            self._ended(self._thread(), row)
+
+    @guarded
+    def open_optimizer(self, optimizer: optim.Optimizer) -> Token | None:
+        """Begin an optimizer's step inside compiled code."""
+        token = self.open_range(f"Optimizer.step#{type(optimizer).__name__}.step", optimizer)
+        region = self.compiler.region
+        if token and region and (row := self.tree.rows[token.row.index]) not in region.optimizers:
+            region.optimizers.append(row)
+        return token
 
     def open_pass(self) -> Token | None:
         """AOTAutograd runs the engine to trace a backward graph, which is no pass of the user's."""
@@ -163,22 +182,22 @@ class CompiledLog(CallLog):
         return row
 
     @guarded
-    def compiled(self, causes: Sequence[Cause], start: float, inside: LiveRow | None) -> None:
+    def compiled(self, causes: Sequence[Cause], start: float) -> None:
         """Take note of a compilation that has just ended, and of the graph breaks that it met."""
         row = self._running()
         self._just_compiled = Event(causes[0], row, (clock.now() - start) * 1e3)
         self.events.log(self._just_compiled, start)
-        self.events.stretches.append((start, clock.now(), False))
+        self.events.compiling.append(Compiling(start, clock.now(), is_backward=False))
         for cause in causes[1:]:
-            self.events.log(self.events.add_break(cause, inside or row, row), start)
+            self.events.log(self.events.add_break(cause, row), start)
 
     @guarded
-    def broke(self, cause: Cause, inside: LiveRow) -> None:
-        """Take note that a graph which has just run ends in a graph break."""
-        self.events.add_break(cause, inside, self._running())
+    def broke(self, cause: Cause) -> None:
+        """Take note that a graph which is about to run follows or ends in a graph break."""
+        self.events.add_break(cause, self._running())
 
     @guarded
-    def forward_spans(self, run: Run, program: Program, inside: LiveRow, began: float) -> Spans:
+    def forward_spans(self, run: Run, program: Program, region: Region, began: float) -> Spans:
         """The spans of a graph that is about to run, which nbprof has worked on since `began`."""
         graph, base = Graph.of(run), self._running()
         key = graph, program, base, graph.modules(run.scopes)
@@ -186,12 +205,13 @@ class CompiledLog(CallLog):
             if len(self._bindings) >= MAX_BINDINGS:
                 self._bindings.clear()
             binding = self._bindings[key] = Binding(graph, program, run.scopes, base, self.models)
-            self.usage[inside].has_strangers |= not binding.is_whole
-            self.traced.update(binding.rows)
             self._own_time(began)
-        self.usage[inside].opened = True
+        self._activity.traced.update(binding.rows)
+        if region.row:
+            self._opened.add(region.row)
+            self._activity.usage[region.row].has_unknown_modules |= not binding.found_all
         if run.node is not None:
-            self._pending[run.node] = binding
+            self._pending.put(run.node, binding)
         if self._just_compiled:
             self._compilations[graph], self._just_compiled = self._just_compiled, None
         return binding.forward
@@ -210,7 +230,7 @@ class CompiledLog(CallLog):
     def compiled_backward(self, node: object, seconds: float) -> None:
         """A backward graph is compiled when it first runs. That counts with its forward."""
         binding, end = self._pending.get(node), clock.now()
-        self.events.stretches.append((end - seconds, end, True))
+        self.events.compiling.append(Compiling(end - seconds, end, is_backward=True))
         event = self._compilations.get(binding.graph) if binding else None
         if event is None:
             row = binding.rows[0] if binding else self._running()
@@ -231,12 +251,16 @@ class CompiledLog(CallLog):
 
     def add_compiled(self, recording: Recording, cell: clock.CellClock) -> None:
         """Complete a recording that has Kineto's events."""
+        activity, self._activity = self._activity, Activity()
         self.events.flush(recording, cell)
-        self.kernels.flush(recording, cell)
-        if closed := [row for row, use in self.usage.items() if use.obstacles and not use.opened]:
-            self._keep_whole(closed, recording.calls)
+        self.kernels.flush(recording, cell, activity)
+        self.events.held.append((recording.start, activity))
+        if closed := [
+            row for row, why in self.obstacles.items() if why and row not in self._opened
+        ]:
+            self._make_one_row(closed, recording.calls)
 
-    def _keep_whole(self, closed: list[LiveRow], calls: Events) -> None:
+    def _make_one_row(self, closed: list[LiveRow], calls: Events) -> None:
         """Where the graphs cannot be opened, the few calls between them would only mislead."""
         stands_for = np.arange(len(self.tree.rows))
         for row in closed:
@@ -244,7 +268,7 @@ class CompiledLog(CallLog):
         rows = stands_for[calls["row"]]
         calls["is_pass"][(rows != calls["row"]) & (calls["is_pass"] == 0)] = PART
         calls["row"] = rows
-        for event in (*self.events.dated, *self.events.breaks.values()):
+        for event in (*self.events.dated, *self.events.breaks()):
             event.row = self.tree.rows[stands_for[event.row.index]]
 
 

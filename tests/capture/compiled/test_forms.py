@@ -112,7 +112,7 @@ def test_a_compiled_block_inside_an_eager_model(form):
     assert (p.df.cpu_bwd_ms > 0).all()
 
 
-def test_a_compiled_training_step_is_one_row():
+def test_a_compiled_training_step_has_a_row_for_its_optimizer():
     torch._dynamo.reset()
     model, backend = mlp(), Counting()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -129,7 +129,7 @@ def test_a_compiled_training_step_is_one_row():
         train(X)
     assert backend.graphs == graphs
     assert_adds_up(p)
-    assert p.df.path.tolist() == ["(cell)", "train"]
+    assert p.df.path.tolist() == ["(cell)", "train", "SGD.step"]
     assert p.df.cpu_bwd_ms[1] > 0
 
 

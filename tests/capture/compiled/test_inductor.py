@@ -114,7 +114,8 @@ def test_the_rows_are_those_of_eager_and_nothing_is_compiled_again(form, breaks)
         compiled = {by_block: ["net.blocks.0", "net.blocks.1"], function: ["step"]}
         assert p.df.path[p.df.kind == "compiled"].tolist() == compiled.get(form, ["net"])
         assert (
-            p.details.path[p.details.graph_breaks.notna()].tolist()[:1] == ["net.blocks.0"] * breaks
+            p.details.path[p.details.graph_breaks.notna()].tolist()
+            == ["net.blocks.0", "net.blocks.1"] * breaks
         )
     assert rows(warm).cpu_held_bytes["net.blocks.1.up"] == 32 * 64 * 4
     assert (rows(warm).parent["net"] == "step") == (form is function)
@@ -217,3 +218,17 @@ def test_the_generated_code_and_the_model_are_let_go():
     torch._dynamo.reset()
     gc.collect()
     assert alive() is None and len(p.df) == 10
+
+
+def test_a_break_before_any_operation_is_marked_on_each_block():
+    def early(self, x):
+        torch._dynamo.graph_break()
+        return self.layer(x)
+
+    net = Net()
+    net.blocks = nn.ModuleList(Does(early, layer=nn.Linear(16, 16, bias=False)) for _ in range(2))
+    run = torch.compile(net)
+    for _ in ("cold", "warm"):
+        p, _ = trained(run, net)
+        marked = p.details.path[p.details.graph_breaks.notna()]
+        assert marked.tolist() == ["net.blocks.0", "net.blocks.1"]

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
     from nbprof.capture.call_log import Token
     from nbprof.capture.compiled.log import CompiledLog, Region
 
+# The wrapper round a graph asks this as it begins. It may then leave the switch alone, as it does
+# under `fullgraph=True`. A torch without stances always switches.
+_FROM_STANCE = "_callback_from_stance"
+
 
 def is_recognised() -> bool:
     """Whether calls into compiled code can be seen, as far as can be told before dynamo loads."""
@@ -40,23 +44,37 @@ def _unnamed() -> None:
 
 def watch(undo: ExitStack, log: CompiledLog, vacate: Callable[[int], None]) -> None:
     """Log each call into compiled code, with `vacate(1)` before it and `vacate(-1)` after."""
-    switched = hidden_from_dynamo(_Calls(undo, log, vacate).switched)
+    calls, state = _Calls(undo, log, vacate), log.compiler
+    switched, disabling = hidden_from_dynamo(calls.switched), hidden_from_dynamo(calls.disabling)
 
     def hook(eval_frame: Any) -> None:
-        switch = eval_frame._maybe_set_eval_frame
+        switch, from_stance = eval_frame._maybe_set_eval_frame, vars(eval_frame).get(_FROM_STANCE)
 
         @skipped_by_dynamo
         def profiled_switch(callback: Any) -> Any:
+            if from_stance is None and callback is None and state.region:
+                disabling(sys._getframe(1), None)
             switched(sys._getframe(1), callback)
             return switch(callback)
 
+        @skipped_by_dynamo
+        def profiled_from_stance(callback: Any) -> Any:
+            wanted = from_stance(callback)  # type: ignore[misc]
+            if callback is None and state.region:
+                disabling(sys._getframe(1), wanted)
+            return wanted
+
         replace(undo, eval_frame, "_maybe_set_eval_frame", profiled_switch)
+        if from_stance:
+            replace(undo, eval_frame, _FROM_STANCE, profiled_from_stance)
 
     _when_dynamo_loads(undo, hook)
 
 
 class _Thread(threading.local):
     eager: EagerCalls | None = None
+    #: Whether the next switch is one that a graph's wrapper makes as it begins.
+    is_entering = False
 
 
 class _Calls:
@@ -72,14 +90,29 @@ class _Calls:
         undo.callback(lambda: thread.eager and thread.eager.stop())
 
     def switched(self, frame: FrameType, callback: Any) -> None:
-        region = self._log.compiler.region
-        if id(frame) in self._open:
+        region, thread = self._log.compiler.region, self._thread
+        if thread.is_entering:
+            thread.is_entering = False
+        elif id(frame) in self._open:
             self._leave(self._open.pop(id(frame)), region)
-        elif id(frame.f_code) not in _entries():
-            if region and callback is not None:
-                self._left_disabled(frame, region)
-        elif region is None and (callback is not None or dynamo.is_forced_eager()):
+        elif region:
+            if callback is not None and thread.eager:
+                thread.eager.resume(frame)
+        elif id(frame.f_code) in _entries() and (
+            callback is not None or dynamo.stance() == "force_eager"
+        ):
             self._enter(frame, forced=callback is None)
+
+    def disabling(self, frame: FrameType, callback: Any) -> None:
+        """A graph begins, or other code that dynamo is kept out of, which runs with `callback`."""
+        if id(frame.f_code) not in dynamo.wrappers("DisableContext"):
+            return
+        self._thread.is_entering = callback is not None
+        region = self._log.compiler.region
+        if region and (graph := dynamo.graph_called_in(frame)) is not None:
+            region.ran_graph = True
+            for cause in dynamo.breaks_round(graph, frame) if region.row else ():
+                self._log.broke(cause)
 
     def _enter(self, frame: FrameType, forced: bool) -> None:
         log, thread = self._log, self._thread
@@ -90,7 +123,7 @@ class _Calls:
         self._open[id(frame)] = token
         if forced:
             return
-        log.enter_region(token)
+        log.enter_region(token, dynamo.stance())
         self._vacate(1)
         with log.lock:
             if self._sees_compiles is None and not log.ended:
@@ -112,26 +145,13 @@ class _Calls:
                 eager.forget()
             self._log.compiler.region = None
             self._vacate(-1)
-            if region.row:
-                usage = self._log.usage[region.row]
-                usage.compiled += region.ran_graph
-                if region.ran_graph and not (region.met_inductor or usage.obstacles):
-                    usage.obstacles.add(why_not_reached())
-        self._log.close(token)
-
-    def _left_disabled(self, frame: FrameType, region: Region) -> None:
-        """Dynamo is switched on again after a graph, or after code that it was kept out of."""
-        if (graph := dynamo.graph_called_in(frame)) is not None:
-            region.ran_graph = True
-            if region.row and (cause := dynamo.break_after(graph)):
-                self._log.broke(cause, region.row)
-        if self._thread.eager:
-            self._thread.eager.left(frame)
+            if region.ran_graph and not (region.met_inductor or region.obstacles):
+                region.obstacles.add(why_not_reached())
+        self._log.close_compiled(token, region)
 
     def _compiling(self) -> Callable[[Callable[[], list[Cause]]], None]:
         """Begin a compilation, and return what ends it."""
         eager, thread = self._thread.eager, self._log.compiler
-        region = thread.region
         was_on, is_nested = eager and eager.stop(), thread.is_compiling
         thread.is_compiling, start = True, clock.now()
 
@@ -139,7 +159,7 @@ class _Calls:
             thread.is_compiling = is_nested
             if not is_nested:
                 with self._log.faults.contain("compiles"):
-                    self._log.compiled(causes(), start, region.row if region else None)
+                    self._log.compiled(causes(), start)
                 self._inductor.counted()
                 self._hook_inductor()
             if eager and was_on:

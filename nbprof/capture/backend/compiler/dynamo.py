@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import fx, optim
 
+from nbprof.capture.backend.compiler import guards
 from nbprof.capture.backend.hooks.replace import replace
 from nbprof.capture.python_stack import local_variables, outward
 
 EVAL_FRAME = "torch._dynamo.eval_frame"
 _PASSING_ON = (EVAL_FRAME, "torch.nn.modules.module")
+_OPTIMIZERS = os.path.dirname(optim.__file__) + os.sep
+_RESUMED = re.compile(r"torch_dynamo_resume_in_.*_at_(?P<line>\d+)$")
 _LIMIT = re.compile(r"(recompile|cache)\w* ?limit", re.IGNORECASE)
 #: A frame's variables as "L", and its globals as "G".
 Scopes = Mapping[str, Mapping[str, Any]]
@@ -65,19 +69,22 @@ def _wrappers_of(maker: CodeType) -> set[int]:
     }
 
 
-def is_forced_eager() -> bool:
-    stance = getattr(sys.modules[EVAL_FRAME], "_stance", None)
-    return getattr(stance, "stance", None) == "force_eager"
+def stance() -> str:
+    """What `torch.compiler.set_stance` last set."""
+    return str(getattr(getattr(sys.modules[EVAL_FRAME], "_stance", None), "stance", "default"))
 
 
 def _graph_names(frame: FrameType) -> list[str]:
     return [name for name in frame.f_code.co_names if name.startswith("__compiled_fn")]
 
 
+def _caller(frame: FrameType) -> FrameType:
+    return next(f for f in outward(frame) if f.f_globals.get("__name__") not in _PASSING_ON)
+
+
 def graphs_in_reach(frame: FrameType) -> list[Any]:
     """What backends made of the graphs that this frame's caller runs. Some make a module."""
-    callers = (f for f in outward(frame) if f.f_globals.get("__name__") not in _PASSING_ON)
-    caller = next(callers)
+    caller = _caller(frame)
     return [caller.f_globals.get(name) for name in _graph_names(caller)]
 
 
@@ -110,14 +117,32 @@ def running_graph(frame: FrameType) -> Run | None:
     return None
 
 
-def break_after(function: Any) -> Cause | None:
-    """The graph break that ends the graph behind a backend's result."""
-    reason = getattr(_module_behind(function), "compile_subgraph_reason", None)
-    return _break(reason.reason, reason.user_stack) if reason and reason.graph_break else None
+def breaks_round(graph: Any, frame: FrameType) -> Iterator[Cause]:
+    """The graph breaks that a backend's result, called in `frame`, follows and ends in."""
+    code = _caller(frame).f_code
+    if (resumed := _RESUMED.match(code.co_name)) and (
+        cause := _break_at(code.co_filename, int(resumed["line"]), len(_break_reasons()))
+    ):
+        yield cause
+    reason = getattr(_module_behind(graph), "compile_subgraph_reason", None)
+    if reason and reason.graph_break and (cause := _break(reason.reason, reason.user_stack)):
+        yield cause
+
+
+def _break_reasons() -> list[Any]:
+    return getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", [])
+
+
+@functools.lru_cache(maxsize=1024)
+def _break_at(file: str, line: int, count: int) -> Cause | None:
+    """The break on this line, among the first `count` that dynamo has met."""
+    causes = (_break(entry.reason, entry.user_stack) for entry in _break_reasons()[:count][::-1])
+    return next((c for c in causes if c and (c.file, c.line) == (file, line)), None)
 
 
 def _break(reason: str, stack: Sequence[Any]) -> Cause | None:
-    if not stack:
+    """Torch's optimizers break the graph on purpose, which is nothing for a user to mend."""
+    if not stack or stack[-1].filename.startswith(_OPTIMIZERS):
         return None
     return Cause("graph_break", stack[-1].filename, stack[-1].lineno, break_text(reason))
 
@@ -136,18 +161,18 @@ def watch_compiles(
     Returns whether that is possible on this torch.
     """
     convert: Any = sys.modules.get("torch._dynamo.convert_frame")
-    breaks = getattr(sys.modules.get("torch._dynamo.utils"), "graph_break_reasons", None)
-    if not hasattr(convert, "_compile") or breaks is None:
+    if not hasattr(convert, "_compile"):
         return False
-    compile_frame = convert._compile
+    compile_frame, breaks = convert._compile, _break_reasons()
     # Dynamo asks for them only if it has compiled the frame before. It compiles under a lock.
-    failed_guards: list[list[str]] = []
+    asked: list[guards.Asked] = []
 
     def watch_guards(name: str) -> None:
         ask = getattr(convert, name)
 
-        def profiled_ask(*args: Any, **kwargs: Any) -> Any:
-            failed_guards.append(reasons := ask(*args, **kwargs))
+        def profiled_ask(cache: Any, *args: Any, **kwargs: Any) -> Any:
+            reasons = ask(cache, *args, **kwargs)
+            asked.append(guards.Asked(cache, reasons))
             return reasons
 
         replace(undo, convert, name, profiled_ask)
@@ -157,14 +182,15 @@ def watch_compiles(
         __tracebackhide__ = True
         known, end = len(breaks), begin()
         raised: list[BaseException] = []
+        result = None
         try:
-            return compile_frame(code, *args, **kwargs)
+            return (result := compile_frame(code, *args, **kwargs))
         except Exception as error:
             raised.append(error)
             raise
         finally:
-            end(lambda: _causes(code, failed_guards, breaks[known:], raised))
-            failed_guards.clear()
+            end(lambda: _causes(code, asked, result, breaks[known:], raised))
+            asked.clear()
             raised.clear()
 
     for name in list(vars(convert)):
@@ -175,11 +201,15 @@ def watch_compiles(
 
 
 def _causes(
-    code: CodeType, guards: list[list[str]], breaks: list[Any], raised: list[BaseException]
+    code: CodeType,
+    asked: list[guards.Asked],
+    result: Any,
+    breaks: list[Any],
+    raised: list[BaseException],
 ) -> list[Cause]:
     """The compilation itself, and then its graph breaks."""
-    kind = "recompile" if guards else "compile"
-    reason = guard_text(guards[0][0]) if guards and guards[0] else None
+    kind = "recompile" if asked else "compile"
+    reason = guards.nearest_failure(asked[0], result) if asked else None
     found = [_break(entry.reason, entry.user_stack) for entry in breaks]
     for error in raised:
         if _LIMIT.search(f"{type(error).__name__} {break_text(str(error))}"):
@@ -190,12 +220,6 @@ def _causes(
                 error = error.__cause__  # type: ignore[assignment]
             found.append(_break(str(error), error.real_stack))
     return [Cause(kind, code.co_filename, code.co_firstlineno, reason), *filter(None, found)]
-
-
-def guard_text(reason: str) -> str:
-    """The guard that failed, without dynamo's number for the graph and its comments."""
-    first = reason.strip().partition("\n")[0]
-    return re.sub(r"^!?[\d/_]+: |\s+# .*", "", first)
 
 
 def break_text(reason: str) -> str:

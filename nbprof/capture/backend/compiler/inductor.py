@@ -20,6 +20,7 @@ from nbprof.capture.backend.compiler.generated import Program, UnreadableError
 from nbprof.capture.backend.hooks.replace import replace
 from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
 from nbprof.capture.guard import came_from_signal
+from nbprof.capture.weak_map import WeakMap
 
 if TYPE_CHECKING:
     from nbprof.capture.compiled.log import CompiledLog
@@ -43,7 +44,7 @@ class _Read(NamedTuple):
 
 _stamps = _Stamps()
 # Reading takes milliseconds, so it is done once for as long as the function lives.
-_read: weakref.WeakKeyDictionary[FunctionType, _Read] = weakref.WeakKeyDictionary()
+_read: WeakMap[FunctionType, _Read] = WeakMap()
 
 
 def why_not_reached() -> str:
@@ -111,13 +112,13 @@ class Inductor:
             region.met_inductor = True
             if (run := dynamo.running_graph(frame)) is None:
                 raise UnreadableError(_UNKNOWN)
-            return self._log.forward_spans(run, self._program(graph), region.row, began)
+            return self._log.forward_spans(run, self._program(graph), region, began)
         except Exception as error:
             if came_from_signal(error):
                 raise
             if region and region.row:
                 why = str(error) if isinstance(error, UnreadableError) else _UNKNOWN
-                self._log.usage[region.row].obstacles.add(why)
+                region.obstacles.add(why)
             if not isinstance(error, UnreadableError | AttributeError):
                 self._log.faults.record("rows", error)
             return None
@@ -140,10 +141,10 @@ class Inductor:
     def _program(self, graph: Any) -> Program:
         """Also has the generated code take stamps, until the hook is removed."""
         call = _generated_call(graph)
-        if call not in _read:
+        if (known := _read.get(call)) is None:
             program, code = generated.read(graph.source_code, call.__code__.co_filename, _stamps)
-            _read[call] = _Read(program, call.__code__, code)
-        program, plain, stamped = _read[call]
+            known = _read.put(call, _Read(program, call.__code__, code))
+        program, plain, stamped = known
         with self._log.lock:
             if call.__code__ is plain and not self._log.ended:
                 call.__code__ = stamped
