@@ -77,9 +77,9 @@ def test_one_time_of_compilation_is_given(tmp_path):
         model(X)
     (event,) = p.compiles.itertuples()
     assert event.ms == p.summary.compile_ms and event.start_ms + event.ms <= p.summary.wall_ms
-    assert finding(p, "compilation").saving_ms == event.ms
+    assert finding(p, "compilation").cost_ms == event.ms
     assert not p.df.cpu_bwd_ms.any(), "tracing the backward graph is no backward pass"
-    p.save(tmp_path / "saved.nbprof")
+    p.save(tmp_path / "saved.nbprof", verbatim=True)
     assert nbprof.load(tmp_path / "saved.nbprof").compiles.fillna("").equals(p.compiles.fillna(""))
 
 
@@ -155,3 +155,66 @@ def test_two_functions_with_one_name_have_a_row_each():
         second(first(first(X)))
     assert rows(p).calls[1:].to_dict() == {"<lambda>": 2, "<lambda>#2": 1}
     assert noted(p, "its backend is not Inductor")
+
+
+def called_with(model, inputs, **options):
+    torch._dynamo.reset()
+    model = torch.compile(model, backend="eager", **options)
+    with nbprof.profile() as p, torch.enable_grad():
+        for x in inputs:
+            model(x)
+    return p
+
+
+@pytest.mark.parametrize("order", [(False, True), (True, False)])
+@pytest.mark.parametrize("last", [False, True])
+def test_the_guard_is_that_of_the_nearest_graph(order, last):
+    inputs = [torch.ones(2, 8, requires_grad=grad) for grad in order]
+    inputs.append(torch.ones(3, 8, requires_grad=last))
+    p = called_with(mlp(), inputs)
+    assert "requires_grad" in p.compiles.reason[1] and "size mismatch" in p.compiles.reason[2]
+    found = finding(p, "recompilation")
+    assert "dynamic=True" in found.action and found.saving_ms == p.compiles.ms[2]
+    mended = called_with(mlp(), inputs, dynamic=True)
+    assert len(mended.compiles) == 2 and not finding(mended, "recompilation")
+
+
+def test_a_size_is_not_blamed_for_a_number_that_changed():
+    def scaled(x, factor):
+        return x * factor
+
+    run = torch.compile(scaled, backend="eager", dynamic=False)
+    with nbprof.profile() as p:
+        for size, factor in [(2, 1), (3, 1), (4, 1), (2, 5)]:
+            run(torch.ones(size), factor)
+    assert "factor == 1" in p.compiles.reason[3]
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_last_batch_of_one_is_not_told_to_be_dynamic(dynamic):
+    p = called_with(mlp(), [torch.ones(size, 8) for size in (4, 1)], dynamic=dynamic)
+    action = finding(p, "recompilation").action
+    assert "Pad" in action and "dynamic" not in action
+
+
+def test_a_transposed_input_is_told_to_be_contiguous():
+    inputs = [torch.ones(8, 8), torch.ones(8, 8).T]
+    assert "contiguous" in finding(called_with(mlp(), inputs), "recompilation").action
+    assert len(called_with(mlp(), [x.contiguous() for x in inputs]).compiles) == 1
+
+
+def test_evaluation_and_layers_of_other_sizes_are_no_fault():
+    model = nn.Sequential(*(Does(no_branch, net=nn.Linear(8, width)) for width in (8, 4)))
+    for block in model:
+        block.compile(backend="eager")
+    with nbprof.profile() as p:
+        model(X)
+        with torch.enable_grad():
+            model(X)
+    assert (p.compiles.kind == "recompile").sum() == 3
+    assert not finding(p, "recompilation") and finding(p, "compilation").saving_ms is None
+
+
+def test_a_graph_break_gives_no_saving():
+    found = finding(called_with(Does(branch, net=mlp()), [X]), "graph_break")
+    assert found.saving_ms is None and found.cost_ms >= 0
