@@ -52,10 +52,15 @@ class Views:
         return plot(self._data(), kind, view=view, **options)
 
     def to_csv(self, path: StrPath | None = None, *, verbatim: bool = False) -> str | None:
-        """Write `df` as raw numbers. With no path, return the text."""
+        """Write `df` as raw numbers. With no path, return the text.
+
+        A profile that can pass no check, as after an error, gets a last column that says so.
+        """
+        from nbprof.formats.csv.caveats import with_caveats
         from nbprof.formats.csv.write import write_csv
 
-        return write_csv(self.df if verbatim else redacted_frame(self.df), path)
+        table = with_caveats(self.df, self._data())
+        return write_csv(table if verbatim else redacted_frame(table), path)
 
     def to_html(self, path: StrPath, *, verbatim: bool = False) -> None:
         """Write the explorer and its charts as one page that needs no kernel and no network."""
@@ -165,6 +170,26 @@ class Profile(ProfileData, Views):
         from nbprof.analysis.forecast import fit
 
         return fit(self._data(), bytes)
+
+    def check(
+        self,
+        *,
+        time: float | str | None = None,
+        peak: float | str | None = None,
+        total: float | str | None = None,
+        flops: float | None = None,
+    ) -> None:
+        """Raise AssertionError if the run exceeds a budget, such as `total="8 GiB"`.
+
+        `time` is text such as "200 ms", or milliseconds. `peak` and `total` are sizes or bytes, on
+        the GPU if one was used. A partial run does not pass, nor a figure that was not measured.
+        """
+        __tracebackhide__ = True
+        from nbprof.analysis.budgets import over_budget
+
+        budgets = {"time": time, "peak": peak, "total": total, "flops": flops}
+        if found := over_budget(self._data(), budgets):
+            raise AssertionError("\n".join(found))
 
     def by_type(self) -> pd.DataFrame:
         """Totals for each module class. A module nested in one of its own class counts once."""

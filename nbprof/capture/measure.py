@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import random
+import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from asyncio import CancelledError
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -20,6 +23,16 @@ from nbprof.capture.guard import signals_held
 from nbprof.capture.session import Capture
 from nbprof.capture.tracebacks import PlainTracebacks
 from nbprof.errors import ProfileError
+from nbprof.faults import swallow
+from nbprof.model.completeness import (
+    ROUNDS,
+    UNEVEN,
+    UNSOUND,
+    ran_modules,
+    uneven_batches,
+    uneven_calls,
+)
+from nbprof.model.notes import Note
 from nbprof.model.summary import Failure
 from nbprof.result import Profile
 from nbprof.status_line import StatusLine
@@ -29,6 +42,8 @@ from nbprof.units import format_ms
 _UPDATE_INTERVAL_S = 0.25
 #: A scheduler's turns are no longer than about this.
 _TIME_SLICE_S = 0.01
+
+Result = TypeVar("Result")
 
 
 def measure(
@@ -46,62 +61,121 @@ def measure(
 
     The table gains `cpu_ms_std` and `cuda_ms_std`, and `runs` keeps each call's own figures,
     which `compare` uses to tell a change from noise. `models` limits the tree to those models.
+
+    An error or an interrupt is raised as usual. The mean of the runs that had finished is then in
+    the exception's attribute `nbprof_result`.
     """
-    if not callable(fn):
-        raise ProfileError(
-            f"measure needs a function to call, such as `lambda: model(x)`, "
-            f"not a {type(fn).__name__}."
-        )
     options = {"memory": memory, "ops": ops, "lines": lines, "steps": steps}
-    return measure_in_turn([fn], models, warmup, repeat, progress=progress, **options)[0]
+    return measure_in_turn({"fn": fn}, _alone, models, warmup, repeat, progress, **options)
 
 
 def measure_in_turn(
-    functions: Sequence[Callable[[], object]],
+    functions: Mapping[str, Callable[[], object]],
+    combine: Callable[..., Result],
     models: Sequence[nn.Module],
     warmup: int,
     repeat: int,
-    *,
     progress: bool,
     **options: Any,
-) -> list[Profile]:
-    """`measure` for each function, with their runs taking turns. `options` are `Capture`'s."""
+) -> Result:
+    """`measure` for each function, by its name in messages, with their runs taking turns.
+
+    `combine` makes the result of their profiles, and `options` are `Capture`'s.
+    """
+    for name, function in functions.items():
+        _check_function(name, function)
     for name, count, least in (("warmup", warmup, 0), ("repeat", repeat, 1)):
-        if not isinstance(count, Integral) or count < least:
+        if isinstance(count, bool) or not isinstance(count, Integral) or count < least:
             raise ProfileError(f"{name} must be a whole number of {least} or more, not {count!r}.")
     new_capture = partial(Capture, tuple(models), **options)
-    series = Series(
-        [new_capture] * len(functions), warmup, repeat, StatusLine() if progress else None
-    )
-    with PlainTracebacks(), closing(series):
-        for side, capture in series:
-            with capture:
-                functions[side]()
-    return series.profiles()
+    calls = list(functions.values())
+    sides = {f"`{name}`": new_capture for name in functions}
+    series = Series(sides, int(warmup), int(repeat), StatusLine() if progress else None)
+    with PlainTracebacks():
+        try:
+            with closing(series):
+                for side, capture in series:
+                    with capture:
+                        calls[side]()
+            return combine(*series.profiles())
+        except BaseException as error:
+            _keep(series, combine, error, progress)
+            raise
+
+
+def _alone(profile: Profile) -> Profile:
+    return profile
+
+
+def _check_function(name: str, function: object) -> None:
+    """Refuse what a call with no arguments would not run."""
+    example = "such as `lambda: model(x)`"
+    if not callable(function):
+        kind = type(function).__name__
+        raise ProfileError(f"`{name}` needs a function to call, {example}, not a {kind}.")
+    code = function.forward if isinstance(function, nn.Module) else function
+    lazy = inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction
+    if any(test(code) for test in lazy):
+        raise ProfileError(
+            f"`{name}` is an async function or a generator, so calling it runs none of its code. "
+            "Give a function that runs it to its end."
+        )
+    try:
+        # A decorator may supply the arguments of the function that it wraps.
+        inspect.signature(code, follow_wrapped=False).bind()
+    except TypeError as error:
+        raise ProfileError(
+            f"`{name}` is called with no arguments, but is {error}. Give a function {example}."
+        ) from None
+    except ValueError:
+        pass  # Some built-in functions have no signature.
+
+
+def _keep(series: Series, combine: Callable[..., object], error: BaseException, say: bool) -> None:
+    """Put what was measured before `error` on it, since the call will return nothing."""
+    try:
+        with signals_held():
+            if not (profiles := series.profiles(error)):
+                return
+            result = combine(*profiles) if profiles[1:] else profiles[0]
+            vars(error)["nbprof_result"] = result
+    except Exception as fault:
+        swallow(fault)
+        return
+    if say:
+        name = "sys.last_value" if "IPython" in sys.modules or hasattr(sys, "ps1") else "error"
+        shown = f"{result}\n\n" if series.finished else ""
+        print(
+            f"{shown}nbprof: {series.outcome(error)} What was measured is kept on the exception, "
+            f"as {name}.nbprof_result.",
+            file=sys.stderr,
+        )
 
 
 class Series:
     """The runs of one measurement. Iterate over it, and run each side's code inside its capture.
 
-    Each side has its own way to make a capture. Warm-up runs are captured too, and thrown away, so
-    that they warm the profiler as well. With `repeat=None`, a side's result is one plain profile
-    rather than a mean.
+    `sides` has each side's way to make a capture, by its name in messages. Warm-up runs are
+    captured too, and thrown away, so that they warm the profiler as well. With `repeat=None`, a
+    side's result is one plain profile rather than a mean.
     """
 
     def __init__(
         self,
-        sides: Sequence[Callable[[], Capture]],
+        sides: Mapping[str, Callable[[], Capture]],
         warmup: int,
         repeat: int | None,
         line: StatusLine | None,
     ) -> None:
-        self._sides = sides
+        self._names, self._sides = list(sides), list(sides.values())
         self._warmup, self._repeat = warmup, repeat or 1
         self._averaged = repeat is not None
         self._line = line
         self._started = time.perf_counter()
         #: Each finished round's profiles, by side.
         self._rounds: list[dict[int, Profile]] = []
+        #: The sides in whose warm-up a module ran.
+        self._warmed: set[int] = set()
         self._side = 0
         #: The run in progress, and its name if there are several.
         self.capture: Capture | None = None
@@ -130,6 +204,26 @@ class Series:
                 profiles[side], self.capture = self.capture.profile, None
             if number >= 0:
                 self._rounds.append(profiles)
+            else:
+                self._warmed |= {side for side in order if ran_modules(profiles[side].df).any()}
+
+    @property
+    def finished(self) -> int:
+        """How many of the rounds that count every side has finished."""
+        return len(self._rounds)
+
+    def outcome(self, error: BaseException | None) -> str:
+        """Sentences on how many runs finished before `error`, and on where it came."""
+        count = f"Only {self.finished:,} of {self._repeat:,} runs finished"
+        if self.finished == self._repeat:
+            return "Every run finished."
+        count += " on both sides" * (len(self._sides) > 1)
+        stopped = error is None or isinstance(error, KeyboardInterrupt | CancelledError)
+        cause = "An interrupt" if stopped else type(error).__name__
+        if self.capture is None:
+            return f"{count}. {cause} came between two runs."
+        side = f" of {self._names[self._side]}" * (len(self._sides) > 1)
+        return f"{count}. {cause} ended {self.label or 'the run'}{side}."
 
     def close(self) -> None:
         """End the line of progress."""
@@ -139,7 +233,7 @@ class Series:
             self._line.close(f"nbprof: {self.label} done, {took}" if done and self.label else "")
 
     def profiles(self, error: BaseException | None = None) -> list[Profile]:
-        """Each side's mean of the whole rounds or, without any, only the run that was cut short.
+        """Each side's mean of the finished rounds or, without any, only the run that was cut short.
 
         `error` is what ended the series early, which it may have done between two runs.
         """
@@ -148,27 +242,60 @@ class Series:
         if error and not failure:
             failure = Failure(type(error).__name__, "")
         if not self._rounds:
-            if cut_short and self.label:
-                cut_short.notes.insert(0, f"This is {self.label} alone, which did not finish.")
+            if cut_short and (self.label or len(self._sides) > 1):
+                side = f" of {self._names[self._side]}" * (len(self._sides) > 1)
+                cut_short.notes.insert(
+                    0, f"This is {self.label or 'the run'}{side} alone, which did not finish."
+                )
                 cut_short.summary.failure = failure
             return [cut_short] if cut_short else []
         if not self._averaged:
+            for side, profile in self._rounds[0].items():
+                profile.notes[:0] = self._uneven_work(side, profile)
             return list(self._rounds[0].values())
 
         pairing = uuid.uuid4().hex if len(self._sides) > 1 else None
-        means = [self._mean(side, failure) for side in range(len(self._sides))]
+        means = [self._mean(side, failure, error) for side in range(len(self._sides))]
         for mean in means:
             mean.summary.pairing = pairing
         return means
 
-    def _mean(self, side: int, failure: Failure | None) -> Profile:
+    def _mean(self, side: int, failure: Failure | None, error: BaseException | None) -> Profile:
         profile = Profile._of(mean_of_runs([runs[side]._data() for runs in self._rounds]))
+        profile.notes[:0] = self._uneven_work(side, profile)
         if failure and len(self._rounds) < self._repeat:
             is_here = side == self._side and failure.path in set(profile.df["path"])
             profile.summary.failure = replace(failure, path=failure.path if is_here else None)
-            finished = f"{len(self._rounds)} of {self._repeat}"
-            profile.notes.insert(0, f"Only {finished} runs finished; the table is their mean.")
+            text = f"{self.outcome(error)} The table is the mean of those that finished."
+            profile.notes.insert(0, Note(text, ROUNDS))
         return profile
+
+    def _uneven_work(self, side: int, mean: Profile) -> list[Note]:
+        """A note if the side's runs did different work."""
+        data = mean._data()
+        if side in self._warmed and not ran_modules(data.df).any():
+            text = (
+                "Modules ran in the warm-up and in no run after it. If the warm-up used up an "
+                "iterator, make it anew in each run."
+            )
+            return [Note(text, UNSOUND)]
+        if uneven := uneven_batches(data):
+            return [Note(uneven, UNSOUND)]
+        if uneven := uneven_calls(data, data.df["path"].tolist()):
+            return [Note(uneven, UNEVEN)]
+        first, *later = (
+            dict(zip(df["path"], df["input_shapes"].fillna(""), strict=True))
+            for df in (runs[side].df for runs in self._rounds)
+        )
+        for number, shapes in enumerate(later, 2):
+            for path, text in shapes.items():
+                if text and first.get(path) not in (None, "", text):
+                    text = (
+                        f"The runs did different work: {path} took {first[path]} in run 1 and "
+                        f"{text} in run {number}, and the table is the mean."
+                    )
+                    return [Note(text, UNEVEN)]
+        return []
 
 
 def _settle(pauses: random.Random) -> None:

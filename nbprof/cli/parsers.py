@@ -171,6 +171,7 @@ def compare_parser() -> argparse.ArgumentParser:
     for flag, limit, what in (
         ("--fail-over", "time", "the total or a model is slower"),
         ("--fail-peak", "peak", "the peak memory of the total or a model rose"),
+        ("--fail-total", "total", "the total memory, with weights and optimizer state, rose"),
         ("--fail-flops", "flops", "the FLOPs of the total or a model rose"),
         ("--fail-calls", "calls", "a row's calls rose"),
     ):

@@ -25,6 +25,9 @@ class Comparison(ComparisonData, Views):
     after: Profile
 
     def __init__(self, before: Profile, after: Profile) -> None:
+        for role, side in (("before", before), ("after", after)):
+            if not isinstance(side, Profile):
+                raise ProfileError(f"`{role}` must be a Profile, not a {type(side).__name__}.")
         data = compare_data(before._data(), after._data())
         super().__init__(before, after, data.df.copy(), data.notes)
         self._table = data.df
@@ -50,16 +53,18 @@ class Comparison(ComparisonData, Views):
         *,
         time: float | None = None,
         peak: float | None = None,
+        total: float | None = None,
         flops: float | None = None,
         calls: float | None = None,
     ) -> None:
         """Raise AssertionError, with the rows to blame, if a figure rose by more than its limit.
 
-        Limits are shares, so 0.10 allows 10% more. One that is left out is not checked. A partial
-        side does not pass, and nor does a limit on a figure that was not measured.
+        Limits are shares, so 0.10 allows 10% more. One that is left out is not checked. `total` is
+        the peak with the weights and optimizer state that were there already. A partial side does
+        not pass, nor one that ran no module, nor a limit on a figure that was not measured.
         """
         __tracebackhide__ = True
-        limits = {"time": time, "peak": peak, "flops": flops, "calls": calls}
+        limits = {"time": time, "peak": peak, "total": total, "flops": flops, "calls": calls}
         if found := regressions(self._data(), limits):
             raise AssertionError("\n".join(found))
 
@@ -83,19 +88,25 @@ def compare(
 
     Rows are paired by what they are, whatever the model's variable is called and whether or not
     it is wrapped.
+
+    An error or an interrupt in a function is raised as usual. The comparison of the rounds that
+    had finished is then in the exception's attribute `nbprof_result`.
     """
     if callable(before) and callable(after):
         from nbprof.capture.measure import measure_in_turn
 
         options = {"memory": memory, "ops": ops, "lines": lines, "steps": steps}
-        profiles = measure_in_turn(
-            (before, after), (), warmup, repeat, progress=progress, **options
-        )
-        return Comparison(*profiles)
+        functions = {"before": before, "after": after}
+        return measure_in_turn(functions, Comparison, (), warmup, repeat, progress, **options)
     if callable(before) or callable(after):
         raise ProfileError(
             "compare takes two functions, which it runs in turn, or two profiles, but not one of "
             "each. nbprof.measure() makes a profile of a function."
+        )
+    if steps is not None:
+        raise ProfileError(
+            "steps= applies only to functions. To compare some steps of two profiles, give "
+            "p.select(steps=...) for each."
         )
     return Comparison(_as_profile(before, "before"), _as_profile(after, "after"))
 

@@ -6,6 +6,8 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,7 @@ from nbprof.comparison.sequence import Traits, line_up
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
 from nbprof.model.tree import unused_path
+from nbprof.ui.layer_settings import settings_of
 
 #: Classes that only wrap a model, and the attribute that holds it.
 WRAPPERS = {
@@ -31,6 +34,13 @@ _PLACE = re.compile(r"(?:[A-Z]\w*_)?\d+")
 _WEIGHTS = (4, 4, 1, 1)
 
 
+class _Build(NamedTuple):
+    type: str
+    params: float
+    #: The names of its children.
+    steps: frozenset[str]
+
+
 @dataclass(eq=False)
 class _Node:
     index: int
@@ -39,7 +49,7 @@ class _Node:
     type: str
     kind: str
     params: float
-    #: The part of the path that follows the parent's.
+    #: What the path adds to the parent's.
     step: str
     #: The module's `extra_repr`, and the shapes of its input and output.
     settings: str
@@ -47,10 +57,24 @@ class _Node:
     #: Equal for modules of one class and configuration, down to their leaves.
     design: int = 0
     children: list[_Node] = field(default_factory=list)
-    #: The rows of wrapped models that this row stands for as well.
+    #: The rows that this row stands for as well: a wrapped model, or models that were left out.
     absorbed: list[int] = field(default_factory=list)
     #: The rows that were its children, and now stand beside it.
     lifted: list[int] = field(default_factory=list)
+    #: For the root, the models that were left out, and the rows of those that were kept.
+    left_out: list[str] = field(default_factory=list)
+    kept: list[int] = field(default_factory=list)
+
+    def subtree(self) -> Iterator[_Node]:
+        stack = [self]
+        while stack:
+            yield (node := stack.pop())
+            stack += reversed(node.children)
+
+    @cached_property
+    def build(self) -> _Build:
+        core = self.core()
+        return _Build(core.type, core.params, frozenset(child.step for child in core.children))
 
     def traits(self) -> Traits:
         core = self.core()
@@ -83,6 +107,15 @@ class _Node:
 _Pair = tuple[_Node | None, _Node | None]
 
 
+class _Row(NamedTuple):
+    path: str
+    parent: str | None
+    name: str
+    depth: int
+    type: str
+    kind: str
+
+
 class Side:
     """One profile's figures, in the row order of the comparison."""
 
@@ -95,6 +128,10 @@ class Side:
         self._absorbed = [
             (at, index) for at, node in enumerate(nodes) if node for index in node.absorbed
         ]
+        root = nodes[0]
+        assert root is not None
+        #: The models that count for the root, because the other side did not follow them.
+        self.left_out, self._kept = root.left_out, root.kept
         self._lifted = [(at, node.lifted) for at, node in enumerate(nodes) if node and node.lifted]
 
     def values(self, metric: str) -> Floats:
@@ -131,6 +168,8 @@ class Side:
         if column.rollup in (schema.Rollup.SUM, schema.Rollup.WHOLE):
             for at, indexes in self._lifted:
                 arranged[..., at] = (arranged[..., at] - values[..., indexes].sum(-1)).clip(0)
+        if self.left_out and metric in ("params", "param_bytes"):
+            arranged[..., 0] = np.minimum(arranged[..., 0], values[..., self._kept].sum(-1))
         return arranged
 
 
@@ -141,12 +180,24 @@ def align(before: ProfileData, after: ProfileData) -> tuple[pd.DataFrame, Side, 
     compiled function that only one side has stand beside it, as they do on the other side.
     """
     taken = set(after.df["path"])
-    rows: list[tuple[str, str | None, str, int, str, str]] = []
+    rows: list[_Row] = []
     pairs: list[_Pair] = []
-    roots = _tree(before), _tree(after)
+    settings = settings_of(before), settings_of(after)
+    # Settings that only one side has a record of would make every layer look changed.
+    known = all(texts is not None for texts in settings)
+    roots = (
+        _tree(before, settings[0] if known else None),
+        _tree(after, settings[1] if known else None),
+    )
     if not all(root.functions() for root in roots):
         for root in roots:
             root.lift_out_of_functions()
+    limited = tuple(getattr(side.summary, "given_models", False) for side in (before, after))
+    chosen: dict[_Node, _Node] = {}
+    if limited == (False, True):
+        chosen = _limit_alike(roots[0], roots[1])
+    elif limited == (True, False):
+        chosen = {new: old for old, new in _limit_alike(roots[1], roots[0]).items()}
     stack: list[tuple[_Pair, str | None, int]] = [(roots, None, 0)]
     while stack:
         (old, new), parent, depth = stack.pop()
@@ -154,24 +205,26 @@ def align(before: ProfileData, after: ProfileData) -> tuple[pd.DataFrame, Side, 
             _unwrap(old, new)
         node = new or old
         assert node is not None
-        path = node.path
+        path, name = node.path, node.name
         if new is None:
-            renamed = depth > 1 and node.path != node.step
-            path = unused_path(f"{parent}.{node.step}" if renamed else node.path, taken)
+            path = f"{parent}.{node.step}" if depth > 1 and node.path != node.step else node.path
+            if path in taken:  # Another layer has its place now.
+                path, name = unused_path(f"{path} (before)", taken), f"{name} (before)"
             taken.add(path)
-        rows.append((path, parent, node.name, depth, node.type, node.kind))
+        rows.append(_Row(path, parent, name, depth, node.type, node.kind))
         pairs.append((old, new))
         olds, news = old.children if old else [], new.children if new else []
         if olds or news:
-            stack += [(pair, path, depth + 1) for pair in _pair_up(olds, news, depth == 0)[::-1]]
-    frame = pd.DataFrame(rows, columns=["path", "parent", "name", "depth", "type", "kind"])
+            below = _pair_up(olds, news, depth == 0, chosen if depth == 0 else {})
+            stack += [(pair, path, depth + 1) for pair in reversed(below)]
+    frame = pd.DataFrame(rows)
     return frame, Side(before, [old for old, _ in pairs]), Side(after, [new for _, new in pairs])
 
 
-def _tree(profile: ProfileData) -> _Node:
+def _tree(profile: ProfileData, settings: list[str] | None) -> _Node:
     columns = (profile.df[key].tolist() for key in ("path", "parent", "name", "type", "kind"))
     params = profile.df["params"].fillna(0).tolist()
-    settings = profile.details["extra_repr"].fillna("").tolist() or [""] * len(params)
+    settings = settings or [""] * len(params)
     inputs, outputs = (
         profile.df[f"{end}_shapes"].fillna("").tolist() for end in ("input", "output")
     )
@@ -190,6 +243,44 @@ def _tree(profile: ProfileData) -> _Node:
     return nodes[schema.ROOT]
 
 
+def _limit_alike(root: _Node, limited: _Node) -> dict[_Node, _Node]:
+    """Keep under `root` only the counterparts of the models that the other side was limited to.
+
+    That side counted any other model for its root, so this one must too. A counterpart may lie
+    inside a model, as `old.encoder` does. Returns them, by the models that they stand for.
+    """
+    models = [node for node in root.children if _is_model(node) and node.type != "function"]
+    free = [node for model in models for node in model.subtree() if _is_model(node)]
+    counterparts: dict[_Node, _Node] = {}
+    wanted = [node for node in limited.children if _is_model(node) and node.type != "function"]
+
+    def likeness(model: _Node, node: _Node) -> tuple[float, ...]:
+        same_name = "." in model.path and model.path.rpartition(".")[2] == node.step
+        in_place = same_name or (node in models and "." not in model.path)
+        score = _likeness(model, node)
+        # A model with weights is not taken for a loss, however little else is left.
+        plausible = (in_place and bool(model.params) == bool(node.params)) or score >= 3
+        return plausible, node.path == model.path, in_place, score, node.params
+
+    for _ in range(len(wanted)):
+        scored = [(likeness(model, node), model, node) for model in wanted for node in free]
+        best = max(scored, key=lambda entry: entry[0], default=None)
+        if best is None or not best[0][0]:
+            break
+        _, model, counterpart = best
+        counterparts[model] = counterpart
+        wanted.remove(model)
+        inside = set(counterpart.subtree())
+        free = [node for node in free if node not in inside and counterpart not in node.subtree()]
+
+    kept = {node for counterpart in counterparts.values() for node in counterpart.subtree()}
+    root.absorbed += [n.index for model in models for n in model.subtree() if n not in kept]
+    root.left_out = [model.path for model in models if model not in kept]
+    root.kept = [node.index for node in counterparts.values()]
+    root.children = [*counterparts.values(), *(n for n in root.children if n not in models)]
+    return counterparts
+
+
 def _unwrap(old: _Node, new: _Node) -> None:
     while old.type != new.type:
         if inner := new.wrapped():
@@ -200,9 +291,14 @@ def _unwrap(old: _Node, new: _Node) -> None:
             return
 
 
-def _pair_up(olds: list[_Node], news: list[_Node], top_level: bool) -> list[_Pair]:
-    """Pair siblings in the order of `news`, with each removed row after its old neighbour."""
-    partner: dict[_Node, _Node] = {}
+def _pair_up(
+    olds: list[_Node], news: list[_Node], top_level: bool, chosen: dict[_Node, _Node]
+) -> list[_Pair]:
+    """Pair siblings in the order of `news`, with each removed row after its old neighbour.
+
+    `chosen` has the old partners of the new rows that are paired already.
+    """
+    partner = dict(chosen)
 
     def unpaired() -> tuple[list[_Node], list[_Node]]:
         used = set(partner.values())
@@ -228,7 +324,7 @@ def _pair_up(olds: list[_Node], news: list[_Node], top_level: bool) -> list[_Pai
     else:
         # A model's own name is that of a variable, so it is only a hint.
         pair_by(lambda node: (node.path, node.core().type if _is_model(node) else node.kind))
-        pair_by(lambda node: _build(node) if _is_model(node) else node)
+        pair_by(lambda node: node.build if _is_model(node) else node)
         left, right = (list(filter(_is_model, nodes)) for nodes in unpaired())
         alone = sum(map(_is_model, olds)) == sum(map(_is_model, news)) == 1
         partner.update(_likeliest(left, right, alone))
@@ -256,25 +352,17 @@ def _is_numbered(node: _Node) -> bool:
     return _is_model(node) and _PLACE.fullmatch(node.step) is not None
 
 
-def _build(node: _Node) -> tuple[str, float, frozenset[str]]:
-    core = node.core()
-    return core.type, core.params, frozenset(child.step for child in core.children)
+def _likeness(old: _Node, new: _Node) -> float:
+    """From 0 for two models with nothing in common to 6."""
+    was, now = old.build, new.build
+    shared = len(was.steps & now.steps) / max(len(was.steps | now.steps), 1)
+    same_size = was.params == now.params > 0
+    return 2 * (old.path == new.path) + 2 * shared + (was.type == now.type) + same_size
 
 
 def _likeliest(olds: list[_Node], news: list[_Node], alone: bool) -> Iterator[tuple[_Node, _Node]]:
     """Pair models that differ in name or build, the most alike first, as (new, old)."""
-    builds = {node: _build(node) for node in olds + news}
-
-    def likeness(old: _Node, new: _Node) -> float:
-        (old_type, old_params, old_steps), (new_type, new_params, new_steps) = (
-            builds[old],
-            builds[new],
-        )
-        shared = len(old_steps & new_steps) / max(len(old_steps | new_steps), 1)
-        same_size = old_params == new_params > 0
-        return alone + 2 * (old.path == new.path) + 2 * shared + (old_type == new_type) + same_size
-
-    scored = [(likeness(old, new), old, new) for old in olds for new in news]
+    scored = [(alone + _likeness(old, new), old, new) for old in olds for new in news]
     used: set[_Node] = set()
     for score, old, new in sorted(scored, key=lambda entry: -entry[0]):
         if score >= 1 and used.isdisjoint((old, new)):

@@ -10,7 +10,10 @@ import pandas as pd
 from nbprof.attribution.recording import Bools
 from nbprof.comparison.align import Side
 from nbprof.model import schema
+from nbprof.model.completeness import ROUNDS, UNEVEN, UNSOUND
 from nbprof.model.data import ProfileData
+from nbprof.model.notes import kind_of
+from nbprof.units import listed
 
 
 def differing_settings(before: ProfileData, after: ProfileData) -> list[str]:
@@ -33,8 +36,22 @@ def differing_work(rows: pd.DataFrame, old: Side, new: Side) -> list[str]:
             break
 
     for role, side in (("before", old), ("after", new)):
-        if failure := side.profile.summary.failure:
+        said = {kind_of(note): note for note in side.profile.notes}
+        if ROUNDS in said:
+            # Sides that ran in turn stopped together, and say the same.
+            notes += [said[ROUNDS]] * (said[ROUNDS] not in notes)
+        elif failure := side.profile.summary.failure:
             notes.append(f"The profile from {role} is partial: it ended in {failure.type}.")
+        notes += [
+            f"In the profile from {role}: {note}"
+            for note in side.profile.notes
+            if kind_of(note) in (UNSOUND, UNEVEN)
+        ]
+        if side.left_out:
+            notes.append(
+                f"The other side was limited to some models, so {listed(side.left_out)} from "
+                f"{role} counts for {schema.ROOT} itself, as it would there."
+            )
     for side in (old, new):
         if len(closed := np.flatnonzero(closed_rows(rows, side))):
             kind = side.texts(side.profile.df["kind"])[closed[0]]
@@ -54,10 +71,10 @@ def differing_work(rows: pd.DataFrame, old: Side, new: Side) -> list[str]:
 
 def closed_rows(rows: pd.DataFrame, side: Side) -> Bools:
     """Those that are compiled or scripted on this side, and have modules only on the other."""
-    is_whole = pd.Series(side.texts(side.profile.df["kind"])).isin(["compiled", "scripted"])
+    is_compiled = pd.Series(side.texts(side.profile.df["kind"])).isin(["compiled", "scripted"])
     below = rows["parent"][rows["kind"].isin(schema.MODULE_KINDS)]
     is_open = rows["path"].isin(below[side.present[below.index]])
-    return np.asarray(is_whole & rows["path"].isin(below) & ~is_open)
+    return np.asarray(is_compiled & rows["path"].isin(below) & ~is_open)
 
 
 def _conditions(profile: ProfileData) -> dict[str, Any]:

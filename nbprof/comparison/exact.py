@@ -1,4 +1,4 @@
-"""Changes in the figures that have no noise: calls, FLOPs and bytes."""
+"""Changes in what has no noise: calls, FLOPs, bytes and layers' settings."""
 
 from __future__ import annotations
 
@@ -9,17 +9,20 @@ import pandas as pd
 
 from nbprof.attribution.recording import Floats
 from nbprof.model import schema
+from nbprof.model.data import ComparisonData
 from nbprof.model.tree import parent_positions, without_children
+from nbprof.ui.layer_settings import changed_settings
 from nbprof.ui.view_model import format_value
+from nbprof.units import listed
 
 #: The figures of each note, by what the note calls them.
 _NOTES = {
     "Calls": {"calls": ""},
     "FLOPs": {"flops": ""},
     "Memory": {
-        f"{device}_{part}_bytes": f"{device.upper()} {word} of "
+        f"{device}_{figure}_bytes": f"{device.upper()} {word} of "
         for device in schema.DEVICES
-        for part, word in (("peak", "peak"), ("held", "held bytes"), ("alloc", "allocations"))
+        for figure, word in (("peak", "peak"), ("held", "held bytes"), ("alloc", "allocations"))
     }
     | {"param_bytes": "parameters of "},
 }
@@ -33,6 +36,13 @@ def exact_changes(df: pd.DataFrame) -> Iterator[str]:
         clauses = [label + text for name, label in figures.items() if (text := _largest(df, name))]
         if clauses:
             yield f"{subject} changed: {'; '.join(clauses)}."
+
+
+def settings_changes(change: ComparisonData) -> Iterator[str]:
+    """A sentence that names the layers whose settings changed, if any did."""
+    if changed := changed_settings(change):
+        named = (f"{path} ({settings.difference()})" for path, settings in changed.items())
+        yield f"Settings changed: {listed(named)}."
 
 
 def own_deltas(df: pd.DataFrame, figure: str) -> Floats:

@@ -8,34 +8,39 @@ from numbers import Real
 import numpy as np
 import pandas as pd
 
+from nbprof.analysis.total_changes import total_changes
 from nbprof.comparison.exact import ROUNDING, from_to, own_deltas
 from nbprof.comparison.intervals import WORTH_HAVING
 from nbprof.errors import ProfileError
 from nbprof.model import schema
+from nbprof.model.completeness import (
+    CannotCheck,
+    not_measured,
+    ran_modules,
+    used_gpu,
+    why_no_pass,
+)
 from nbprof.model.data import ComparisonData
 from nbprof.ui.outline import Outline
 from nbprof.ui.view_model import format_value
+from nbprof.units import format_bytes, listed
 
 #: A rise in time, or in a model's peak, that is a smaller share of the total cannot fail a run.
 MIN_SHARE = 0.01
 _ROWS_NAMED = 5
+_BOTH = "either profile"
 _DOUBT = " That may be noise or a rare stall: more repeats, in turn, would tell."
 
 #: For each limit, its figures by what a message calls them.
 LIMITS = {
     "time": {f"{device}_ms": f"{device.upper()} time" for device in schema.DEVICES},
     "peak": {f"{device}_peak_bytes": f"{device.upper()} peak memory" for device in schema.DEVICES},
+    "total": {
+        f"{device}_total_bytes": f"{device.upper()} total memory" for device in schema.DEVICES
+    },
     "flops": {"flops": "FLOPs"},
     "calls": {"calls": "calls"},
 }
-_TO_MEASURE = {
-    "peak": " Measure both without --no-memory (memory=True).",
-    "flops": " Measure both with --ops (ops=True).",
-}
-
-
-class CannotCheck(ProfileError, AssertionError):
-    """A limit was neither kept nor broken, for want of figures. That is no pass."""
 
 
 def regressions(change: ComparisonData, limits: Mapping[str, float | None]) -> list[str]:
@@ -43,37 +48,114 @@ def regressions(change: ComparisonData, limits: Mapping[str, float | None]) -> l
 
     If there is none but a limit could not be checked, this raises `CannotCheck`.
     """
-    given = {name: limit for name, limit in limits.items() if limit is not None}
+    given = {name: _share(name, limit) for name, limit in limits.items() if limit is not None}
     if not given:
         raise ProfileError("There is no limit to check. Give one, such as time=0.10 for 10%.")
-    for name, limit in given.items():
-        if isinstance(limit, bool) or not (isinstance(limit, Real) and limit >= 0):
-            raise ProfileError(
-                f"{name} must be a share of 0 or more, such as 0.10 for 10%, not {limit!r}."
-            )
-    for role, profile in (("before", change.before), ("after", change.after)):
-        if failure := profile.summary.failure:
-            raise CannotCheck(
-                f"The profile from {role} ended in {failure.type}, so nothing can pass."
-            )
-
-    df, unmeasured = change.df, []
+    _require_like_work(change)
+    on_gpu = used_gpu(change.before) or used_gpu(change.after)
     found: list[str] = []
+    unmeasured = []
     for name, limit in given.items():
-        figures = {
-            figure: label
-            for figure, label in LIMITS[name].items()
-            if pd.notna(df[f"{figure}_delta"][0])
-        }
-        if not figures:
-            hint = _TO_MEASURE.get(name, "")
-            unmeasured.append(f"The two profiles have no {name} in common to compare.{hint}")
-        for figure, label in figures.items():
-            is_calls = name == "calls"
-            found += _calls(df, limit) if is_calls else _totals(change, figure, label, limit)
+        for figure, label in LIMITS[name].items():
+            device, gaps = figure.partition("_")[0], _gaps(change, figure)
+            if device == "cuda" and not on_gpu:
+                continue
+            # Beside a GPU's, a trace may lack the host's memory, and a host may have no total.
+            if device == "cpu" and on_gpu and gaps and (gaps == _BOTH or name == "total"):
+                continue
+            if gaps:
+                unmeasured.append(not_measured(name, label, gaps))
+            if name == "total":
+                found += _total_memory(change, figure, label, limit)
+            elif name == "calls":
+                found += _calls(change.df, limit)
+            else:
+                found += _totals(change, figure, label, limit)
     if unmeasured and not found:
         raise CannotCheck(" ".join(unmeasured))
     return found + unmeasured
+
+
+def _share(name: str, limit: object) -> float:
+    if isinstance(limit, Real) and not isinstance(limit, bool) and 0 <= float(limit) < np.inf:
+        return float(limit)
+    is_budget = isinstance(limit, str) and limit[-1:].isalpha()
+    hint = f" To hold one profile to a budget, use .after.check({name}={limit!r})." * is_budget
+    raise ProfileError(
+        f"{name} must be a share of 0 or more, such as 0.10 for 10%, not {limit!r}.{hint}"
+    )
+
+
+def _require_like_work(change: ComparisonData) -> None:
+    """Raise `CannotCheck` unless both sides finished, and did work that can be compared."""
+    before, after, df = change.before, change.after, change.df
+    for role, profile in (("before", before), ("after", after)):
+        if reason := why_no_pass(profile):
+            raise CannotCheck(f"The profile from {role} cannot pass. {reason}")
+    was, now = before.summary, after.summary
+    knows_steps = "csv" not in (was.source, now.source)
+    if knows_steps and (was.covers or now.covers) and was.steps != now.steps:
+        raise CannotCheck(
+            f"The sides cover different numbers of steps: {was.steps:,} before and {now.steps:,} "
+            "after. Choose steps that both reach."
+        )
+    ran_before, ran_after = (set(p.df["path"][ran_modules(p.df)]) for p in (before, after))
+    paired = df.get("path_before", df["path"]).isin(ran_before) & df["path"].isin(ran_after)
+    if (ran_before or ran_after) and not paired.any():
+        raise CannotCheck(
+            "No module ran on both sides, so they may not be profiles of the same work. To hold "
+            "one of them to a budget, use .after.check()."
+        )
+
+
+def _gaps(change: ComparisonData, figure: str) -> str | None:
+    """Where the figure is missing among the rows that its limit applies to, if anywhere."""
+    if figure.endswith("_total_bytes"):
+        return _gaps_in_total(change, figure.partition("_")[0])
+    df = change.df
+    was, now = df[f"{figure}_before"], df[f"{figure}_after"]
+    # Earlier versions stored a time of 0 when they had recorded no step.
+    lacking = [not (x[0] > 0 if figure == "cpu_ms" else x[0] >= 0) for x in (was, now)]
+    if any(lacking):
+        return _BOTH if all(lacking) else f"the profile from {'before' if lacking[0] else 'after'}"
+    is_judged = df["kind"].isin(schema.MODULE_KINDS) & ((df["depth"] == 1) | (figure == "calls"))
+    is_judged &= ~df["status"].isin(["added", "removed", "fused"])
+    is_judged &= df["path"].isin(change.after.df["path"]) & df.get("path_before", was).notna()
+    return listed(df["path"][is_judged & (was.isna() | now.isna())]) or None
+
+
+def _gaps_in_total(change: ComparisonData, device: str) -> str | None:
+    before, after = change.before.summary, change.after.summary
+    if not total_changes(before, after, device):
+        known = [bool(total_changes(side, side, device)) for side in (before, after)]
+        if any(known) and not all(known):
+            return f"the profile from {'after' if known[0] else 'before'}"
+        return _BOTH
+    params = change.df["param_bytes_before"][0], change.df["param_bytes_after"][0]
+    sizes = change.before.df["param_bytes"][0], change.after.df["param_bytes"][0]
+    if any(compared < size for compared, size in zip(params, sizes, strict=True)):
+        return "the models that only one side was limited to"
+    return None
+
+
+def _total_memory(change: ComparisonData, figure: str, label: str, limit: float) -> Iterator[str]:
+    device = figure.partition("_")[0]
+    for was, now, _ in total_changes(change.before.summary, change.after.summary, device):
+        if now > was * (1 + limit + ROUNDING):
+            amount = f"{format_value(100 * (now / was - 1), 'percent')} more" if was else "more"
+            rises = own_deltas(change.df, "param_bytes")
+            rises = rises + own_deltas(change.df, f"{device}_at_peak_bytes")
+            rows = [
+                row for row in np.argsort(-rises)[:_ROWS_NAMED] if rises[row] > (now - was) / 20
+            ]
+            named = ", ".join(
+                f"{change.df['path'][row]} (+{format_bytes(rises[row])})" for row in rows
+            )
+            yield (
+                f"{schema.ROOT} takes {amount} {label}: {format_bytes(was)} → {format_bytes(now)}, "
+                f"and the limit is {limit * 100:g}%." + f" To blame: {named}." * bool(named)
+            )
+            return
 
 
 def _totals(change: ComparisonData, figure: str, label: str, limit: float) -> Iterator[str]:

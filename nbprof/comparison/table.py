@@ -6,7 +6,7 @@ import pandas as pd
 
 from nbprof.comparison.align import align
 from nbprof.comparison.conditions import differing_settings, differing_work
-from nbprof.comparison.exact import exact_changes
+from nbprof.comparison.exact import exact_changes, settings_changes
 from nbprof.comparison.verdicts import judge
 from nbprof.model import schema
 from nbprof.model.data import ComparisonData, ProfileData
@@ -26,6 +26,9 @@ def compare_data(before: ProfileData, after: ProfileData) -> ComparisonData:
     df = pd.concat([rows, pd.DataFrame(columns)], axis=1)
 
     notes = differing_settings(before, after) + differing_work(rows, old, new)
+    change = ComparisonData(before, after, df, notes)
+    notes += settings_changes(change)
     if not (before.summary.failure or after.summary.failure):
         notes += exact_changes(df)
-    return ComparisonData(before, after, df, notes + advice)
+    notes += advice
+    return change

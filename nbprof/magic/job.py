@@ -32,7 +32,8 @@ class Job:
     def __enter__(self) -> Series:
         options = self._options
         new_capture = partial(Capture, namespace=self._namespace, **capture_options(options))
-        sides = [new_capture] * bool(options.against) + [partial(new_capture, options.models)]
+        sides = {"the --against code": new_capture} if options.against else {}
+        sides["the cell"] = partial(new_capture, options.models)
         line = None if options.quiet else StatusLine()
         self._series = Series(sides, options.warmup, options.repeat, line)
         watched = in_kernel() or sys.stderr.isatty()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nbprof.formats.csv.caveats import with_caveats
 from nbprof.formats.csv.write import cell_kind
 from nbprof.model import schema
 from nbprof.ui import colours, header
@@ -38,7 +39,7 @@ def table(model: ViewModel) -> dict[str, Any]:
     return {
         "views": views,
         "parents": model.outline.parents,
-        "rows": frame(model.df, derived),
+        "rows": frame(with_caveats(model.df, model.result), derived),
         "classes": frame(
             classes.drop(columns=list(derived)), {key: classes[key] for key in derived}
         ),

@@ -21,6 +21,7 @@ from nbprof.model.data import ComparisonData, ProfileData
 from nbprof.model.summary import Finding
 from nbprof.model.tree import without_children
 from nbprof.ui import colours, metrics
+from nbprof.ui.layer_settings import Settings, changed_settings
 from nbprof.ui.metrics import Heading, Metric
 from nbprof.ui.outline import Outline
 
@@ -77,7 +78,7 @@ class ViewModel:
     def __init__(self, result: Result, rank: int | None = None) -> None:
         self.result = result
         self.is_comparison = not isinstance(result, ProfileData)
-        #: The profile that speaks for the whole: for a comparison, the later one.
+        #: The profile that the header describes: for a comparison, the later one.
         self.profile = result if isinstance(result, ProfileData) else result.after
         self.df = result.df if rank is None else self._table_of(rank)
         self.outline = Outline(self.df)
@@ -116,6 +117,11 @@ class ViewModel:
         """The rows of a comparison whose class changed."""
         pairs = enumerate(zip(self._texts("type_before"), self._texts("type"), strict=True))
         return [row for row, (was, now) in pairs if row and was and was != now]
+
+    @cached_property
+    def reconfigured(self) -> dict[str, Settings]:
+        """The layers of a comparison whose settings changed, by path."""
+        return {} if isinstance(self.result, ProfileData) else changed_settings(self.result)
 
     def keys(self, figure: str) -> list[str]:
         """The columns that hold `figure`: itself, or its before, after and delta."""
@@ -245,11 +251,11 @@ class ViewModel:
             return np.full(len(self.df), np.nan)
         if self.is_comparison:
             values = self.values(f"{metric.measure}_delta")
-            whole = np.abs(np.nan_to_num(values)).max()
+            largest = np.abs(np.nan_to_num(values)).max()
         else:
             values = self.values(metric.measure)
-            whole = np.nan_to_num(values).max()
-        return self._unless_fused(values / (whole or 1.0))
+            largest = np.nan_to_num(values).max()
+        return self._unless_fused(values / (largest or 1.0))
 
     def opened(self, view: str, depth: int | None) -> Bools:
         """The rows that start open, which show where the cell failed and the largest verdicts."""
@@ -263,7 +269,7 @@ class ViewModel:
         return self.outline.opened(weights, depth, shown)
 
     def changed(self) -> list[int]:
-        """The rows of a comparison with a verdict or a new class, less those that repeat another's.
+        """The rows of a comparison with a verdict, a new class or new settings, less repeats.
 
         A row that is slower or faster gives way to a child that is, and one that was added or
         removed to a parent that was.
@@ -272,7 +278,8 @@ class ViewModel:
         repeated = [row for row in range(1, len(status)) if status[row] == status[parents[row]]]
         rows = {row for row, word in enumerate(status) if word not in ("same", "unknown", "fused")}
         rows -= {row if status[row] in ("added", "removed") else parents[row] for row in repeated}
-        return sorted(rows.union(self.replaced))
+        reconfigured = (self.outline.position[path] for path in self.reconfigured)
+        return sorted(rows.union(self.replaced, reconfigured))
 
     def classes(self, extra: Iterable[str] = ()) -> pd.DataFrame:
         """The table's totals by class, with the derived columns named in `extra`."""

@@ -120,7 +120,7 @@ def test_what_was_not_measured_or_did_not_finish_does_not_pass():
             nbprof.compare(*sides).check(time=0.1)
 
 
-@pytest.mark.parametrize("limit", [None, -0.1, "10%", math.nan, True])
+@pytest.mark.parametrize("limit", [None, -0.1, "10%", math.nan, math.inf, True])
 def test_a_bad_limit_is_refused(limit):
     with pytest.raises(ProfileError, match=r"such as .*0\.10 for 10%"):
         nbprof.compare(make_profile(NET), make_profile(NET)).check(time=limit)

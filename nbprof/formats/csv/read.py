@@ -14,6 +14,7 @@ import pandas as pd
 from nbprof.attribution.recording import Floats
 from nbprof.errors import ProfileError
 from nbprof.formats import limits
+from nbprof.formats.csv import caveats
 from nbprof.formats.csv.cells import Grid, quoted, read_grid
 from nbprof.formats.csv.write import unguard
 from nbprof.formats.order import tree_order
@@ -22,7 +23,8 @@ from nbprof.model.data import ProfileData
 from nbprof.model.summary import MemoryBudget, Summary
 from nbprof.model.tree import parent_positions, with_children, without_children
 
-HEADINGS = (*schema.TABLE, *schema.SPREAD_COLUMNS)
+_TABLE = (*schema.TABLE, *schema.SPREAD_COLUMNS)
+HEADINGS = (*_TABLE, *caveats.HEADINGS)
 
 #: The keys of `Summary.missing`, with what a note calls their columns.
 _GROUPS = {
@@ -50,7 +52,7 @@ def read_csv(path: Path) -> ProfileData | None:
     texts = {
         key: [unguard(cell) for cell in cells]
         for key, cells in grid.columns.items()
-        if schema.TABLE.get(key) is str
+        if schema.TABLE.get(key) is str or key in caveats.HEADINGS
     }
     if schema.ROOT not in texts["path"]:
         for key in texts.keys() & {"path", "parent"}:
@@ -73,9 +75,9 @@ def read_csv(path: Path) -> ProfileData | None:
     notes = grid.notes + _complete(df)
     if extra := [key for key in dict.fromkeys(grid.headings) if key and key not in HEADINGS]:
         notes.append(f"These columns are not nbprof's and were left out: {_listed(extra)}.")
-    df = df[[key for key in HEADINGS if key in df]]
     summary = _summary(df)
-    return ProfileData(df=df, notes=notes + list(summary.missing.values()), summary=summary)
+    notes = caveats.read_caveats(df, summary) + notes + list(summary.missing.values())
+    return ProfileData(df=df[[key for key in _TABLE if key in df]], notes=notes, summary=summary)
 
 
 def _check_headings(path: Path, headings: list[str]) -> None:
