@@ -42,6 +42,30 @@ def _scaled(value: float | None, units: Sequence[tuple[str, float]]) -> str:
     return f"{number:.{digits}f} {unit}".rstrip()
 
 
+def needs_factor(ratio: float) -> bool:
+    """Whether a change is too large to read as a percentage."""
+    return ratio >= 10 or 0 < ratio < 0.01
+
+
+def format_factor(ratio: float) -> str:
+    """Such as "16×", "2.9×" or "0.0042×"."""
+    if not 0.0001 <= ratio <= 9999:
+        return ">9999×" if ratio > 1 else "<0.0001×"
+    digits = sum(ratio < edge for edge in (9.95, 0.995, 0.0995, 0.00995, 0.000995))
+    return f"{ratio:.{digits}f}×"
+
+
+def format_interval(low: float, high: float) -> str:
+    """Two ratios as changes, such as "+24% to +36%", or both as factors if either needs that."""
+    if math.isnan(low):
+        return MISSING
+    if needs_factor(low) or needs_factor(high):
+        ends = [format_factor(ratio) for ratio in (low, high)]
+    else:
+        ends = [f"{round(100 * (ratio - 1)):+}%".replace("+0%", "0%") for ratio in (low, high)]
+    return " to ".join(dict.fromkeys(ends))
+
+
 def format_steps(steps: Iterable[int], most: int = 8) -> str:
     """Such as "step 3", or "steps 0 to 9, 17 and 20". They must be in order."""
     runs: list[list[int]] = []

@@ -14,7 +14,7 @@ const SCALES = {
   count: ["", "k", "M", "G", "T", "P"].map((name, power) => [name, 1000 ** power]),
 };
 
-const fixedFormats = [0, 1, 2].map(
+const fixedFormats = [0, 1, 2, 3, 4, 5].map(
   (digits) =>
     new Intl.NumberFormat("en-US", {
       minimumFractionDigits: digits,
@@ -26,13 +26,22 @@ const fixedFormats = [0, 1, 2].map(
 // Through a long decimal, so that rounding sees the double's exact value, as Python's does.
 const fixed = (value, digits) => fixedFormats[digits].format(value.toFixed(20));
 
+const needsFactor = (ratio) => ratio >= 10 || (ratio > 0 && ratio < 0.01);
+
+function formatFactor(ratio) {
+  if (ratio > 9999) return ">9999×";
+  if (ratio < 0.0001) return "<0.0001×";
+  const digits = [9.95, 0.995, 0.0995, 0.00995, 0.000995].filter((edge) => ratio < edge).length;
+  return `${fixed(ratio, digits).replace(",", "")}×`;
+}
+
 /** `unit` is "ms", "bytes", "count", "calls" or "percent". */
 export function formatValue(value, unit, signed = false) {
   if (!Number.isFinite(value)) return MISSING;
   const sign = signed && value > 0 ? "+" : "";
   if (unit === "calls") return sign + fixed(value, Number.isInteger(value) ? 0 : 1);
   if (unit === "percent") {
-    if (signed && value >= 9999.5) return `${fixed(1 + value / 100, 0)}×`;
+    if (signed && needsFactor(1 + value / 100)) return formatFactor(1 + value / 100);
     return `${sign}${fixed(value, value && Math.abs(value) < 9.95 ? 1 : 0).replace(",", "")}%`;
   }
   if (value === 0) return "0";
@@ -44,14 +53,15 @@ export function formatValue(value, unit, signed = false) {
   return `${sign}${fixed(number, digits).replaceAll(",", "")} ${step[0]}`.trimEnd();
 }
 
-/** Two ratios as changes, such as "+24% to +36%". This follows `format_interval` in Python. */
+/** Two ratios as changes, such as "+24% to +36%", or both as factors if either needs that. */
 export function formatInterval(low, high) {
-  const end = (ratio) => {
-    if (ratio >= 10) return ratio >= 999.5 ? "∞" : `${fixed(ratio, 0)}×`;
+  if (Number.isNaN(low)) return MISSING;
+  const asPercent = (ratio) => {
     const percent = Number(fixed(100 * (ratio - 1), 0));
     return `${percent > 0 ? "+" : ""}${percent}%`;
   };
-  return Number.isNaN(low) ? MISSING : `${end(low)} to ${end(high)}`;
+  const ends = [low, high].map(needsFactor(low) || needsFactor(high) ? formatFactor : asPercent);
+  return [...new Set(ends)].join(" to ");
 }
 
 export const formatCount = (count) => formatValue(count, "calls");
