@@ -48,7 +48,7 @@ def needs_factor(ratio: float) -> bool:
 
 
 def format_factor(ratio: float) -> str:
-    """Such as "16×", "2.9×" or "0.0042×"."""
+    """A ratio as so many times, with at least two figures."""
     if not 0.0001 <= ratio <= 9999:
         return ">9999×" if ratio > 1 else "<0.0001×"
     digits = sum(ratio < edge for edge in (9.95, 0.995, 0.0995, 0.00995, 0.000995))

@@ -6,6 +6,7 @@ import itertools
 import math
 import struct
 import threading
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -33,6 +34,8 @@ _keys = itertools.count()
 class ThreadLog:
     """Only its own thread adds to it. Any thread may read it."""
 
+    pack_call = RECORD.pack
+
     def __init__(self, number: int, base: LiveRow, is_engine: bool) -> None:
         self.number = number
         self.python_thread = threading.current_thread()
@@ -45,6 +48,10 @@ class ThreadLog:
         self.lines = bytearray()
         #: The next call after this time stops to see whether a flush is due.
         self.due = math.inf
+        #: The next call to begin or end after this time has the thread's waits for a core read.
+        self.next_reading = math.inf
+        #: Does that, and returns the time.
+        self.read_preemption: Callable[[], float] = clock.now
         #: Open sections by key. They are apart from the calls, since those of tasks overlap.
         self.sections: dict[int, Call] = {}
         #: The start and end of each wait for other ranks.
@@ -66,9 +73,13 @@ class ThreadLog:
             call = call[3]
         return calls
 
+    def _now(self) -> float:
+        now = clock.now()
+        return self.read_preemption() if now > self.next_reading else now
+
     def push(self, row: LiveRow) -> Call:
         """Begin a call."""
-        self.top = (row, clock.now(), torch_state.next_seq(), self.top)
+        self.top = (row, self._now(), torch_state.next_seq(), self.top)
         return self.top
 
     def pop(self, call: Call) -> None:
@@ -82,7 +93,7 @@ class ThreadLog:
     def append(self, call: Call) -> None:
         """Log a call that ends now."""
         row, start, seq, _ = call
-        self.records += RECORD.pack(row.code, start, clock.now(), seq, torch_state.next_seq())
+        self.records += RECORD.pack(row.code, start, self._now(), seq, torch_state.next_seq())
 
     def sections_around(self) -> tuple[int, ...]:
         """The keys of the open sections that the running task is in, outermost first."""
@@ -91,7 +102,7 @@ class ThreadLog:
     def open_section(self, row: LiveRow) -> int:
         key = next(_keys)
         _around.set((*self.sections_around(), key))
-        self.sections[key] = (row, clock.now(), torch_state.next_seq(), None)
+        self.sections[key] = (row, self._now(), torch_state.next_seq(), None)
         return key
 
     def close_section(self, key: int) -> Call | None:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from nbprof.capture import clock
 from nbprof.capture.backend.torch_state import hidden_from_dynamo, next_seq, skipped_by_dynamo
-from nbprof.capture.call_log import CallLog
-from nbprof.capture.thread_log import RECORD
+
+if TYPE_CHECKING:
+    from nbprof.capture.call_log import CallLog
 
 Wrapper = Callable[..., Any]
 
@@ -37,7 +38,7 @@ def has_call_slot() -> bool:
 
 def wrap(log: CallLog) -> Wrapper:
     """The function that stands in for every module call, and reports it to `log`."""
-    local, now, pack = log.local, clock.now, RECORD.pack
+    local, now, pack = log.local, clock.now, log.main.pack_call
     before, after = hidden_from_dynamo(log.before_call), hidden_from_dynamo(log.after_call)
 
     @skipped_by_dynamo
@@ -58,13 +59,17 @@ def wrap(log: CallLog) -> Wrapper:
                 return module._call_impl(*args, **kwargs)
             thread, start = local.log, now()
         assert row is not None
+        if start > thread.next_reading:
+            start = thread.read_preemption()
         outer, seq = thread.top, next_seq()
         try:
             thread.top = (row, start, seq, outer)
             output = module._call_impl(*args, **kwargs)
         finally:
             thread.top = outer
-            thread.records.extend(pack(row.code, start, now(), seq, next_seq()))
+            thread.records.extend(pack(row.code, start, end := now(), seq, next_seq()))
+        if end > thread.next_reading:
+            thread.read_preemption()
         if rare:
             after(row, output)
         return output
