@@ -6,6 +6,7 @@ import copy
 import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def checkpoint(model: nn.Module, *names: str) -> None:
     for config in caching:
         config.use_cache = False
     for module in chosen:
-        if not isinstance(vars(module).get("forward"), CheckpointedForward):
+        if type(vars(module).get("forward")) is not CheckpointedForward:
             vars(module)["forward"] = CheckpointedForward(module)
         vars(module)["forward"].configs += caching
 
@@ -43,6 +44,13 @@ def undo_checkpoint(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(forward := vars(module).get("forward"), CheckpointedForward):
             forward.remove()
+
+
+def is_checkpointed(module: nn.Module) -> bool:
+    """Whether its `forward` was replaced by `checkpoint`, or by a partial of torch's function."""
+    forward = vars(module).get("forward")
+    is_partial = type(forward) is partial and forward.func is torch.utils.checkpoint.checkpoint
+    return is_partial or type(forward) is CheckpointedForward
 
 
 class CheckpointedForward:

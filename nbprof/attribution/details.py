@@ -23,8 +23,9 @@ def row_facts(rows: list[Row]) -> dict[str, Any]:
     columns = {
         "name": objects(row.name for row in rows),
         "type": objects(row.type for row in rows),
-        "extra_repr": objects(row.extra_repr for row in rows),
     }
+    for name in ("extra_repr", "variable", "variable_scope", "submodule", "checkpoint_obstacle"):
+        columns[name] = objects(getattr(row, name) for row in rows)
     columns["input_shapes"], columns["input_dtypes"] = halves("input_text")
     columns["output_shapes"], columns["output_dtypes"] = halves("output_text")
     columns["source_file"], lines = halves("source")
@@ -34,20 +35,20 @@ def row_facts(rows: list[Row]) -> dict[str, Any]:
 def parameter_columns(rows: list[Row], shape: Hierarchy) -> Columns:
     """Each row's parameters with its children's. One that several rows hold counts once."""
     held = [(param, row) for row in rows for param in row.params]
-    holders = Counter(param[0] for param, _ in held)
+    holders = Counter(param.identity for param, _ in held)
     tied: dict[Any, set[int]] = defaultdict(set)
     if len(holders) < len(held):
         for param, row in held:
-            if holders[param[0]] > 1:
+            if holders[param.identity] > 1:
                 tied[param].update(above.index for above in row.lineage())
         held = [pair for pair in held if pair[0] not in tied]
     indexes = np.array([row.index for _, row in held], dtype=np.int64)
     columns = {}
-    for name, field in (("params", 1), ("param_bytes", 2)):
-        own = np.bincount(indexes, [param[field] for param, _ in held], shape.size)
+    for name, field in (("params", "elements"), ("param_bytes", "bytes")):
+        own = np.bincount(indexes, [getattr(param, field) for param, _ in held], shape.size)
         columns[name] = shape.total(own.astype(np.float64))
         for param, above in tied.items():
-            columns[name][list(above)] += param[field]
+            columns[name][list(above)] += getattr(param, field)
     return columns
 
 

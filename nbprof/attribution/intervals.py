@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import numpy as np
+from typing import Any
 
-from nbprof.attribution.recording import Bools, Ints
+import numpy as np
+from numpy.typing import NDArray
+
+from nbprof.attribution.recording import Bools, Floats, Ints
 
 #: Later than any time or index.
 NEVER = 2**63 - 1
@@ -78,6 +81,19 @@ def appended(values: Ints | Bools, last: int) -> Ints:
     longer = np.empty(len(values) + 1, dtype=np.int64)
     longer[:-1], longer[-1] = values, last
     return longer
+
+
+def summed(start: Ints, end: Ints, size: Floats | Ints, count: int) -> Floats:
+    """The level at each of `count` places, where each size counts from `start` until `end`."""
+    rises = np.bincount(start, size, count + 1) - np.bincount(end, size, count + 1)
+    return np.cumsum(rises, dtype=np.float64)[:count]
+
+
+def highest_between(level: NDArray[Any], first: Ints, last: Ints) -> NDArray[Any]:
+    """The highest level from each index in `first` to the one in `last`, with both included."""
+    bounds = np.array([first, last + 1]).T.ravel()
+    highest: NDArray[Any] = np.maximum.reduceat(np.append(level, 0), bounds)[::2]
+    return highest
 
 
 def next_at_or_after(sorted_values: Ints, points: Ints, default: int) -> Ints:

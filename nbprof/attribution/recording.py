@@ -47,6 +47,8 @@ KERNEL = _fields("thread launch start end device stream name")
 LAUNCH = _fields("thread launch")
 #: A positive size is an allocation. `address` is 0 where it was not recorded.
 MEMORY = _fields("thread time size address device")
+#: A tensor that a model was given: the allocator's block, and the tensor's own bytes within it.
+GIVEN = _fields("time block block_size address size device")
 #: A stretch in which a thread waited.
 WAIT = _fields("thread start end")
 MOMENT = _fields("row time")
@@ -98,7 +100,10 @@ class Recording:
     kernels: Events = field(default_factory=lambda: events(KERNEL))
     #: Launches whose kernels were never reported.
     lost: Events = field(default_factory=lambda: events(LAUNCH))
+    #: How many CUDA graphs were replayed.
+    graph_replays: int = 0
     memory: Events = field(default_factory=lambda: events(MEMORY))
+    given: Events = field(default_factory=lambda: events(GIVEN))
     #: Waits for the GPU, and for other ranks.
     syncs: Events = field(default_factory=lambda: events(WAIT))
     collectives: Events = field(default_factory=lambda: events(WAIT))
@@ -125,6 +130,8 @@ class Recording:
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 #: Runtime calls in which the host waits for the GPU.
 SYNC_CALL = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(WithStream)?$)")
+#: In the name of a runtime call that replays a CUDA graph.
+GRAPH_LAUNCH = "GraphLaunch"
 #: In the name of a copy whose call waits for the GPU, even if that call is `cudaMemcpyAsync`.
 BLOCKING_COPY = "Device -> Pageable"
 #: torch's numbers for CUDA and HIP, in a trace's memory events.

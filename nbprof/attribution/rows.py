@@ -7,9 +7,27 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbprof.model.schema import ROOT, UNATTRIBUTED
+
+
+class TensorShape(NamedTuple):
+    shape: tuple[int, ...]
+    itemsize: int
+    is_float: bool
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+class Parameter(NamedTuple):
+    #: Equal for the rows that share it.
+    identity: Any
+    elements: int
+    bytes: int
+    device_type: str
 
 
 class Row:
@@ -20,8 +38,8 @@ class Row:
     sealed = False
     #: Set for a compiled function. Its name is no part of the paths below it.
     is_function = False
-    #: The module's own parameters as (identity, elements, bytes, device type).
-    params: tuple[tuple[Any, int, int, str], ...] = ()
+    #: The module's own parameters.
+    params: tuple[Parameter, ...] = ()
     #: What a live row makes `params` from. Each begins with an identity and its elements.
     weights: Sequence[tuple[Any, ...]] = ()
     extra_repr: str | None = None
@@ -29,6 +47,20 @@ class Row:
     #: Shapes and dtypes of the first call, as text.
     input_text: tuple[str, str] | None = None
     output_text: tuple[str, str] | None = None
+    #: The same as numbers.
+    input_tensors: tuple[TensorShape, ...] = ()
+    output_tensors: tuple[TensorShape, ...] = ()
+    #: The module's buffers and other tensors, each with the fields of `GIVEN` after `time`.
+    buffers: tuple[tuple[int, ...], ...] = ()
+    #: For the cell, each n for which a loss multiplied two activations into an n by n matrix.
+    pairwise_sides: frozenset[int] = frozenset()
+    #: For the cell, the kinds of device that held the models' inputs.
+    input_devices: frozenset[str] = frozenset()
+    #: The details' columns of these names.
+    variable: str | None = None
+    variable_scope: str | None = None
+    submodule: str | None = None
+    checkpoint_obstacle: str | None = None
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
         self.index = index

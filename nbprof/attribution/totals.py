@@ -13,8 +13,7 @@ from nbprof.attribution.accumulator import Accumulator, Amounts, Batch
 from nbprof.attribution.backward_owners import BackwardOwners
 from nbprof.attribution.hierarchy import Hierarchy, Sums
 from nbprof.attribution.host import HostTotals, WaitTotals
-from nbprof.attribution.memory.levels import MemoryTotals
-from nbprof.attribution.memory.peak_steps import PeakSteps
+from nbprof.attribution.memory.totals import MemoryTotals
 from nbprof.attribution.ops.kernels import KernelTotals
 from nbprof.attribution.ops.operators import OperatorTotals
 from nbprof.attribution.ownership import Ownership
@@ -23,7 +22,6 @@ from nbprof.attribution.rows import RowTree
 from nbprof.attribution.steps.parts import PartTotals
 from nbprof.attribution.timeline import Timeline
 from nbprof.faults import Faults
-from nbprof.model import schema
 
 T = TypeVar("T")
 
@@ -46,8 +44,7 @@ class Totals:
         timeline = Timeline()
         self.host = HostTotals(self._backward_owners, timeline.spans["cpu"])
         self.operators = OperatorTotals()
-        self.memory = {device: MemoryTotals(device, timeline) for device in schema.DEVICES}
-        self.peak_steps = {device: PeakSteps() for device in self.memory}
+        self.memory = MemoryTotals(tree, timeline, self.faults)
         self.parts = PartTotals(tree)
         #: In the order in which they see a batch. The steps come last, to sum what all count.
         self.accumulators: list[Accumulator] = [
@@ -55,8 +52,7 @@ class Totals:
             WaitTotals(),
             self.operators,
             KernelTotals(self.operators, timeline.spans["cuda"]),
-            *self.memory.values(),
-            _Forecasts(self.peak_steps),
+            self.memory,
             timeline,
             self.parts,
         ]
@@ -122,18 +118,3 @@ class Totals:
         rows, phases = owners.owner_of_span(index)
         time = np.bincount(rows, length * (1 - phases), shape.size)
         return self.sums.own("cpu_fwd_ms", shape.size) + time
-
-
-class _Forecasts(Accumulator):
-    name = "forecasts"
-
-    def __init__(self, peak_steps: dict[str, PeakSteps]) -> None:
-        self._peak_steps = peak_steps
-
-    def add(self, batch: Batch) -> None:
-        for device, found in batch.blocks.items():
-            self._peak_steps[device].add(found, batch.recording, batch.owners, batch.shape)
-
-    def skip(self, recording: Recording) -> None:
-        for steps in self._peak_steps.values():
-            steps.skip(recording.end)

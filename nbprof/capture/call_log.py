@@ -24,6 +24,7 @@ from nbprof.capture import clock
 from nbprof.capture.backend import torch_state
 from nbprof.capture.guard import came_from_signal
 from nbprof.capture.modules import shapes
+from nbprof.capture.modules.call_watch import CallWatch
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.state_sizes import OptimizerSizes
 from nbprof.capture.modules.structure import PASS, LiveRow
@@ -74,6 +75,7 @@ class CallLog:
         self.models, self.tree, self.faults = models, models.tree, faults
         self.threads = Threads()
         self.optimizers = OptimizerSizes()
+        self.call_watch = CallWatch(self.tree.root)
         self.on_due = on_due
         #: Called before at least the first call of each row, and the first on each thread.
         self.on_call: Callable[[], None] = lambda: None
@@ -134,6 +136,7 @@ class CallLog:
         if row is not None:
             if row.inputs is None:
                 row.inputs = shapes.of(args, kwargs)
+            self.call_watch.before(row, caller, args, kwargs)
             self.on_call()
             self.tell_steps(thread, row, args, kwargs)
             self._flush_if_due(thread)
@@ -170,6 +173,7 @@ class CallLog:
             row.outputs = shapes.of(output)
             if row.lazy:  # It has only just made its parameters.
                 self.models.structure.read(row, row.ref())
+        self.call_watch.after(row)
         self._ended(getattr(self.local, "log", None), row)
 
     def _resolve(
@@ -269,6 +273,11 @@ class CallLog:
         if row is self.tree.root and (keys := thread.sections_around()):
             row = thread.sections[keys[-1]][0]
         return self._open(thread, row.stand_in(PASS, top.opaque))
+
+    @guarded
+    def see_loss(self, roots: Any) -> None:
+        """Take note of the tensors from which a backward pass starts."""
+        self.call_watch.before_backward(roots)
 
     @guarded
     def waited(self, start: float) -> None:

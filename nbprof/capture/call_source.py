@@ -47,6 +47,7 @@ class CallSource(Source):
     def fill(self, recording: Recording, flush: Flush) -> None:
         log, cell = self._log, flush.clock
         recording.reducer = log.reducer
+        recording.given = log.call_watch.drain(cell)
         waits = [drain_waits(t.waits, cell, t.number) for t in flush.threads if t.waits]
         recording.collectives = join(events(WAIT), *waits)
         recording.calls = log.calls(cell, flush.end, drain=flush.threads, final=flush.final)
@@ -68,6 +69,7 @@ class CallSource(Source):
 
     def summarise(self, table: Table) -> None:
         log, summary = self._log, table.summary
+        summary.given_models = log.models.limited
         summary.varying_inputs = [table.paths[row.index] for row in log.tree.rows if row.varies]
         with log.faults.contain("sizes"):
             trained = self._totals.counts["nodes"] > 0

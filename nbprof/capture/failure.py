@@ -8,8 +8,7 @@ import traceback
 import numpy as np
 import torch
 
-from nbprof.analysis.forecast.sizes import parse_bytes
-from nbprof.attribution.memory.whole_peak import Refusal
+from nbprof.analysis.forecast.results import after_running_out
 from nbprof.attribution.table import Table
 from nbprof.capture.backend import torch_state
 from nbprof.capture.backend.hooks import ranges
@@ -19,7 +18,6 @@ from nbprof.model.summary import Failure, Summary
 from nbprof.units import format_bytes
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.I)
-_ASKED_FOR = re.compile(r"tried to allocate (\d+(?:\.\d+)? (?:bytes|[KMGT]iB))", re.I)
 
 
 def _innermost_row(error: BaseException, structure: Structure) -> LiveRow | None:
@@ -59,19 +57,6 @@ def locate(error: BaseException, recorder: Recorder, table: Table) -> Failure:
     )
 
 
-def _full_device(failure: Failure, summary: Summary) -> str:
-    return "cuda" if "cuda" in summary.memory and "CPU" not in failure.message else "cpu"
-
-
-def refusal(summary: Summary, table: Table) -> Refusal | None:
-    """The allocation for which the run had no memory left, if its error tells the size."""
-    failure = summary.failure
-    if not (failure and failure.out_of_memory and (asked := _ASKED_FOR.search(failure.message))):
-        return None
-    row = int(np.argmax(table.paths == failure.path)) if failure.path else 0
-    return Refusal(_full_device(failure, summary), int(min(parse_bytes(asked[1]), 2**60)), row)
-
-
 def note(failure: Failure, summary: Summary, recorder: Recorder, table: Table) -> str:
     where = f" in {failure.path}" if failure.path else ""
     if failure.type in ("KeyboardInterrupt", "CancelledError"):
@@ -79,10 +64,10 @@ def note(failure: Failure, summary: Summary, recorder: Recorder, table: Table) -
     if not failure.out_of_memory:
         return f"The run raised {failure.type}{where}. The figures cover what ran until then."
     note = f"The run ran out of memory{where}."
-    device = _full_device(failure, summary)
+    device = summary.full_device()
     held = recorder.totals.memory[device].at_peak
     if device in summary.memory and held.any():
         top = [row for row in np.argsort(-held)[:3] if held[row]]
         owners = ", ".join(f"{table.paths[row]} ({format_bytes(held[row])})" for row in top)
         note += f" At the peak, the rows that held the most were {owners}."
-    return note
+    return f"{note} {after_running_out(summary)}" if device in summary.memory else note

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from nbprof.analysis.forecast import what_would_have_fitted
-from nbprof.attribution.memory import whole_peak
 from nbprof.attribution.table import Table
 from nbprof.capture import devices, failure, limits
 from nbprof.capture.recorder import Recorder
@@ -24,6 +22,9 @@ def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
     table = Table(totals, _summary(recorder), sees_all_threads=False)
     summary = table.summary
     channels.each(lambda source: source.summarise(table))
+    if error is not None and not (isinstance(error, SystemExit) and not error.code):
+        with faults.contain("notes"):
+            summary.failure = failure.locate(error, recorder, table)
 
     facts: Columns = {}
     for columns in channels.each(lambda source: source.columns(table)):
@@ -34,8 +35,7 @@ def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
 
     notes: list[str] = []
     with faults.contain("notes"):
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            summary.failure = failure.locate(error, recorder, table)
+        if summary.failure:
             notes.append(failure.note(summary.failure, summary, recorder, table))
     channels.each(lambda source: notes.extend(source.notes(table)), "notes")
     if summary.wall_ms and (summary.overhead_ms or 0) > OVERHEAD_LIMIT * summary.wall_ms:
@@ -47,12 +47,6 @@ def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
     env = {}
     with faults.contain("environment"):
         env = devices.environment()
-    with faults.contain("forecasts"):
-        refusal = failure.refusal(summary, table)
-        frames |= whole_peak.finish(totals, table, channels.gpus.audit.start_bytes(), refusal)
-        if refusal:
-            so_far = ProfileData(notes=notes, env=env, summary=summary, **frames)
-            notes[0] += what_would_have_fitted(so_far)
     return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
 
 

@@ -144,6 +144,10 @@ _DETAILS = (
     Column("source_line", "count", mean=Mean.FIRST),
     _text("input_dtypes"),
     _text("output_dtypes"),
+    _text("variable", help="Python for the module or for what holds it, if its parent does not."),
+    _text("variable_scope", help='"global", "local", or "none" if no variable leads to it.'),
+    _text("submodule", help="The module's name within that variable."),
+    _text("checkpoint_obstacle", help="What was seen that rules out checkpointing the module."),
     _text("fused_into", help="The row whose self time has compiled kernels with work of this one."),
     _text("graph_breaks", help="Each graph break in the row's own code, as file:line: reason."),
     Column("first_call_ms", "ms", help="Host time of the first call.", mean=Mean.WHERE_PRESENT),
@@ -199,6 +203,7 @@ _OTHERS = (
     Column("bytes", "bytes"),
     Column("kernel_ms", "ms"),
     Column("batch_bytes", "bytes"),
+    Column("squared_bytes", "bytes"),
     _text("role"),
     *map(_index, ("kept_step", "passes")),
     *(Column(name, "ms") for name in _CALL_TIMES[1:]),
@@ -309,9 +314,11 @@ TIMELINE = _frame("path", "phase", "device", "lane", "start_ms", "duration_ms")
 #: is kept. `path` is the row that was running.
 MEMORY_TIMELINE = _frame("device", "time_ms", "bytes", "path")
 
-#: `Profile.blocks`: the allocations of the few steps that forecasts replay, numbered by
-#: `kept_step`. `batch_bytes` is the part of `bytes` that would grow with the batch.
+#: `Profile.blocks`: the allocations of the few steps that forecasts replay. `kept_step` is the
+#: step's number. `batch_bytes` is how much of `bytes` would grow with the batch, and
+#: `squared_bytes` how much of that with its square, where that can be told.
 BLOCKS = _frame("kept_step", "device", "path", "role", "bytes", "batch_bytes", "start_ms", "end_ms")
+BLOCKS |= _frame("squared_bytes")
 
 #: `Profile.step_calls`: those steps' module calls, and the backward `passes` through each. A
 #: `cuda_` time is the GPU time that the step had launched by then.

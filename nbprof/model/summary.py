@@ -13,7 +13,7 @@ class MemoryBudget:
 
     The peak is a rise above the level at the start of the cell, so it leaves out parameters and
     optimizer state that are older. `total_bytes` has them too. The figures before it
-    are sizes, and those after it are its parts.
+    are sizes, and those after it are its shares.
     """
 
     peak_bytes: float
@@ -25,7 +25,11 @@ class MemoryBudget:
     activation_bytes: float | None = None
     #: What the device held below the starting level.
     older_bytes: float | None = None
-    #: All that it held at its fullest, and the parts of that which are known.
+    #: How much of that is the models' inputs, and so would grow with the batch.
+    older_input_bytes: float | None = None
+    #: The total without the older tensors that are not the models' own, such as a GPU may hold.
+    own_total_bytes: float | None = None
+    #: All that it held at its fullest, and the shares of that which are known.
     total_bytes: float | None = None
     peak_parameter_bytes: float | None = None
     peak_gradient_bytes: float | None = None
@@ -84,6 +88,10 @@ class Summary:
     #: What the timeline leaves out, if it is a sample. The sentence is also in the notes.
     timeline_note: str | None = None
     failure: Failure | None = None
+    #: Why no forecast can be made although memory was recorded, and what would settle it.
+    no_forecast: str | None = None
+    #: Whether the tree was limited to the models that the user gave.
+    given_models: bool = False
     #: Set when the process was one of a torch.distributed job.
     rank: int | None = None
     world_size: int | None = None
@@ -101,6 +109,11 @@ class Summary:
     limits: tuple[Limit, ...] = ()
     #: A random name of the process that recorded operators. No other measures limits for them.
     process: str | None = None
+
+    def full_device(self) -> str:
+        """The kind of device that the run found full, if it ran out of memory."""
+        on_host = self.failure is not None and "CPU" in self.failure.message
+        return "cuda" if "cuda" in self.memory and not on_host else "cpu"
 
     def measured_with(self, other: Summary) -> bool:
         """Whether the two profiles' runs took turns, so that the machine's drift hit both."""

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nbprof.model.data import ProfileData
-from nbprof.ui import whole_peak
+from nbprof.ui import total_memory
 from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel, format_interval, format_value
 from nbprof.units import format_bytes, format_ms
@@ -201,9 +201,9 @@ def notes(model: ViewModel, view: str) -> list[str]:
 
 
 def budget(model: ViewModel, device: str) -> list[Share]:
-    """The total on `device` and its parts. Without one, the peak and the usual owners of memory."""
-    if parts := whole_peak.parts(model, device):
-        return [Share(*part) for part in parts]
+    """The total on `device` and its shares. Without one, the peak and the usual owners."""
+    if shares := total_memory.shares(model, device):
+        return [Share(*share) for share in shares]
     found = None if model.is_comparison else model.profile.summary.memory.get(device)
     if found is None:
         return []
@@ -223,8 +223,8 @@ def budget(model: ViewModel, device: str) -> list[Share]:
 
 
 def budget_line(model: ViewModel, view: str) -> str:
-    """The total's parts. Without one, the memory view has the peak and the usual owners."""
+    """The total's shares. Without one, the memory view has the peak and the usual owners."""
     metrics = model.metrics(view) if view == "memory" else []
     shares = budget(model, metrics[0].device) if metrics else []
     sizes = "  ·  ".join(f"{share.label} {format_bytes(share.bytes)}" for share in shares)
-    return whole_peak.line(model) or sizes
+    return total_memory.line(model) or sizes

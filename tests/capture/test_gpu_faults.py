@@ -106,6 +106,19 @@ def test_launches_that_a_graph_captured_are_not_lost(gpu):
     assert rows(p).cuda_ms["model"] == 0.005 and not noted(p, "never reported")
 
 
+def test_a_replayed_graph_has_no_forecast(gpu):
+    def forward(self, x):
+        gpu.launch(ns=5_000, call="cudaGraphLaunch")
+        return x + 1
+
+    model, x = Does(forward), torch.ones(8, device="cuda")
+    with nbprof.profile() as p:
+        model(x)
+    assert p.summary.memory["cuda"].total_bytes is None and noted(p, "the peak leaves it out")
+    with pytest.raises(nbprof.ProfileError, match="CUDA graph was replayed"):
+        p.fit("1 GiB")
+
+
 def test_an_allocator_that_reports_nothing_leaves_memory_missing(gpu):
     model, x = mlp().cuda(), torch.ones(2, 8, device="cuda")
     gpu.reports_blocks = False

@@ -249,7 +249,7 @@ def test_a_fault_of_the_profiler_does_not_cost_the_cell(
 @pytest.mark.parametrize(
     ("part", "missing"),
     [
-        ("attribution.memory.levels.MemoryTotals.add", "cpu_peak_bytes"),
+        ("attribution.memory.levels.DeviceMemory.add", "cpu_peak_bytes"),
         ("attribution.ops.operators.OperatorTotals.add", "flops"),
         ("attribution.table.parameter_columns", "params"),
         ("capture.backend.kineto.adapter.Adapter.fill", "cpu_alloc_bytes"),

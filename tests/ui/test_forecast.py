@@ -60,6 +60,7 @@ def test_ticked_rows_are_forecast_as_in_python(profile, open_page):
         expect(strip).to_contain_text(f"With {len(forecast.checkpoint)} checkpointed")
         expect(strip.locator("b").first).to_have_text(format_bytes(forecast.peak_bytes))
         expect(strip.locator("b").nth(1)).to_have_text(format_bytes(forecast.total_bytes))
+        expect(strip.locator("pre")).to_have_text(forecast.code)
         return forecast
 
     row(page, "model.layers").get_by_role("checkbox").check()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from nbprof.analysis.forecast import forecast_of, search
-from nbprof.analysis.forecast.replay import Replay
+from nbprof.analysis.forecast.code import addresses, by_hand
+from nbprof.analysis.forecast.replay import Replay, can_forecast
 from nbprof.analysis.forecast.results import Forecast, listed
 from nbprof.model.data import ProfileData
 from nbprof.model.summary import Finding
@@ -27,17 +28,19 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         if total
         else ""
     )
-    so_far = "As far as the run got, checkpointing" if profile.summary.failure else "Checkpointing"
+    action = "If memory is short, run the code below once before training."
+    action += " nbprof.undo_checkpoint takes it back."
+    if not found.code:
+        known = addresses(profile)
+        action = by_hand([known[path] for path in paths if path in known])
     yield Finding(
         "checkpoint",
         paths[0],
         "Checkpointing would lower the peak",
-        f"{so_far} {listed(paths)} would take the peak from {format_bytes(found.before_bytes)} to "
-        f"{format_bytes(found.peak_bytes)}{totals}. It adds about {format_ms(found.extra_ms)} to a "
-        "step.",
-        "If memory is short, run the code below once before training."
-        if found.code
-        else "Call each through torch.utils.checkpoint.checkpoint(..., use_reentrant=False).",
+        f"Checkpointing {listed(paths)} would take the peak from "
+        f"{format_bytes(found.before_bytes)} to {format_bytes(found.peak_bytes)}{totals}. It adds "
+        f"about {format_ms(found.extra_ms)} to a step.",
+        action,
         saving_bytes=saving,
         code=found.code,
     )
@@ -45,14 +48,12 @@ def find(profile: ProfileData) -> Iterator[Finding]:
 
 def advised(profile: ProfileData) -> Forecast | None:
     """The forecast for the rows to checkpoint, if that is worth it."""
-    if profile.blocks.empty:
+    if not can_forecast(profile):
         return None
-    device, failure = profile.blocks["device"].iloc[0], profile.summary.failure
+    device = profile.blocks["device"].iloc[0]
     budget = profile.summary.memory[device]
-    total = budget.total_bytes or budget.peak_bytes
-    ran_out = failure is not None and failure.out_of_memory
-    least = MIN_SHARE * budget.peak_bytes if ran_out else max(MIN_SAVING_BYTES, MIN_SHARE * total)
-    if budget.peak_bytes <= least or (not ran_out and _is_unusual(profile, device, least)):
+    least = max(MIN_SAVING_BYTES, MIN_SHARE * (budget.total_bytes or budget.peak_bytes))
+    if budget.peak_bytes <= least or _is_unusual(profile, device, least):
         return None
     replay = Replay(profile)
     if not replay.has_backward:

@@ -7,23 +7,32 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from numbers import Real
 
+import numpy as np
+
 from nbprof.analysis.forecast.choice import Chooser
-from nbprof.analysis.forecast.code import checkpoint_code
+from nbprof.analysis.forecast.code import addresses, by_hand, checkpoint_code
 from nbprof.analysis.forecast.replay import Replay
-from nbprof.analysis.forecast.results import Fit, Forecast, factor, listed
+from nbprof.analysis.forecast.results import Fit, Forecast
 from nbprof.analysis.forecast.search import cheapest
 from nbprof.analysis.forecast.sizes import parse_bytes
 from nbprof.errors import ProfileError
 from nbprof.model.data import ProfileData
-from nbprof.units import format_bytes, format_ms
+from nbprof.units import format_bytes
 
+#: A forecast is refused if two readings of the profile give peaks further apart than this share.
+_TOLERANCE = 0.05
 _BATCH_NOTE = (
-    "All but weights, their gradients and optimizer state is taken to grow in step with the batch, "
-    "and so is the time."
+    "All but weights, buffers, gradients and optimizer state is taken to grow in step with the "
+    "batch, and so is the time."
+)
+_SQUARED_NOTE = "The loss compares pairs of samples, so its matrices grow with the batch's square."
+_DOUBT = (
+    "The loss may compare pairs of samples, but at this batch size its matrices cannot be told "
+    "from other tensors."
 )
 _CHECKPOINT_NOTE = (
-    "Each call is checkpointed on its own, with use_reentrant=False. The time is that of running "
-    "it again, without torch's own cost for each saved tensor."
+    "The time is that of running each call again, without torch's own cost for each saved tensor. "
+    "nbprof.undo_checkpoint takes checkpointing off a model."
 )
 
 
@@ -41,13 +50,23 @@ def forecast(
                 f"checkpoint takes paths and class names as text, not {reprlib.repr(name)}."
             )
     replay = Replay(profile, float(batch))
-    return forecast_of(replay, Chooser(replay).named(names) if names else [])
+    rows = Chooser(replay).named(names) if names else []
+    found = forecast_of(replay, rows)
+    if replay.has_doubt and batch != 1:
+        other = forecast_of(Replay(profile, float(batch), doubtful_is_squared=True), rows)
+        low, high = sorted((found.peak_bytes, other.peak_bytes))
+        if high > (1 + _TOLERANCE) * low:
+            raise ProfileError(
+                f"{_DOUBT} The peak would be between {format_bytes(low)} and "
+                f"{format_bytes(high)}. Profile a batch whose size is no layer's width."
+            )
+    return found
 
 
 def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
     """What stays within `budget`: all that the device has to hold, with the parameters.
 
-    The default is the device's size or, after running out of memory, the most that it had held.
+    The default is the device's size.
     """
     if isinstance(budget, str):
         budget = parse_bytes(budget)
@@ -60,11 +79,15 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
     size = _capacity(replay) if budget is None else float(budget)
     limit = size - (older or 0)
 
-    room, grows = limit - replay.fixed, replay.growing > 0
-    batch = (room[grows] / replay.growing[grows]).min(initial=math.inf) if room.min() >= 0 else 0
+    batch = _largest_batch(replay, limit)
     rows, peak, *_ = cheapest(replay, limit)
     found = forecast_of(replay, rows)
-    notes = [_BATCH_NOTE, *found.notes]
+    notes = [*_batch_notes(replay), *found.notes]
+    if replay.has_doubt:
+        other = _largest_batch(Replay(profile, doubtful_is_squared=True), limit)
+        if other < (1 - _TOLERANCE) * batch or batch < (1 - _TOLERANCE) * other:
+            notes.append(f"{_DOUBT} This batch fits either way, and a larger one may.")
+        batch = min(batch, other)
     if older is None:
         notes.append(
             "This profile does not tell what is older than it, such as the parameters, so the "
@@ -73,25 +96,19 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
     elif replay.device == "cuda":
         notes.append("Leave room for CUDA's context and the allocator's cache: neither is counted.")
     # Rounded down, so that the forecast for this very factor is within the budget.
-    batch = float(batch) if batch == 1 else float(batch) * (1 - 1e-12)
+    batch = batch if batch == 1 else batch * (1 - 1e-12)
     return Fit(size, batch, found.checkpoint if peak <= limit else None, found, tuple(notes))
 
 
-def what_would_have_fitted(profile: ProfileData) -> str:
-    """More for the note of a profile that ran out of memory. It is empty if that cannot be told."""
-    if not _refused_bytes(profile):
-        return ""
-    found = fit(profile)
-    ways = [f"{factor(found.batch)} times the batch"] if 0 < found.batch < 1 else []
-    if found.checkpoint:
-        cost = f"adding {format_ms(found.forecast.extra_ms)}"
-        ways.append(f"today's batch with {listed(found.checkpoint)} checkpointed, {cost}")
-    if not ways:
-        return ""
-    return (
-        f" As far as it got, the {format_bytes(found.budget_bytes)} that it had held would have "
-        f"fitted {' or '.join(ways)}. The rest of the step may need more; see p.fit()."
-    )
+def _largest_batch(replay: Replay, limit: float) -> float:
+    """The largest factor at which the level, with what older inputs gain, is within `limit`."""
+    inputs = replay.budget.older_input_bytes or 0
+    room, linear = limit + inputs - replay.fixed, replay.linear + inputs
+    if room.min() < 0:
+        return 0.0
+    # The root of squared * x**2 + linear * x = room, in the form that allows `squared` to be 0.
+    divisor = linear + np.sqrt(linear**2 + 4 * replay.squared * room)
+    return float((2 * room[divisor > 0] / divisor[divisor > 0]).min(initial=math.inf))
 
 
 def forecast_of(replay: Replay, rows: list[int]) -> Forecast:
@@ -102,31 +119,26 @@ def forecast_of(replay: Replay, rows: list[int]) -> Forecast:
         extra_ms += float(replay.effects.extra_ms[rows].sum())
     paths = tuple(replay.profile.df["path"].iloc[rows])
     peak, older = float(round(peak)), replay.budget.older_bytes
+    before = float((replay.fixed + replay.linear + replay.squared).max())
+    gained = (replay.batch - 1) * (replay.budget.older_input_bytes or 0)
+    known = addresses(replay.profile) if paths else {}
+    chosen = [known[path] for path in paths if path in known]
+    code = checkpoint_code(chosen)
     return Forecast(
         device=replay.device,
         checkpoint=paths,
         batch=replay.batch,
         peak_bytes=peak,
-        before_bytes=float((replay.fixed + replay.growing).max()),
-        total_bytes=None if older is None else older + peak,
+        before_bytes=before,
+        total_bytes=None if older is None else older + gained + peak,
+        total_before_bytes=None if older is None else older + before,
         extra_ms=extra_ms,
-        code=checkpoint_code(replay.profile, paths),
-        notes=tuple(_notes(replay, paths)),
+        code=code,
+        notes=(*_notes(replay, paths), *([by_hand(chosen)] if paths and not code else [])),
     )
 
 
-def _refused_bytes(profile: ProfileData) -> float:
-    return float(profile.blocks["bytes"][profile.blocks["role"] == "refused"].sum())
-
-
 def _capacity(replay: Replay) -> float:
-    summary = replay.profile.summary
-    if summary.failure and summary.failure.out_of_memory:
-        if not _refused_bytes(replay.profile):
-            raise ProfileError(
-                "The error does not tell how much more memory the run needed. Give a budget."
-            )
-        return replay.budget.total_bytes or replay.budget.peak_bytes
     devices = replay.profile.env.get("devices") or ()
     sizes = [d.get("memory_bytes") for d in devices if d["device"].startswith(replay.device)]
     if not sizes or not all(sizes):
@@ -134,25 +146,23 @@ def _capacity(replay: Replay) -> float:
     return float(sum(sizes))
 
 
+def _batch_notes(replay: Replay) -> list[str]:
+    return [_BATCH_NOTE, _SQUARED_NOTE] if replay.squared.any() else [_BATCH_NOTE]
+
+
 def _notes(replay: Replay, paths: tuple[str, ...]) -> Iterator[str]:
     profile = replay.profile
-    if failure := profile.summary.failure:
-        refused = _refused_bytes(profile)
-        note = "The run failed, so this covers the step only as far as it got"
-        if refused:
-            yield f"{note}, with the {format_bytes(refused)} that it was refused."
-        elif failure.out_of_memory:
-            yield f"{note}. The error does not tell how much more it needed."
-        else:
-            yield f"{note}."
+    if profile.summary.failure:
+        yield "The run failed, so this covers only the steps that had ended."
     if replay.batch != 1:
-        yield _BATCH_NOTE
+        yield from _batch_notes(replay)
     if paths:
         yield _CHECKPOINT_NOTE
-        df = profile.df
-        norms = df["path"][df["type"].str.contains("BatchNorm", na=False)] + "."
-        if norms.str.startswith(tuple(f"{path}." for path in paths)).any():
-            yield "A checkpointed batch norm updates its running statistics twice in a step."
+        if profile.details["variable_scope"].isna().all():
+            yield (
+                "This profile does not tell whether the modules are safe to run twice. One that "
+                "changes its input in place is not."
+            )
     if replay.device == "cuda" and len(profile.summary.gpu_busy_ms) > 1:
         yield "Memory is summed over the GPUs, so one of them may be full before the sum is."
     if len(profile.ranks):

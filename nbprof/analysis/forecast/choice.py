@@ -8,8 +8,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from nbprof.analysis.forecast.obstacles import REASONS, RULE_OUT_CALLERS, Obstacle
 from nbprof.analysis.forecast.replay import Replay
-from nbprof.attribution.recording import Bools, Ints
+from nbprof.attribution.recording import Ints
 from nbprof.errors import ProfileError
 from nbprof.model import schema
 from nbprof.model.tree import parent_positions, with_children
@@ -30,6 +31,18 @@ class Chooser:
         self._sealed = np.zeros(len(parents), dtype=bool)
         for row in np.flatnonzero(self._df["kind"].isin(("compiled", "scripted"))):
             self._sealed[row : self.ends[row]] = True
+        self._checkpointed = np.zeros(len(parents), dtype=bool)
+        #: By row that cannot be checkpointed, the row to blame and its obstacle.
+        self._ruled_out: dict[int, tuple[int, Obstacle]] = {}
+        seen = replay.profile.details.set_index("path")["checkpoint_obstacle"].reindex(self._paths)
+        for obstacle in Obstacle:
+            for row in np.flatnonzero(seen == obstacle.value).tolist():
+                self._checkpointed[row : self.ends[row]] |= obstacle is Obstacle.CHECKPOINTED
+                self._ruled_out.setdefault(row, (row, obstacle))
+                caller = int(parents[row])
+                while obstacle in RULE_OUT_CALLERS and caller > 0:
+                    self._ruled_out.setdefault(caller, (row, obstacle))
+                    caller = int(parents[caller])
 
     def named(self, names: Iterable[str]) -> list[int]:
         """The rows for these paths and classes. A ModuleList stands for its members."""
@@ -73,8 +86,15 @@ class Chooser:
                 "No backward pass was recorded, and checkpointing only changes what is kept for "
                 "one. Profile a training step; from this profile only the batch can be forecast."
             )
+        if rows and self._checkpointed[rows].all():
+            raise ProfileError(f"{name} is checkpointed already.")
+        rows = [row for row in rows if not self._checkpointed[row]]
         passes = self._replay.effects.passes
         for row in rows:
+            if row in self._ruled_out:
+                blamed, obstacle = self._ruled_out[row]
+                inside = f", inside {self._paths[row]}," * (blamed != row)
+                raise ProfileError(f"{self._paths[blamed]}{inside} {REASONS[obstacle]}")
             if self._sealed[row]:
                 raise ProfileError(
                     f"{self._paths[row]} is compiled, and the compiler chooses what it keeps for "
@@ -96,21 +116,7 @@ class Chooser:
         """The rows that free memory if checkpointed and can be, those that free the most first."""
         effects = self._replay.effects
         sound = effects.freed > _LEAST_SHARE * self._replay.level.max()
-        sound &= (effects.passes <= 1) & ~self._sealed & ~self._in_place()
+        sound &= (effects.passes <= 1) & ~self._sealed & ~self._checkpointed
+        sound[list(self._ruled_out)] = False
         rows = np.flatnonzero(sound)
         return rows[np.argsort(-effects.freed[rows], kind="stable")]
-
-    def _in_place(self) -> Bools:
-        """The rows that begin by overwriting their input, which then cannot be used again."""
-        details, calls = self._replay.profile.details, self._replay.profile.step_calls
-        paths = details["path"][details["extra_repr"].astype(str).str.contains("inplace=True")]
-        marked, found = set(paths), set()
-        calls = calls.sort_values("start_ms", kind="stable", ascending=False)
-        # Backwards, so that a call follows the first one that it makes.
-        next_start, overwrites = np.inf, False
-        for path, start, end in calls[["path", "start_ms", "end_ms"]].to_numpy() if marked else ():
-            overwrites = overwrites if next_start < end else path in marked
-            next_start = start
-            if overwrites:
-                found.add(path)
-        return self._df["path"].isin(found).to_numpy()

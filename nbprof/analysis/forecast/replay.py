@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbprof.analysis.forecast.code import from_transformers
-from nbprof.attribution.intervals import Intervals, appended
+from nbprof.analysis.forecast.results import after_running_out
+from nbprof.attribution.intervals import Intervals, appended, highest_between, summed
 from nbprof.attribution.memory.peak_steps import MAX_EVENTS
 from nbprof.attribution.recording import Bools, Floats, Ints
 from nbprof.errors import ProfileError
@@ -20,6 +20,7 @@ from nbprof.model.data import ProfileData
 _OUTPUT_SHARE = 0.01
 #: The size of `torch.get_rng_state()`, which each checkpoint keeps on the host.
 _RNG_STATE_BYTES = 5056
+_TRANSFORMERS = r"[\\/]transformers[\\/]models[\\/]"
 
 
 class Changes(NamedTuple):
@@ -45,12 +46,15 @@ class Effects(NamedTuple):
 class Replay:
     """The kept steps at `batch` times their batch size.
 
-    A moment is an index into `times`, and a row is a position in the profile's table.
+    A moment is an index into `times`, and a row is a position in the profile's table. A block that
+    may or may not grow with the square of the batch does so if `doubtful_is_squared`.
     """
 
-    def __init__(self, profile: ProfileData, batch: float = 1.0) -> None:
+    def __init__(
+        self, profile: ProfileData, batch: float = 1.0, *, doubtful_is_squared: bool = False
+    ) -> None:
         blocks = profile.blocks
-        if blocks.empty:
+        if not can_forecast(profile):
             raise ProfileError(f"This profile cannot give a forecast. {_why_not(profile)}")
         self.profile, self.batch = profile, batch
         self.device: str = blocks["device"].iloc[0]
@@ -63,10 +67,17 @@ class Replay:
         self._owners = blocks["path"]
         growing = blocks["batch_bytes"].to_numpy(float)
         fixed = blocks["bytes"].to_numpy(float) - growing
-        self._size, self._grows = fixed + batch * growing, growing > 0
-        #: The two parts of the level at today's batch size, from each moment until the next.
-        self.fixed, self.growing = (self._level_of(n) for n in (fixed, growing))
-        self.level: Floats = self.fixed + batch * self.growing
+        squared = blocks["squared_bytes"].to_numpy(float)
+        # A file from before that column has none of it.
+        doubtful = np.isnan(squared) & ~np.isnan(squared).all()
+        #: Whether `doubtful_is_squared` matters.
+        self.has_doubt = bool(doubtful.any())
+        squared = np.where(doubtful & doubtful_is_squared, growing, np.nan_to_num(squared))
+        linear = growing - squared
+        self._size, self._grows = fixed + batch * linear + batch**2 * squared, growing > 0
+        #: The terms of the level at today's batch size, from each moment until the next.
+        self.fixed, self.linear, self.squared = map(self._level_of, (fixed, linear, squared))
+        self.level: Floats = self.fixed + batch * self.linear + batch**2 * self.squared
 
         #: Whether each moment is in a kept step.
         self.is_kept: Bools = self._level_of(np.ones(len(blocks))) > 0
@@ -147,8 +158,7 @@ class Replay:
         remade = np.bincount(call, self._size[block] * saved, count)
         stop = start.copy()
         np.maximum.at(stop, call[saved], self._born[block[saved]])
-        bounds = np.array([start, stop + 1]).T.ravel()
-        highest = np.maximum.reduceat(np.append(self.level, 0), bounds)[::2]
+        highest = highest_between(self.level, start, stop)
         reruns = (remade > 0) & (calls["passes"].to_numpy() > 0)
         excess = np.maximum(highest - self.level[start] - remade, 0) * reruns
 
@@ -158,14 +168,14 @@ class Replay:
         held = np.where((given >= 0) & (self._died[given] < done), self._size[given], 0)
 
         state = np.full(count, _RNG_STATE_BYTES * (self.device == "cpu"))
-        parts = [
+        kinds = [
             (rows, end, again, -freed),
             (rows, again, again + 1, excess),
             (rows, self._died[given], done, held),
             (rows, start, done, state),
             (rows[call], done[call], self._died[block], -self._size[block] * cached),
         ]
-        changes = Changes(*map(np.concatenate, zip(*parts, strict=True)))
+        changes = Changes(*map(np.concatenate, zip(*kinds, strict=True)))
         timed = (calls["kept_step"] == self._timed).to_numpy()
         passes = np.full(size, -1)
         np.maximum.at(passes, rows, calls["passes"].to_numpy(int))
@@ -178,9 +188,10 @@ class Replay:
 
     def _in_kv_cache(self) -> Bools:
         """Which blocks an attention layer of transformers made, itself or by a projection."""
-        df = self.profile.df
+        df, details = self.profile.df, self.profile.details
+        is_theirs = details["source_file"].astype(str).str.contains(_TRANSFORMERS, na=False)
         layers = df["path"][df["type"].str.endswith("Attention", na=False)]
-        layers = layers[layers.isin(from_transformers(self.profile))]
+        layers = layers[layers.isin(details["path"][is_theirs])]
         makers = df["path"][df["path"].isin(layers) | df["parent"].isin(layers)]
         found: Bools = self._owners.isin(makers).to_numpy() & self._grows
         return found
@@ -218,10 +229,10 @@ class Replay:
 _EDGES = ("start", "end", "backward_start", "backward_end")
 
 
-def summed(start: Ints, end: Ints, size: Floats, count: int) -> Floats:
-    """The level that these stretches make together, at each of `count` moments."""
-    rises = np.bincount(start, size, count + 1) - np.bincount(end, size, count + 1)
-    return np.cumsum(rises, dtype=np.float64)[:count]
+def can_forecast(profile: ProfileData) -> bool:
+    """After running out of memory, what the rest of the step needs is not known."""
+    failure = profile.summary.failure
+    return not profile.blocks.empty and not (failure and failure.out_of_memory)
 
 
 def _pairs(first: Ints, last: Ints) -> tuple[Ints, Ints]:
@@ -234,9 +245,13 @@ def _pairs(first: Ints, last: Ints) -> tuple[Ints, Ints]:
 def _why_not(profile: ProfileData) -> str:
     summary = profile.summary
     if summary.source == "csv":
-        return "A CSV file holds only the table. Store the profile with p.save() instead."
+        return "A CSV file holds only the table. Store the profile with its save method instead."
     if not summary.memory:
         return summary.missing.get("memory") or "It has no memory figures."
+    if summary.failure and summary.failure.out_of_memory:
+        return f"The run ran out of memory. {after_running_out(summary)}"
+    if summary.no_forecast:
+        return summary.no_forecast
     if not any(budget.peak_bytes for budget in summary.memory.values()):
         return "No tensor was allocated in it."
     if any(budget.activation_bytes is None for budget in summary.memory.values()):

@@ -5,10 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
+from nbprof.model.summary import Summary
 from nbprof.units import format_bytes, format_ms
 
 _NAMED = 3
+_LEAST_FACTOR = 1e-3
+#: Blocks of other sizes leave other gaps, so only this share of a full device is offered again.
+_USABLE = 0.8
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,14 +32,16 @@ class Forecast:
     total_bytes: float | None
     #: The time that the change adds to one forward and backward pass.
     extra_ms: float
-    #: Python that checkpoints the modules. A trace does not tell their names, so there it is empty.
+    #: Python that checkpoints the modules. It is empty if no variable leads to them.
     code: str
     #: What the forecast assumes, as sentences.
     notes: tuple[str, ...]
+    #: Today's total.
+    total_before_bytes: float | None = None
 
     def __str__(self) -> str:
         changes = [f"checkpointing {listed(self.checkpoint)}"] if self.checkpoint else []
-        changes += [f"{self.batch:g} times the batch"] if self.batch != 1 else []
+        changes += [f"{_plain(self.batch)} times the batch"] if self.batch != 1 else []
         lines = [f"Forecast for {' and '.join(changes) or 'no change'}", *self.figures()]
         code = [f"\n{self.code}"] if self.code else []
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes), *code])
@@ -44,9 +51,8 @@ class Forecast:
     def figures(self) -> list[str]:
         """A line each for the peak, the total and the time."""
         sizes = {"Peak": (self.before_bytes, self.peak_bytes)}
-        if self.total_bytes is not None:
-            older = self.total_bytes - self.peak_bytes
-            sizes["Total"] = older + self.before_bytes, self.total_bytes
+        if self.total_bytes is not None and self.total_before_bytes is not None:
+            sizes["Total"] = self.total_before_bytes, self.total_bytes
         lines = [f"  {name:6} {shift(*pair)}" for name, pair in sizes.items()]
         return [
             *lines,
@@ -72,6 +78,8 @@ class Fit:
             batch = "No batch size fits"
         elif math.isinf(self.batch):
             batch = "Nothing grows with the batch"
+        elif self.batch < _LEAST_FACTOR:
+            batch = "Less than a thousandth of the batch fits"
         else:
             batch = f"Up to {factor(self.batch)} times the batch fits"
         lines = [f"Within {format_bytes(self.budget_bytes)}", f"{batch} without checkpointing."]
@@ -106,4 +114,21 @@ def shift(before: float, after: float) -> str:
 def factor(value: float) -> str:
     """To three figures and rounded down, so that what is printed fits too."""
     step = 10.0 ** (math.floor(math.log10(value)) - 2)
-    return f"{math.floor(value / step + 1e-9) * step:,.6g}"
+    return _plain(math.floor(value / step + 1e-9) * step)
+
+
+def _plain(value: float) -> str:
+    """To six figures, and without an exponent."""
+    return f"{Decimal(f'{value:.6g}'):,f}"
+
+
+def after_running_out(summary: Summary) -> str:
+    """How to find what fits, which the step that ran out of memory cannot tell."""
+    budget = summary.memory.get(summary.full_device())
+    held = budget and budget.total_bytes
+    size = f'"{factor(_USABLE * held / 2**20).replace(",", "")} MiB"' if held else ""
+    why = " That size is what the device held here, less room for its allocator."
+    return (
+        "How much the rest of the step needs is not known. Profile a batch small enough to "
+        f"finish: that profile's fit({size}) gives the largest batch.{why * bool(size)}"
+    )

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nbprof.analysis.forecast.choice import Chooser
-from nbprof.analysis.forecast.replay import Replay, summed
+from nbprof.analysis.forecast.replay import Replay
+from nbprof.attribution.intervals import summed
 from nbprof.attribution.recording import Floats, Ints
 
 #: One try looks at this many rows that free the most. This many classes get a try of their own.

@@ -1,4 +1,4 @@
-"""What a selection of steps keeps of the whole peak and of the forecasts."""
+"""What a selection of steps keeps of the total and of the forecasts."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ def carry_over(profile: ProfileData, summary: Summary) -> dict[str, pd.DataFrame
     """Complete the selection's `summary`, and give its frames. Both need it to reach the peak."""
     frames = {}
     for device, own in summary.memory.items():
-        whole = profile.summary.memory[device]
-        if own.peak_bytes == whole.peak_bytes:
+        of_run = profile.summary.memory[device]
+        if own.peak_bytes == of_run.peak_bytes:
             figures = {name: size for name, size in vars(own).items() if size is not None}
-            summary.memory[device] = replace(whole, **figures)
+            summary.memory[device] = replace(of_run, **figures)
             if (profile.blocks["device"] == device).any():
                 frames = {"blocks": profile.blocks, "step_calls": profile.step_calls}
     return frames

@@ -76,15 +76,14 @@ class LineTotals(Accumulator):
         self._sums.add(f"{device}_alloc_bytes", made, np.maximum(size[new], 0))
 
         if blocks.peak_moment is not None:
-            live = blocks.live_after(blocks.peak_moment)
+            live = blocks.live_at(blocks.peak_moment + 1)
             everywhere = np.ones(len(self._entries), dtype=bool)
             self._replace(f"{device}_at_peak_bytes", everywhere, entries[live], size[live])
         if blocks.fullest_pass is not None:
             # Each row's lines are taken at the backward pass that gave the row its own figure.
             renewed = blocks.fullest_pass >= 0
             moment = blocks.backward_moments[blocks.fullest_pass[blocks.row]]
-            held = blocks.forward & renewed[blocks.row]
-            held &= (np.arange(len(size)) < moment) & (blocks.release >= moment)
+            held = blocks.forward & renewed[blocks.row] & blocks.live_at(moment)
             outdated = renewed[self.entries()[0]]
             self._replace(f"{device}_held_bytes", outdated, entries[held], size[held])
 

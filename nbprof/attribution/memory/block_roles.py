@@ -6,22 +6,20 @@ it has the size of one of its owner's weights.
 
 from __future__ import annotations
 
-import math
-import re
 from collections import Counter, defaultdict
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property
 
 import numpy as np
 
 from nbprof.attribution.hierarchy import Hierarchy
 from nbprof.attribution.intervals import NEVER, next_at_or_after
-from nbprof.attribution.memory.peak_steps import BACKWARD, FORWARD, RECOMPUTED, Step, is_unrun
+from nbprof.attribution.memory.peak_steps import BACKWARD, FORWARD, RECOMPUTED, KeptStep, is_unrun
 from nbprof.attribution.recording import Bools, Events, Ints
 from nbprof.attribution.rows import Row, RowTree
 from nbprof.model.schema import MODULE_KINDS
 
-ROLES = ("other", "parameters", "gradients", "optimizer", "activations", "refused")
-OTHER, PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS, REFUSED = range(len(ROLES))
+ROLES = ("other", "parameters", "gradients", "optimizer", "activations")
+OTHER, PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS = range(len(ROLES))
 #: Each allocator hands out multiples of this many bytes.
 _GRAIN = {"cpu": 1, "cuda": 512}
 #: A block of more than this many times a layer's weight is not made of copies of it.
@@ -37,8 +35,9 @@ class Roles:
         self._is_module = self._shape.is_kind(*MODULE_KINDS)
         self._called = called & self._is_module
 
-    def of(self, step: Step) -> tuple[Ints, Bools]:
-        """Each block's index into `ROLES`, and whether it grows with the batch."""
+    def of(self, step: KeptStep) -> tuple[Ints, Bools, Bools]:
+        """Each block's index into `ROLES`, whether it grows with the batch, and whether only its
+        size speaks against that."""
         blocks = step.blocks
         start, phase, by_module = blocks["start"], blocks["phase"], self._is_module[blocks["row"]]
         for_backward = (blocks["freed_in_backward"] == 1) & (phase == FORWARD)
@@ -53,7 +52,7 @@ class Roles:
         set_up &= self._first_call != NEVER  # Without modules, nothing tells it from a step.
         workspace = self._workspaces(step) if self._device == "cuda" else self._scratch(blocks)
 
-        fixed = gradient | by_optimizer | parameter | is_weight | workspace | (set_up & ~is_input)
+        fixed = gradient | by_optimizer | parameter | workspace | (set_up & ~is_input)
         made = (by_module & (phase == FORWARD)) | for_backward | (phase == RECOMPUTED)
         activation = made & (start >= step.start) & ~workspace & (blocks["size"] > 0)
         role = np.select(
@@ -61,10 +60,11 @@ class Roles:
             [OTHER, PARAMETERS, OPTIMIZER, GRADIENTS, ACTIVATIONS],
             OTHER,
         )
-        return role, ~fixed & (blocks["size"] > 0)
+        free = ~fixed & (blocks["size"] > 0)
+        return role, free & ~is_weight, free & is_weight
 
-    def _optimizers(self, step: Step) -> tuple[Bools, Bools]:
-        """What optimizers allocated for themselves, and the part of it that they kept."""
+    def _optimizers(self, step: KeptStep) -> tuple[Bools, Bools]:
+        """What optimizers allocated for themselves, and how much of it they kept."""
         blocks = step.blocks
         own = self._shape.is_kind("optimizer")[blocks["row"]] & (blocks["phase"] == FORWARD)
         node, call_end = (
@@ -76,7 +76,7 @@ class Roles:
         own &= older | (node >= call_end)
         return own, own & (older | (blocks["end"] > call_end))
 
-    def _parameters(self, step: Step, free: Bools) -> Bools:
+    def _parameters(self, step: KeptStep, free: Bools) -> Bools:
         """The parameters of the models that were made in the cell, among the `free` blocks."""
         blocks = step.blocks
         found = np.zeros(len(blocks), dtype=bool)
@@ -92,7 +92,7 @@ class Roles:
                     del spare[size][:count]
         return found
 
-    def _workspaces(self, step: Step) -> Bools:
+    def _workspaces(self, step: KeptStep) -> Bools:
         """What a layer allocated for good, other than its output, as cuBLAS does on first use."""
         blocks = step.blocks
         found = np.zeros(len(blocks), dtype=bool)
@@ -115,7 +115,7 @@ class Roles:
         places = np.flatnonzero(is_convolution[blocks["row"]] & (blocks["phase"] == BACKWARD))
         for place, size, index in _sizes_and_rows(blocks, places):
             row = self._rows[index]
-            weight = max((param[2] for param in row.params), default=0)
+            weight = max((param.bytes for param in row.params), default=0)
             if weight < size < _SCRATCH_WEIGHTS * weight:
                 found[place] = all(size > n and size % n for n in self._tensor_sizes(row) if n)
         return found
@@ -136,31 +136,33 @@ class Roles:
 
     def _telling_sizes(self, row: Row) -> set[int]:
         if row.index == RowTree.ROOT_INDEX:
-            described = {(r.input_text, r.output_text): r for r in self._rows}
+            described = {(r.input_tensors, r.output_tensors): r for r in self._rows}
             return self._all_weights.difference(*map(self._tensor_sizes, described.values()))
         # A layer that is not called, such as attention's `out_proj`, is used by its parent.
         holders = [row, *(child for child in row.children if not self._called[child.index])]
         weights = [param for holder in holders for param in holder.params]
-        sizes = {self._rounded(param[2]) for param in weights}
+        sizes = {self._rounded(param.bytes) for param in weights}
         if _is_half(row):
-            sizes |= {self._rounded(2 * param[1]) for param in weights}  # Autocast's copies.
+            sizes |= {self._rounded(2 * param.elements) for param in weights}  # Autocast's copies.
         return sizes if sizes.isdisjoint(self._tensor_sizes(row)) else set()
 
     def _tensor_sizes(self, row: Row) -> set[int]:
-        return set(map(self._rounded, _sizes(row.input_text) | _sizes(row.output_text)))
+        return set(map(self._rounded, (t.bytes for t in (*row.input_tensors, *row.output_tensors))))
 
     def _rounded(self, size: int) -> int:
-        return size + -size % _GRAIN[self._device]
+        return rounded(size, self._device)
 
     @cached_property
     def _model_sizes(self) -> list[Counter[int]]:
         """For each model, how many of its parameters on the device have each size."""
         models = (
-            {param for row in model.subtree() for param in row.params if param[2] > 0}
+            {param for row in model.subtree() for param in row.params if param.bytes > 0}
             for model in self._rows[RowTree.ROOT_INDEX].children
         )
         return [
-            Counter(self._rounded(param[2]) for param in params if param[3] == self._device)
+            Counter(
+                self._rounded(param.bytes) for param in params if param.device_type == self._device
+            )
             for params in models
         ]
 
@@ -171,11 +173,16 @@ class Roles:
     @cached_property
     def _input_sizes(self) -> list[int]:
         models = np.flatnonzero(self._shape.outermost(self._called))
-        return [self._rounded(n) for row in models for n in _sizes(self._rows[row].input_text)]
+        return [self._rounded(t.bytes) for row in models for t in self._rows[row].input_tensors]
+
+
+def rounded(size: int, device: str) -> int:
+    """The size of the block that the device's allocator hands out for so many bytes."""
+    return size + -size % _GRAIN[device]
 
 
 def _is_half(row: Row) -> bool:
-    return row.output_text is not None and "float16" in row.output_text[1]
+    return any(tensor.is_float and tensor.itemsize == 2 for tensor in row.output_tensors)
 
 
 def _sizes_and_rows(blocks: Events, places: Ints) -> list[list[int]]:
@@ -183,12 +190,3 @@ def _sizes_and_rows(blocks: Events, places: Ints) -> list[list[int]]:
         [places, blocks["size"][places], blocks["row"][places]]
     ).T.tolist()
     return found
-
-
-@lru_cache(maxsize=1024)
-def _sizes(text: tuple[str, str] | None) -> frozenset[int]:
-    """The sizes that these shapes would have with any of these dtypes."""
-    shapes, dtypes = text or ("", "")
-    counts = [math.prod(map(int, s.split(","))) for s in re.findall(r"\[(\d+(?:, \d+)*)\]", shapes)]
-    bits = [int(n) for n in re.findall(r"[a-z](\d+)\b", dtypes)] + [8] * ("bool" in dtypes)
-    return frozenset(count * width // 8 for count in counts for width in bits)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbprof.attribution.intervals import NEVER
+from nbprof.attribution.hierarchy import Hierarchy
+from nbprof.attribution.intervals import NEVER, summed
 from nbprof.attribution.recording import Bools, Events, Floats, Ints
 
 # The most cells of a matrix of rows by moments that are in memory at once.
@@ -22,6 +23,8 @@ class Blocks:
     """
 
     older: int
+    #: The address, with `device << 56` mixed in by exclusive or.
+    address: Ints
     time: Ints
     thread: Ints
     #: Positive for an allocation. It is 0 for a release that is not trusted.
@@ -47,9 +50,17 @@ class Blocks:
     #: By row, the backward pass of this recording at which it held its most so far, or -1.
     fullest_pass: Ints | None = None
 
-    def live_after(self, moment: int) -> Bools:
-        """The blocks that are live once this moment's event has happened."""
-        return (self.size > 0) & (np.arange(len(self.size)) <= moment) & (self.release > moment)
+    def live_at(self, moment: int | Ints) -> Bools:
+        """The blocks that are live just before a moment's event. Each may have its own moment."""
+        return (self.size > 0) & (np.arange(len(self.size)) < moment) & (self.release >= moment)
+
+    def held_at_passes(self, shape: Hierarchy, passes: Ints) -> Iterator[tuple[Ints, Floats]]:
+        """What each row, with its children, holds as these backward passes begin.
+
+        Yields a few of the passes at a time, with a matrix of rows by those passes.
+        """
+        for done, live in self.live_before(self.backward_moments[passes], self.forward, shape.size):
+            yield passes[done], shape.total(live)
 
     def live_before(
         self, moments: Ints, wanted: Bools, rows: int
@@ -70,14 +81,10 @@ class Blocks:
         chunk, count = max(1, _MAX_CELLS // rows), int(last.max(initial=0))
         for low in range(0, count, chunk):
             width = min(chunk, count - low) + 1
-            change = np.zeros(rows * width)
-            for moment, sign in ((first, 1), (last, -1)):
-                cells = row * width + np.clip(moment - low, 0, width - 1)
-                change += sign * np.bincount(cells, size, len(change))
-            yield (
-                slice(low, low + width - 1),
-                np.cumsum(change.reshape(rows, width), axis=1)[:, :-1],
-            )
+            cells = (row * width + np.clip(moment - low, 0, width - 1) for moment in (first, last))
+            start, end = cells
+            live = summed(start, end, size, rows * width).reshape(rows, width)
+            yield slice(low, low + width - 1), live[:, :-1]
 
 
 def releases(address: Ints, size: Ints) -> Ints:

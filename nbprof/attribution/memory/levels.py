@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from nbprof.attribution.accumulator import Accumulator, Batch
+from nbprof.attribution.accumulator import Batch
 from nbprof.attribution.hierarchy import Hierarchy, grown
-from nbprof.attribution.intervals import NEVER, appended
+from nbprof.attribution.intervals import NEVER, highest_between, summed
 from nbprof.attribution.memory.blocks import Blocks, releases
 from nbprof.attribution.ownership import Ownership
-from nbprof.attribution.recording import HOST, OPEN, Events, Floats, Ints, Recording
+from nbprof.attribution.recording import HOST, OPEN, Events, Floats, Ints
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.timeline import Timeline
 from nbprof.model import schema
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 MAX_POINTS = 2_000
 
 
-class MemoryTotals(Accumulator):
+class DeviceMemory:
     """Running totals of tensor memory on the host, or on all GPUs together.
 
     The host allocator reports the release of an older block only if some earlier profile saw that
@@ -34,8 +34,9 @@ class MemoryTotals(Accumulator):
     """
 
     def __init__(self, device: str, timeline: Timeline) -> None:
-        self.name = f"{device}_memory"
         self._device, self._curves = device, timeline.curves
+        #: What the device held when the cell began, if its allocator tells.
+        self.start_bytes: int | None = None
         #: The net of all blocks so far.
         self.level = 0
         # Live blocks as columns of address, size, row, phase, time and thread.
@@ -71,7 +72,7 @@ class MemoryTotals(Accumulator):
         self.events += len(memory)
         self.has_owners &= bool(memory["address"].all())
         columns, release = self._match(memory, owners)
-        _, size, rows, phases, time, thread = columns
+        address, size, rows, phases, time, thread = columns
         older = self._live.shape[1]
         level = self.level + np.concatenate([[0], np.cumsum(size[older:])])
         forward = (size > 0) & (phases == 0) & ~tree.is_kind("optimizer")[rows]
@@ -81,6 +82,7 @@ class MemoryTotals(Accumulator):
         passes = owners.backward_starts, moments
         blocks = Blocks(
             older,
+            address,
             time,
             thread,
             size,
@@ -101,13 +103,13 @@ class MemoryTotals(Accumulator):
             moment = blocks.peak_moment = older + top - 1
             self.peak_bytes = int(level[top])
             self.peak_time, self.peak_row = int(time[moment]), int(rows[moment])
-            live = blocks.live_after(moment)
+            live = blocks.live_at(moment + 1)
             self.at_peak = np.bincount(rows[live], size[live], tree.size).astype(np.float64)
 
         if len(moments):
             blocks.fullest_pass = self._add_held(blocks, tree)
             self._add_activations(blocks, tree)
-            kept = forward & (np.arange(len(size)) < moments[-1]) & (release == NEVER)
+            kept = forward & blocks.live_at(moments[-1]) & (release == NEVER)
             self.lasting = np.bincount(rows[kept], size[kept], tree.size).astype(np.float64)
 
         self._live = columns[:, survives]
@@ -117,7 +119,7 @@ class MemoryTotals(Accumulator):
         self._curves[self._device] = _thinned(curve)
         return blocks
 
-    def skip(self, recording: Recording) -> None:
+    def skip(self) -> None:
         """Start again from level 0, since releases went unseen."""
         self.level, self._running = 0, {}
         self._live[1] = 0  # They keep their places, which other accumulators count on.
@@ -178,8 +180,7 @@ class MemoryTotals(Accumulator):
         calls = spans.compress(owners.is_call | (spans["row"] == RowTree.UNATTRIBUTED_INDEX))
         first = np.searchsorted(time, calls["start"])
         last = np.searchsorted(time, calls["end"])
-        bounds = np.array([first, last + 1]).T.ravel()
-        highest = np.maximum.reduceat(appended(level, 0), bounds)[::2]
+        highest = highest_between(level, first, last)
         base = level[first]
 
         running = {}
@@ -198,10 +199,9 @@ class MemoryTotals(Accumulator):
     def _add_held(self, blocks: Blocks, tree: Hierarchy) -> Ints:
         """Returns `Blocks.fullest_pass`."""
         fullest = np.full(tree.size, -1)
-        for passes, live in blocks.live_before(blocks.backward_moments, blocks.forward, tree.size):
-            held = tree.total(live)
+        for passes, held in blocks.held_at_passes(tree, np.arange(len(blocks.backward_moments))):
             higher = held.max(axis=1) > self.held
-            fullest = np.where(higher, passes.start + held.argmax(axis=1), fullest)
+            fullest = np.where(higher, passes[held.argmax(axis=1)], fullest)
             self.held = np.maximum(self.held, held.max(axis=1))
         return fullest
 
@@ -217,10 +217,9 @@ class MemoryTotals(Accumulator):
         first = moments.searchsorted(wanted, side="right")
         once = first + (blocks.time[wanted] > self._last_pass)
         last = np.where(release == NEVER, once, moments.searchsorted(release, side="right"))
-        change = np.bincount(first, size, len(moments) + 2) - np.bincount(
-            last, size, len(moments) + 2
-        )
-        self.activation_bytes = max(self.activation_bytes, change.cumsum()[:-2].max())
+        last = np.minimum(last, len(moments))
+        held = summed(first, last, size, len(moments))
+        self.activation_bytes = max(self.activation_bytes, held.max())
         self._last_pass = int(blocks.backward_times[-1])
 
 

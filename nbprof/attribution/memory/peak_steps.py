@@ -1,20 +1,30 @@
 """Keeps the blocks and calls of the steps in which memory was highest, for forecasts.
 
-Here a step runs from one outermost module call to the next that no autograd graph reaches across.
-So it holds a forward pass with its loss, its backward pass and any optimizer step after it.
+The steps are the step counter's. Two that an autograd graph reaches across are kept together, and
+one that is too large to keep is cut between its backward passes.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nbprof.attribution.hierarchy import Hierarchy
-from nbprof.attribution.intervals import NEVER, IntervalSet, appended, next_at_or_after
+from nbprof.attribution.intervals import (
+    NEVER,
+    IntervalSet,
+    appended,
+    highest_between,
+    next_at_or_after,
+)
 from nbprof.attribution.memory.blocks import Blocks
 from nbprof.attribution.ownership import Ownership
 from nbprof.attribution.recording import (
+    HOST,
     MAIN_THREAD,
     OPEN,
     UNKNOWN,
@@ -22,15 +32,18 @@ from nbprof.attribution.recording import (
     Events,
     Ints,
     Recording,
+    events,
     from_columns,
     join,
 )
 from nbprof.model.schema import MODULE_KINDS
 
+T = TypeVar("T", np.int64, np.float64)
 #: The most allocations, releases, calls and backward nodes that a kept step can have.
 MAX_EVENTS = 200_000
 #: `BLOCK.phase`.
 FORWARD, BACKWARD, RECOMPUTED = range(3)
+_LARGE_PRIME = 1_000_000_007
 
 
 def _fields(names: str) -> np.dtype[np.void]:
@@ -45,11 +58,26 @@ _LEVEL = _fields("start level")
 _MOMENT = _fields("start")
 _NODE = _fields("start end seq")
 _KERNEL = _fields("start duration")
+_MARK = _fields("time step")
+_INPUT = _fields("start block block_size address size")
+
+
+class _Sort(NamedTuple):
+    """What tells steps apart whose memory a change may affect differently."""
+
+    after_gap: bool
+    has_calls: bool
+    has_backward: bool
+    has_optimizer: bool
+    has_evaluation: bool
+    failed: bool
 
 
 @dataclass
-class Step:
-    #: How many unrecorded stretches came before it. Levels start again from 0 after each.
+class KeptStep:
+    #: As in `Profile.steps`.
+    number: int
+    #: How many runs of unrecorded steps came before it. Levels start again from 0 after each.
     gaps: int
     #: Whether an exception ended the cell in it.
     failed: bool
@@ -59,6 +87,8 @@ class Step:
     peak_time: int
     #: The level as it began.
     level: int
+    #: The most that one forward pass was given of tensors whose allocation was not seen.
+    older_input_bytes: int
     #: Every block that was live in it, in order of allocation.
     blocks: Events
     calls: Events
@@ -71,14 +101,16 @@ class Step:
 class PeakSteps:
     """Follows one kind of device, and keeps the highest step of each sort.
 
-    Steps differ by whether they ran a module, a backward pass and an optimizer. A change can leave
-    the peak to another sort, as checkpointing does to validation.
+    A change can leave the peak to another sort, as checkpointing does to validation.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: str) -> None:
         #: When the first module was called. All before it is set-up.
         self.first_call = NEVER
-        self._kept: dict[tuple[bool, ...], Step] = {}
+        self._on_host = device == "cpu"
+        self._kept: dict[_Sort, KeptStep] = {}
+        self._marks = np.zeros(0, _MARK)
+        self._live_keys = np.zeros(0, np.int64)
         # The latest events wait here, since a backward pass may yet join their steps.
         self._waiting = {
             name: [np.zeros(0, kind)]
@@ -89,6 +121,7 @@ class PeakSteps:
                 ("optimizers", _MOMENT),
                 ("nodes", _NODE),
                 ("kernels", _KERNEL),
+                ("inputs", _INPUT),
             )
         }
         self._count, self._most = 0, MAX_EVENTS // 5
@@ -102,6 +135,8 @@ class PeakSteps:
         """Take in the next recording."""
         self._end = recording.end + 1
         self._add_blocks(blocks, owners)
+        self._add_inputs(recording.given, blocks)
+        self._add_marks(recording)
         spans = owners.spans.compress(owners.is_call & (owners.spans["thread"] == MAIN_THREAD))
         self._add_calls(spans.compress(tree.is_kind(*MODULE_KINDS)[spans["row"]]))
         ends = spans["end"][tree.is_kind("optimizer")[spans["row"]] & (spans["end"] != OPEN)]
@@ -114,22 +149,64 @@ class PeakSteps:
             self._settle(final=False)
 
     def skip(self, end: int) -> None:
-        """Pass over a stretch that was not recorded."""
+        """Pass over steps that were not recorded."""
         if self._end > self._start:
             self._settle(final=True)
         self._start = self._end = end
         self._level, self._live, self._gaps = 0, self._live[:0], self._gaps + 1
-        self._waiting = {name: [parts[0][:0]] for name, parts in self._waiting.items()}
+        self._marks, self._live_keys = self._marks[:0], self._live_keys[:0]
+        self._waiting = {name: [chunks[0][:0]] for name, chunks in self._waiting.items()}
 
-    def finish(self, failed: bool) -> list[Step]:
+    def finish(self, failed: bool) -> list[KeptStep]:
         """The kept steps in order. If the cell `failed`, the one that it was in is among them."""
         if self._end > self._start:
             self._settle(final=True, failed=failed)
         return sorted(self._kept.values(), key=lambda step: step.start)
 
-    def _wait(self, name: str, events: Events) -> None:
-        self._waiting[name].append(events)
-        self._count += len(events) * (name in ("levels", "calls", "nodes"))
+    def older_bytes(self, tensors: Events) -> int:
+        """The size of those `GIVEN` tensors, all alive now, whose allocation was not seen."""
+        return _covered(self._unseen(tensors, self._live_keys))
+
+    def _unseen(self, tensors: Events, keys: Ints) -> Events:
+        tensors = tensors.compress((tensors["device"] == HOST) == self._on_host)
+        own = self._keys(tensors["block"] ^ (tensors["device"] << 56), tensors["block_size"])
+        return tensors.compress(~np.isin(own, keys)) if len(own) else tensors
+
+    def _keys(self, address: Ints, size: Ints) -> Ints:
+        """A number for each block. A GPU's allocator rounds sizes up, so there they are no help."""
+        return address * _LARGE_PRIME + size if self._on_host else address
+
+    def _add_inputs(self, given: Events, blocks: Blocks) -> None:
+        keys = self._keys(blocks.address, blocks.size)
+        self._live_keys = keys[blocks.survives]
+        given = self._unseen(given, keys[blocks.size > 0])
+        fields = {name: given[name] for name in ("block", "block_size", "address", "size")}
+        self._wait("inputs", from_columns(_INPUT, start=given["time"], **fields))
+
+    def _add_marks(self, recording: Recording) -> None:
+        """A mark also renumbers every earlier step that has a higher number."""
+        if not recording.marks:
+            return
+        marks = join(self._marks, events(_MARK, [mark[:2] for mark in recording.marks]))
+        marks["time"] = np.maximum.accumulate(marks["time"])
+        marks["step"] = np.minimum.accumulate(marks["step"][::-1])[::-1]
+        self._marks = marks
+        for step in self._kept.values():
+            step.number = min(step.number, int(marks["step"][0]))
+
+    def _edges(self, calls: Events, moments: Ints) -> Ints:
+        """Where the waiting steps begin. `moments` are the times of the events that count."""
+        starts, ends = graph_spans(calls["start"], np.maximum(calls["end"], calls["backward_end"]))
+        edges = self._marks["time"][:-1][np.diff(self._marks["step"]) > 0]
+        edges = np.maximum(edges, appended(ends, UNKNOWN)[starts.searchsorted(edges) - 1])
+        edges = np.union1d([self._start], edges[(edges > self._start) & (edges < self._end)])
+        is_large = np.diff(moments.searchsorted(edges), append=len(moments)) > MAX_EVENTS
+        starts = starts[starts > self._start]
+        return np.union1d(edges, starts[is_large[edges.searchsorted(starts, side="right") - 1]])
+
+    def _wait(self, name: str, found: Events) -> None:
+        self._waiting[name].append(found)
+        self._count += len(found) * (name in ("levels", "calls", "nodes"))
 
     def _add_blocks(self, blocks: Blocks, owners: Ownership) -> None:
         time, phase = blocks.time, blocks.phase
@@ -182,80 +259,114 @@ class PeakSteps:
 
     def _settle(self, final: bool, failed: bool = False) -> None:
         """Cut the waiting events into steps, keep the highest, and let only the latest wait."""
-        found = {name: _by_start(join(*parts)) for name, parts in self._waiting.items()}
+        found = {name: _by_start(join(*chunks)) for name, chunks in self._waiting.items()}
         calls = _with_backward(_by_start(join(found["calls"], self._open)), found["nodes"])
-        if failed:
-            _await_backward(calls, found["nodes"])
-        cuts = _cuts(calls)
-        edges = np.append(
-            self._start, cuts[np.diff(cuts.clip(self._start), prepend=self._start) > 0]
-        )
-        marks = np.sort(
+        moments = np.sort(
             np.concatenate([found[n]["start"] for n in ("levels", "calls", "nodes")]), kind="stable"
         )
-        is_torn = False
+        edges, is_torn = self._edges(calls, moments), False
         if final:
             edges = appended(edges, max(self._end, int(edges[-1]) + 1))
         else:
             # A graph that has not been run waits as long as it can. Any other may be run again.
-            horizon = marks[-min(MAX_EVENTS, len(marks))]
+            horizon = moments[-min(MAX_EVENTS, len(moments))]
             unrun = calls["start"][is_unrun(calls) & (calls["start"] >= horizon)]
-            edges = edges[edges <= unrun.min(initial=marks[-MAX_EVENTS // 10])]
-            if is_torn := len(marks) - marks.searchsorted(edges[-1]) > 1.5 * MAX_EVENTS:
+            edges = edges[edges <= unrun.min(initial=moments[-MAX_EVENTS // 10])]
+            if is_torn := len(moments) - moments.searchsorted(edges[-1]) > 1.5 * MAX_EVENTS:
                 edges = appended(edges, horizon)
-        whole = np.diff(marks.searchsorted(edges)) <= MAX_EVENTS
-        whole[:1] &= not self._is_torn
-        whole[-1:] &= not is_torn
-        self._keep_highest(edges, whole, {**found, "calls": calls}, failed)
+        complete = np.diff(moments.searchsorted(edges)) <= MAX_EVENTS
+        complete[:1] &= not self._is_torn
+        complete[-1:] &= not is_torn
+        self._keep_highest(edges, complete, {**found, "calls": calls}, failed)
 
         levels, self._start, self._is_torn = found["levels"], int(edges[-1]), is_torn
         self._level = int(
             appended(levels["level"], self._level)[_before(levels, edges[-1:]) - 1][0]
         )
-        for name, events in found.items():
-            kept = events["start"] >= self._start
+        for name, own in found.items():
+            kept = own["start"] >= self._start
             if name == "blocks":
-                kept |= (events["end"] > self._start) & (events["size"] > 0)
-            self._waiting[name] = [events.compress(kept)]
-        self._count = len(marks) - int(marks.searchsorted(self._start))
+                kept |= (own["end"] > self._start) & (own["size"] > 0)
+            self._waiting[name] = [own.compress(kept)]
+        self._marks = self._marks[max(self._marks["time"].searchsorted(self._start) - 1, 0) :]
+        self._count = len(moments) - int(moments.searchsorted(self._start))
         self._most = self._count + max(self._count // 2, MAX_EVENTS // 5)
 
     def _keep_highest(
-        self, edges: Ints, whole: Bools, found: dict[str, Events], failed: bool
+        self, edges: Ints, complete: Bools, found: dict[str, Events], failed: bool
     ) -> None:
-        levels = found["levels"]
+        levels, calls = found["levels"], found["calls"]
         first = _before(levels, edges)
         level = np.concatenate([[self._level], levels["level"]])
         time = np.concatenate([[self._start], levels["start"]])
-        peaks = np.maximum(np.maximum.reduceat(level, first)[:-1], level[first[1:]])
-        ran = [np.diff(_before(found[n], edges)) > 0 for n in ("calls", "nodes", "optimizers")]
+        peaks = highest_between(level, first[:-1], first[1:])
+        starts, _ = graph_spans(calls["start"], np.maximum(calls["end"], calls["backward_end"]))
+        evaluations = calls.compress(np.isin(calls["start"], starts) & (calls["passes"] == 0))
+        signs = (calls, found["nodes"], found["optimizers"], evaluations)
+        ran = [np.diff(_before(sign, edges)) > 0 for sign in signs]
         ran.append(failed & (edges[1:] == edges[-1]))
         sorts = np.array(ran).T @ 2 ** np.arange(len(ran))
         blocks = join(found["blocks"], self._live)
-        for sort in np.flatnonzero(np.bincount(sorts[whole])):
+        for code in np.flatnonzero(np.bincount(sorts[complete])):
             # Of equals, the latest is the warmest.
-            at = np.flatnonzero(whole & (sorts == sort))[::-1]
+            at = np.flatnonzero(complete & (sorts == code))[::-1]
             at = at[peaks[at].argmax()]
-            key = (self._gaps > 0, *(bool(flags[at]) for flags in ran))
-            if key in self._kept and peaks[at] < self._kept[key].peak:
+            sort = _Sort(self._gaps > 0, *(bool(flags[at]) for flags in ran))
+            if sort in self._kept and peaks[at] < self._kept[sort].peak:
                 continue
             start, end = int(edges[at]), int(edges[at + 1])
             top = first[at] + level[first[at] : first[at + 1] + 1].argmax()
+            peak_time = max(int(time[top]), start)
             alive = np.where(blocks["size"] > 0, blocks["end"], blocks["start"]) >= start
-            self._kept[key] = Step(
-                self._gaps,
-                key[-1],
-                start,
-                end,
-                int(peaks[at]),
-                max(int(time[top]), start),
-                int(level[first[at]]),
-                _by_start(blocks.compress(alive & (blocks["start"] < end))),
-                *(
-                    found[name][slice(*_before(found[name], edges[at : at + 2]))].copy()
-                    for name in ("calls", "optimizers", "nodes", "kernels")
-                ),
+            own = {
+                name: found[name][slice(*_before(found[name], edges[at : at + 2]))].copy()
+                for name in ("calls", "optimizers", "nodes", "kernels", "inputs")
+            }
+            self._kept[sort] = KeptStep(
+                number=self._number_at(peak_time),
+                gaps=self._gaps,
+                failed=sort.failed,
+                start=start,
+                end=end,
+                peak=int(peaks[at]),
+                peak_time=peak_time,
+                level=int(level[first[at]]),
+                older_input_bytes=_largest_input(own.pop("inputs"), calls, starts),
+                blocks=_by_start(blocks.compress(alive & (blocks["start"] < end))),
+                **own,
             )
+
+    def _number_at(self, time: int) -> int:
+        steps = self._marks["step"]
+        following = int(steps.max(initial=-1)) + 1
+        at = self._marks["time"].searchsorted(min(time, self._end - 2), side="right")
+        return int(appended(steps, following)[at])
+
+
+def graph_spans(start: NDArray[T], reach: NDArray[T]) -> tuple[NDArray[T], NDArray[T]]:
+    """The starts and ends of the spans of time that calls and their backward passes cover.
+
+    The calls are in order, and `reach` is when each one, with its backward pass, has ended.
+    """
+    reach = np.maximum.accumulate(reach)
+    begins = np.ones(len(start), dtype=bool)
+    begins[1:] = start[1:] >= reach[:-1]
+    return start[begins], reach[np.roll(begins, -1)]
+
+
+def _covered(tensors: Events) -> int:
+    """The bytes of these tensors. Views of one block count for no more than the block."""
+    sizes: Counter[tuple[int, int]] = Counter()
+    for block, most, _, size in set(tensors[["block", "block_size", "address", "size"]].tolist()):
+        sizes[block, most] += size
+    return sum(min(size, most) for (_, most), size in sizes.items())
+
+
+def _largest_input(inputs: Events, calls: Events, span_starts: Ints) -> int:
+    """The most bytes that were given to the calls of one of the `graph_spans`."""
+    call = next_at_or_after(calls["start"], inputs["start"], NEVER)
+    span = span_starts.searchsorted(call, side="right")
+    return max(map(_covered, np.split(inputs, np.flatnonzero(np.diff(span)) + 1)))
 
 
 def is_unrun(calls: Events) -> Bools:
@@ -264,14 +375,14 @@ def is_unrun(calls: Events) -> Bools:
     return unrun
 
 
-def _by_start(events: Events) -> Events:
-    start = events["start"]
-    return events if (start[:-1] <= start[1:]).all() else events.take(start.argsort(kind="stable"))
+def _by_start(found: Events) -> Events:
+    start = found["start"]
+    return found if (start[:-1] <= start[1:]).all() else found.take(start.argsort(kind="stable"))
 
 
-def _before(events: Events, times: Ints) -> Ints:
+def _before(found: Events, times: Ints) -> Ints:
     """How many of the events begin before each time."""
-    return events["start"].searchsorted(times)
+    return found["start"].searchsorted(times)
 
 
 def _with_backward(calls: Events, nodes: Events) -> Events:
@@ -292,23 +403,3 @@ def _with_backward(calls: Events, nodes: Events) -> Events:
         reached = extreme.reduceat(appended(values, 0), bounds)[::2]
         calls[name] = np.where(first < last, reached, calls[name])
     return calls
-
-
-def _await_backward(calls: Events, nodes: Events) -> None:
-    """Mark the calls whose graphs a failure kept from being run."""
-    if not len(calls):
-        return
-    is_run = calls["passes"] > 0
-    # In a backward pass that failed, they are those before a call that it had reached.
-    since = nodes["start"].max(initial=UNKNOWN)
-    if is_run.any() and since > calls["start"][-1]:
-        since = nodes["start"][nodes["start"] < calls["start"][is_run][-1]].max(initial=UNKNOWN)
-    waits = is_unrun(calls) & (calls["start"] > since)
-    calls["backward_start"][waits] = calls["backward_end"][waits] = OPEN
-
-
-def _cuts(calls: Events) -> Ints:
-    """The starts of the calls by which every earlier call, and its backward pass, has ended."""
-    reach = np.maximum.accumulate(np.maximum(calls["end"], calls["backward_end"]))
-    cuts: Ints = calls["start"][calls["start"] >= np.concatenate([[UNKNOWN], reach[:-1]])]
-    return cuts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from nbprof.attribution.hierarchy import Hierarchy
-from nbprof.attribution.intervals import NEVER
+from nbprof.attribution.intervals import NEVER, highest_between
 from nbprof.attribution.memory.blocks import Blocks
 from nbprof.attribution.recording import Floats, Ints
 from nbprof.attribution.steps.segments import Segments
@@ -73,7 +73,7 @@ class Levels:
         last = np.append(time.searchsorted(segments.end[:-1]), len(time))
         first = np.append(0, last[:-1])
         self.live: Ints = level[last]
-        self.peak: Ints = np.maximum(np.maximum.reduceat(level, first), self.live)
+        self.peak: Ints = highest_between(level, first, last)
         self._first, self._last = first, last
 
     def entries(self, device: str, part: Ints, shape: Hierarchy) -> list[Entries]:
@@ -104,9 +104,7 @@ class Levels:
 
         passes = part[segments.at(blocks.backward_times)]
         fullest = np.sort(highest(blocks.level[blocks.backward_moments - blocks.older], passes))
-        moments = blocks.backward_moments[fullest]
-        for done, live in blocks.live_before(moments, blocks.forward, shape.size):
-            held = shape.total(live)
+        for done, held in blocks.held_at_passes(shape, fullest):
             rows, which = held.nonzero()
-            found.append(("held_bytes", passes[fullest[done]][which], rows, held[rows, which]))
+            found.append(("held_bytes", passes[done][which], rows, held[rows, which]))
         return [(f"{device}_{name}", *rest) for name, *rest in found]  # type: ignore[misc]

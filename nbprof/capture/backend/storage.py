@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from nbprof.attribution.recording import HOST
-from nbprof.capture.modules.extents import UNKNOWN, Extent, size_of
+from nbprof.capture.backend.extents import UNKNOWN, Extent, size_of
 
 _BY_ROWS, _BY_COLUMNS = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
 _SPARSE_PARTS = {
@@ -40,8 +40,8 @@ class Placement(NamedTuple):
 
 
 def placement(tensor: Tensor) -> Placement | None:
-    """`None` for all but ordinary tensors on the host or a CUDA GPU."""
-    if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
+    """`None` for a parameter, and for all but ordinary tensors on the host or a CUDA GPU."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return None
     if tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
         return None
@@ -116,7 +116,12 @@ def is_imaginary(tensor: Tensor) -> bool:
     return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
 
 
-def local_part(tensor: Any) -> Tensor:
+def device_type(tensor: Tensor) -> str:
+    """The kind of device that holds it. That of a fake tensor is meta."""
+    return "meta" if is_imaginary(tensor) else tensor.device.type
+
+
+def local_shard(tensor: Any) -> Tensor:
     """This process's shard of a DTensor. Any other tensor is its own."""
     sharded = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
     local: Tensor = tensor._local_tensor if isinstance(tensor, sharded) else tensor
@@ -129,6 +134,12 @@ def packed_objects(module: nn.Module) -> list[Any]:
     if isinstance(module, torch.jit.ScriptModule):
         found = (getattr(module, name, None) for name in _PACKED)
     return [value for value in found if type(value) is torch.ScriptObject]
+
+
+def own_buffers(module: nn.Module) -> list[Tensor]:
+    """The buffers that the module holds itself, but for those that count as its parameters."""
+    weights = set(map(id, converted_weights(module)))
+    return [b for b in list(module._buffers.values()) if b is not None and id(b) not in weights]
 
 
 def converted_weights(module: nn.Module) -> list[Tensor]:

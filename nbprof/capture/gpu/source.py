@@ -75,7 +75,7 @@ class GpuSource(Source):
         recording.syncs = recording.syncs[~is_own]
 
     def _device_types(self) -> set[str]:
-        return {param[3] for row in self._totals.tree.rows for param in row.params}
+        return {param.device_type for row in self._totals.tree.rows for param in row.params}
 
     def missing(self) -> dict[str, str]:
         missing, counts = {}, self._totals.counts
@@ -107,6 +107,7 @@ class GpuSource(Source):
 
     def summarise(self, table: Table) -> None:
         table.summary.rank, table.summary.world_size = self._place or (None, None)
+        self._totals.memory["cuda"].start_bytes = self.audit.start_bytes()
 
     def notes(self, table: Table) -> Iterator[str]:
         for device in sorted(self._device_types() - {"cpu", "cuda", "meta"}):

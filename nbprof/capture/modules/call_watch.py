@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbprof.analysis.forecast.obstacles import Obstacle
 from nbprof.attribution.recording import GIVEN, Events, events
@@ -35,6 +35,8 @@ class CallWatch:
         self._losses = 0
         #: The inputs, with their versions, of the calls whose callers may yet change them.
         self._inputs: dict[LiveRow, list[tuple[weakref.ref[Tensor], int]]] = {}
+        #: The buffers, with their versions, of the calls that are running.
+        self._buffers: dict[LiveRow, list[tuple[int, int]]] = {}
         #: The rows in `_inputs` whose calls have ended, by their callers.
         self._ended: dict[LiveRow, list[LiveRow]] = {}
         self._callers: dict[LiveRow, LiveRow] = {}
@@ -59,7 +61,10 @@ class CallWatch:
             for placement in filter(None, map(storage.placement, tensors if is_model else ())):
                 self._times.append(clock.now())
                 self._given.append(placement)
+            if is_model:
+                self._root.input_devices |= set(map(storage.device_type, tensors))
             if is_first:
+                self._buffers[row] = _buffer_versions(row.ref())
                 self._check(self._ended.get(caller, [])[-1:])
                 self._inputs[row] = [(weakref.ref(t), graph.version(t)) for t in tensors]
                 self._callers[row] = caller
@@ -70,8 +75,10 @@ class CallWatch:
         callees = self._ended.pop(row, [])
         with torch_state.unobserved():
             self._check([row, *callees])
-            if any(t.grad_fn is not None for t in shapes.attribute_tensors(row.ref())):
-                row.obstacle = row.obstacle or Obstacle.KEEPS_ACTIVATION
+            if _keeps_activation(row.ref()):
+                row.obstacle = Obstacle.KEEPS_ACTIVATION
+            if self._buffers.pop(row) != _buffer_versions(row.ref()):
+                row.obstacle = Obstacle.CHANGES_BUFFER
         for callee in callees:
             self._inputs.pop(callee, None)
         if caller.kind in ("root", "optimizer"):
@@ -98,3 +105,18 @@ class CallWatch:
             for ref, version in self._inputs.get(row, ()):
                 if (tensor := ref()) is not None and graph.version(tensor) != version:
                     row.obstacle = row.obstacle or Obstacle.INPUT_OVERWRITTEN
+
+
+def _keeps_activation(module: nn.Module) -> bool:
+    """A weight that is made at each call, as from `weight_g` and `weight_v`, is no activation."""
+    made = {
+        name.rpartition("_")[0] for name, _ in nn.Module.named_parameters(module, recurse=False)
+    }
+    values = [value for name, value in shapes.own_attributes(module) if name not in made]
+    return any(t.grad_fn is not None for value in values for t in shapes.tensors_in(value, 2))
+
+
+def _buffer_versions(module: nn.Module) -> list[tuple[int, int]]:
+    """Without a batch norm's statistics, which `nbprof.checkpoint` has updated only once."""
+    buffers = () if vars(module).get("track_running_stats") else storage.own_buffers(module)
+    return [(id(buffer), graph.version(buffer)) for buffer in buffers]

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from nbprof.capture.backend import torch_state
+from nbprof.capture.modules import addresses
 from nbprof.capture.modules.structure import ClassFacts, LiveRow, Structure, facts_of
 from nbprof.capture.modules.variables import Named, Variables, held_modules
 
@@ -31,7 +32,7 @@ class Models:
         self.structure = Structure()
         self.tree = self.structure.tree
         self._variables = variables
-        self._limited = bool(given)
+        self.limited = bool(given)
         #: The names that each model had when it was first called.
         self._first_names: dict[LiveRow, list[str]] = {}
         self._guests: Counter[LiveRow] = Counter()
@@ -62,7 +63,7 @@ class Models:
             return row
         if caller.is_function:
             return self._row_in_function(module, caller)
-        if self._limited and caller.kind in ("root", "data"):
+        if self.limited and caller.kind in ("root", "data"):
             return None
         if caller is self.tree.root:
             return self._add_model(module, caller)
@@ -75,12 +76,12 @@ class Models:
             return self._known_row(module, function.parent) or self._add_guest(module, function)
         if (row := self._known_row(module, root)) is not None:
             model = list(row.lineage())[-2]
-            if not model.is_function and all(part.inputs is None for part in model.subtree()):
+            if not model.is_function and all(inner.inputs is None for inner in model.subtree()):
                 root.children.remove(model)  # It was given, and has run nowhere else.
                 function.children.append(model)
                 model.parent, model.guest = function, True
                 return row
-        elif self._limited and not self.structure.rows_of(module):
+        elif self.limited and not self.structure.rows_of(module):
             return None
         return self._add_model(module, function)
 
@@ -197,7 +198,7 @@ class Models:
         def own_name(row: LiveRow, candidates: list[str]) -> str | None:
             return next((name for name in candidates if users[name] <= {row}), None)
 
-        for search in (self._variables.plain, self._variables.held, self._parts):
+        for search in (self._variables.plain, self._variables.held, self._submodules):
             wanting = [r for r, m in models.items() if m is not None and not own_name(r, names[r])]
             named = defaultdict(list)
             for name, module in search() if wanting else []:
@@ -207,14 +208,15 @@ class Models:
         for row in models:
             candidates = names[row] + self._first_names[row]
             row.name = own_name(row, candidates) or next(iter(candidates), row.type)
+        addresses.find(self.tree.rows, self._variables)
 
     def release(self) -> None:
         """Let go of the user's frames and namespace."""
         self._variables.release()
         self._watchers.clear()
 
-    def _parts(self) -> Named:
-        if not self._limited:
+    def _submodules(self) -> Named:
+        if not self.limited:
             return []
         return [
             pair

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import has_torch_function_unary
 
+from nbprof.attribution.rows import TensorShape
 from nbprof.capture.backend.torch_state import (
     jit_tracing,
     without_torch_function,
@@ -82,11 +83,15 @@ def tensors_in(value: Any, depth: int = _MAX_DEPTH + 1) -> list[Tensor]:
     return [tensor for _, member in members for tensor in tensors_in(member, depth - 1)]
 
 
+def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
+    """The module's attributes, without those that every module has."""
+    attributes = vars(module)
+    return [(name, attributes.get(name)) for name in sorted(attributes.keys() - _MODULE_INTERNALS)]
+
+
 def attribute_tensors(module: nn.Module) -> list[Tensor]:
     """The tensors that a module holds, other than as parameters and buffers."""
-    attributes = vars(module)
-    own = attributes.keys() - _MODULE_INTERNALS
-    return [tensor for name in own for tensor in tensors_in(attributes.get(name), 2)]
+    return [tensor for _, value in own_attributes(module) for tensor in tensors_in(value, 2)]
 
 
 @per_class
@@ -111,6 +116,17 @@ def _reader(cls: Any) -> Any:
     if issubclass(cls, torch.distributions.Distribution):
         return lambda value: vars(value).items()
     return None
+
+
+@lru_cache(maxsize=1024)
+def as_numbers(tensors: Shapes | None) -> tuple[TensorShape, ...]:
+    """The tensors whose sizes are plain numbers."""
+    pairs = zip(tensors[1::3], tensors[2::3], strict=True) if tensors else ()
+    return tuple(
+        TensorShape(tuple(shape), dtype.itemsize, dtype.is_floating_point)
+        for shape, dtype in pairs
+        if isinstance(shape, tuple)
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from nbprof.capture.backend import storage, torch_state
+from nbprof.capture.backend.extents import Extent, total_size
 from nbprof.capture.classes import container_lister
-from nbprof.capture.modules.extents import Extent, total_size
 from nbprof.capture.modules.weights import parameters_of
 from nbprof.model.summary import MemoryBudget
 
@@ -97,7 +97,9 @@ class OptimizerSizes:
         gradients, state = self._gradients, self._state
         if trained and not gradients:
             held = [(row.ref(), bool(row.facts.sealed_kind)) for row in rows if row.params]
-            alive = (parameters_of(module, whole) for module, whole in held if module is not None)
+            alive = (
+                parameters_of(module, recurse) for module, recurse in held if module is not None
+            )
             gradients = _gradient_bytes(p for parameters in alive for p in parameters)
         has_gradients = bool(gradients) or not trained
         has_state = (bool(state) or has_gradients) and not self._missed

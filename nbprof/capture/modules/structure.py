@@ -14,6 +14,7 @@ from nbprof.attribution.rows import Row, RowTree
 from nbprof.capture.backend import torch_state
 from nbprof.capture.classes import per_class
 from nbprof.capture.modules import shapes, weights
+from nbprof.checkpointing import is_checkpointed
 
 #: Added to a row's index in the log to mark a backward pass, or a call that is not logged.
 PASS, SILENT = 1 << 32, 2 << 32
@@ -59,6 +60,7 @@ class LiveRow(Row):
     twin: LiveRow | None = None
     #: What `params` are made from.
     weights: Sequence[weights.Weight] = ()
+    #: What its calls have shown that rules out checkpointing it.
     obstacle: Obstacle | None = None
 
     def __init__(self, index: int, parent: Any, name: str, type_name: str, kind: str) -> None:
@@ -142,11 +144,11 @@ class Structure:
         if facts.sealed_kind == "compiled":  # The wrapper's row stands for the module in it.
             module = torch_state.unwrapped(module)
             facts = facts_of(type(module))
-        whole = bool(facts.sealed_kind)
-        row.weights = weights.of_module(module, whole, self._ended)
+        recurse = bool(facts.sealed_kind)
+        row.weights = weights.of_module(module, recurse, self._ended)
         if facts.may_pack:
-            row.weights += weights.of_packed(module, whole, self._ended)
-        if whole or not (children := torch_state.submodules(module)):
+            row.weights += weights.of_packed(module, recurse, self._ended)
+        if recurse or not (children := torch_state.submodules(module)):
             return
 
         above.add(key)
@@ -215,12 +217,17 @@ class Structure:
         for row in self.tree.rows:
             if row.inputs is not None:
                 row.input_text, row.output_text = map(shapes.as_text, (row.inputs, row.outputs))
+                row.input_tensors = shapes.as_numbers(row.inputs)
+                row.output_tensors = shapes.as_numbers(row.outputs)
+            row.checkpoint_obstacle = (obstacle := self._obstacle(row)) and obstacle.value
             if row.facts is None:
                 continue
             row.source = row.facts.source
             module = row.ref()
             if module is None:
                 continue
+            with torch_state.unobserved():
+                row.buffers = weights.buffers_of(module, row.sealed)
             if row.sealed:
                 module = torch_state.unwrapped(module)
                 row.source = facts_of(type(module)).source
@@ -228,6 +235,15 @@ class Structure:
                 row.extra_repr = module.extra_repr()[:_MAX_REPR] or None
             except Exception:  # It is the user's code, and only a label.
                 row.extra_repr = None
+
+    def _obstacle(self, row: LiveRow) -> Obstacle | None:
+        if (module := row.ref()) is None or row.inputs is None:
+            return row.obstacle
+        if is_checkpointed(module):
+            return Obstacle.CHECKPOINTED
+        if sum(twin.inputs is not None for twin in self.rows_of(module)) > 1:
+            return row.obstacle or Obstacle.SHARED
+        return row.obstacle
 
     def remarks(self) -> Iterator[tuple[str, list[str]]]:
         """Sentences on the parameters' sizes, each with a gap for these paths."""

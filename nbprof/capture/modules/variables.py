@@ -149,6 +149,17 @@ class Variables:
             (name, value) for name, value in self._all() if _lister(type(value)) and _is_name(name)
         )
 
+    def reaching(self) -> Iterator[tuple[str, Named]]:
+        """The modules that variables are or hold, for the "global" scope and then the "local"."""
+        spaces = [frame.f_globals for frame in self._users]
+        spaces = spaces if self._namespace is None else [self._namespace]  # type: ignore[list-item]
+        distinct = {id(space): space for space in spaces}.values()
+        found = [pair for space in distinct for pair in list(space.items()) if _is_name(pair[0])]
+        yield "global", [pair for pair in found if is_module(pair[1])]
+        yield "global", held_modules(pair for pair in found if _lister(type(pair[1])))
+        yield "local", self.plain()
+        yield "local", self.held()
+
     def model_of(self, module: nn.Module) -> tuple[nn.Module, list[str]]:
         """The model that a module called from outside any other is part of, and its names.
 

@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from nbprof.attribution.rows import Parameter
 from nbprof.capture.backend import storage, torch_state
-from nbprof.capture.modules.extents import UNKNOWN, Extent, shared_pieces, size_of
+from nbprof.capture.backend.extents import UNKNOWN, Extent, shared_pieces, size_of
+from nbprof.capture.modules import shapes
 
 _REMARKS = {
     "sharded": "Parameters are sharded across processes in {}. The counts and sizes are those of "
@@ -29,19 +31,27 @@ _REMARKS = {
 Weight = tuple[Any, float, Extent, str, str | None]
 
 
-def parameters_of(module: nn.Module, whole: bool) -> list[Any]:
-    """The parameters that the module holds itself or, with `whole`, all in its subtree."""
+def parameters_of(module: nn.Module, recurse: bool) -> list[Any]:
+    """The parameters that the module holds itself or, with `recurse`, all in its subtree."""
     found = torch_state.own_parameters(module)
-    if whole:
-        parts = torch_state.named_modules(module)
-        found = [p for _, part in parts for p in torch_state.own_parameters(part)]
+    if recurse:
+        modules = torch_state.named_modules(module)
+        found = [p for _, inner in modules for p in torch_state.own_parameters(inner)]
     return list({id(p): p for p in found}.values()) if found else found
 
 
-def of_module(module: nn.Module, whole: bool, thorough: bool) -> list[Weight]:
+def buffers_of(module: nn.Module, recurse: bool) -> tuple[storage.Placement, ...]:
+    """Where the tensors are that it holds besides its parameters, registered or not."""
+    modules = [inner for _, inner in torch_state.named_modules(module)] if recurse else [module]
+    tensors = [t for inner in modules for t in storage.own_buffers(inner)]
+    tensors += [t for inner in modules for t in shapes.attribute_tensors(inner)]
+    return tuple(filter(None, map(storage.placement, tensors)))
+
+
+def of_module(module: nn.Module, recurse: bool, thorough: bool) -> list[Weight]:
     """While the cell runs, `thorough` is off, so that no operator is run."""
     found: list[Weight] = []
-    for p in parameters_of(module, whole):
+    for p in parameters_of(module, recurse):
         if address := storage.plain_address(p):
             found.append((id(p), p.numel(), (address, p.nbytes, ()), p.device.type, None))
         elif not nn.parameter.is_lazy(p):
@@ -50,26 +60,26 @@ def of_module(module: nn.Module, whole: bool, thorough: bool) -> list[Weight]:
 
 
 def _of_unusual(parameter: Any, thorough: bool) -> Iterator[Weight]:
-    local = storage.local_part(parameter)
+    local = storage.local_shard(parameter)
     elements, device = local.numel(), parameter.device.type
     remark = "sharded" if elements < parameter.numel() else None
     if storage.is_imaginary(local):
         device, remark = "meta", "imaginary"
-    for part, extent in enumerate(storage.extents(local, thorough=thorough)):
-        yield (id(parameter), part), 0 if part else elements, extent, device, remark
+    for number, extent in enumerate(storage.extents(local, thorough=thorough)):
+        yield (id(parameter), number), 0 if number else elements, extent, device, remark
 
 
-def of_packed(module: nn.Module, whole: bool, thorough: bool) -> Iterator[Weight]:
+def of_packed(module: nn.Module, recurse: bool, thorough: bool) -> Iterator[Weight]:
     """The weights that a quantised, converted or frozen module has in place of parameters."""
     if storage.is_frozen(module):
         yield id(module), math.nan, UNKNOWN, "cpu", None
         return
-    for _, part in torch_state.named_modules(module) if whole else [("", module)]:
-        for tensor in storage.converted_weights(part):
+    for _, inner in torch_state.named_modules(module) if recurse else [("", module)]:
+        for tensor in storage.converted_weights(inner):
             yield from _of_unusual(tensor, thorough)
-        for number, packed in enumerate(storage.packed_objects(part)):
+        for number, packed in enumerate(storage.packed_objects(inner)):
             elements, size = storage.unpacked_sizes(packed) if thorough else (math.nan, math.nan)
-            yield (id(part), number), elements, (0, size, ()), "cpu", "packed"
+            yield (id(inner), number), elements, (0, size, ()), "cpu", "packed"
 
 
 def settle(rows: list[Any]) -> None:
@@ -85,9 +95,13 @@ def settle(rows: list[Any]) -> None:
     for space, held in spaces.items():
         shared = shared_pieces([weight[2] for _, weight in held])
         for at, (row, (identity, elements, extent, device, _)) in enumerate(held):
+            own_bytes: Any = 0 if at in shared else size_of(extent)
             row.params += (
-                ((space, identity), elements, 0 if at in shared else size_of(extent), device),
-                *(((space, "at", start), 0, size, device) for start, size in shared.get(at, ())),
+                Parameter((space, identity), elements, own_bytes, device),
+                *(
+                    Parameter((space, "at", start), 0, size, device)
+                    for start, size in shared.get(at, ())
+                ),
             )
 
 

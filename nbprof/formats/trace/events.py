@@ -13,6 +13,7 @@ from nbprof.attribution.ops.work import nesting
 from nbprof.attribution.recording import (
     BLOCKING_COPY,
     GPU_DEVICE_TYPES,
+    GRAPH_LAUNCH,
     HOST,
     KERNEL,
     MEMORY,
@@ -77,6 +78,7 @@ class TraceEvents:
         recording.nodes = self._nodes()
         recording.kernels = self._kernels(names)
         recording.memory = self._memory()
+        recording.graph_replays = sum(GRAPH_LAUNCH in e.name for e in groups["runtime"])
         recording.syncs = self._syncs()
         collectives = self._spans(WAIT, groups["collectives"])
         computing = np.append(recording.nodes["thread"], 0)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from nbprof.attribution.intervals import IntervalSet
-from nbprof.attribution.memory import whole_peak
 from nbprof.attribution.recording import CALL, HOST, Events, Recording, events
 from nbprof.attribution.rows import Row, RowTree
 from nbprof.attribution.table import Table
@@ -42,8 +41,6 @@ def read_trace(path: Path) -> ProfileData:
         summary.rank, summary.world_size = trace.job.rank, trace.job.world_size
     table = Table(totals, summary)
     frames = table.frames()
-    with totals.faults.contain("forecasts"):
-        frames |= whole_peak.finish(totals, table)
     notes = ["A trace does not tell modules' parameters or shapes, so those columns are missing."]
     if not any(row.kind == "module" for row in tree.rows):
         notes.insert(
@@ -51,7 +48,7 @@ def read_trace(path: Path) -> ProfileData:
             "This trace has no nn.Module events, so it has no module rows. To get them, record "
             "with torch.profiler.profile(with_stack=True), or run the code under nbprof.",
         )
-    if not all(memory.has_owners for memory in totals.memory.values()):
+    if not totals.memory.has_owners:
         notes.append("This trace has no memory addresses, so at-peak and held bytes are missing.")
     env = _environment(trace, recording)
     return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
@@ -69,7 +66,7 @@ def _parts(found: list[document.Event], path: Path) -> TraceEvents:
     if is_export(found):
         raise ProfileError(
             f"{path} is nbprof's own export for Perfetto, which holds spans but no table. "
-            "To load a profile again, store it with p.save(path)."
+            "To load a profile again, store it with its save method."
         )
     raise ProfileError(
         f"{path} is not a torch.profiler trace: it has no operator, kernel or module events."

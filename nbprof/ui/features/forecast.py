@@ -9,32 +9,35 @@ from typing import Any
 import numpy as np
 
 from nbprof.analysis.forecast.choice import Chooser
-from nbprof.analysis.forecast.replay import Replay
-from nbprof.ui import header, whole_peak
+from nbprof.analysis.forecast.code import Address, addresses, by_hand, remark_on
+from nbprof.analysis.forecast.replay import Replay, can_forecast
+from nbprof.ui import header, total_memory
 from nbprof.ui.charts.base import axis
 from nbprof.ui.feature import Feature
 from nbprof.ui.view_model import ViewModel
 from nbprof.units import format_bytes
 
-#: The curve has this many stretches, and one more wherever checkpointing a row changes it.
-_STRETCHES = 1000
+#: The curve has this many spans of time, and one more wherever checkpointing a row changes it.
+_SPANS = 1000
 
 
 def _facts(model: ViewModel) -> list[header.Fact]:
-    device = whole_peak.main_device(model)
+    device = total_memory.main_device(model)
     name = "CUDA " * (device == "cuda")
     return [
         header.Fact(
             f"{name}total {format_bytes(total.bytes)}",
-            f"{total.help} {whole_peak.line(model, ', ')}.",
+            f"{total.help} {total_memory.line(model, ', ')}.",
             lead=True,
         )
-        for total in whole_peak.parts(model, device)[:1]
+        for total in total_memory.shares(model, device)[:1]
     ]
 
 
 def _has_graph(model: ViewModel) -> bool:
-    return not model.is_comparison and model.profile.step_calls["backward_start_ms"].count() > 0
+    if model.is_comparison or not can_forecast(model.profile):
+        return False
+    return model.profile.step_calls["backward_start_ms"].count() > 0
 
 
 def _data(model: ViewModel) -> dict[str, Any] | None:
@@ -46,17 +49,31 @@ def _data(model: ViewModel) -> dict[str, Any] | None:
     return {"device": replay.device, "paths": paths} if paths else None
 
 
+def _arguments(address: Address | None) -> dict[str, Any]:
+    """What the browser needs to write a row into a call of `nbprof.checkpoint`."""
+    if address is None or not address.model.variable:
+        return {"byHand": by_hand([])}
+    return {
+        "variable": address.model.variable,
+        "remark": remark_on(address.model),
+        "name": repr(address.name),
+        "list": repr(address.list_name),
+        "listSize": address.list_size,
+    }
+
+
 def _curve(model: ViewModel) -> dict[str, Any]:
-    """The highest level of each stretch, and what each row adds to it from which until which."""
+    """The highest level in each span of time, and what each row adds to which spans."""
     replay = Replay(model.profile)
     candidates = np.sort(Chooser(replay).candidates())
     edges = np.flatnonzero(np.diff(replay.is_kept, prepend=False))
-    even = np.linspace(0, len(replay.times), _STRETCHES, dtype=np.int64)
+    even = np.linspace(0, len(replay.times), _SPANS, dtype=np.int64)
     changes, starts, levels = replay.condensed(candidates, [*even, *edges])
     spans = np.split(np.array(changes[1:]).T, changes.row.searchsorted(range(1, len(candidates))))
     paths, times = model.profile.df["path"].iloc[candidates], replay.effects.extra_ms[candidates]
+    known = addresses(model.profile)
     rows = {
-        path: {"changes": own.tolist(), "ms": ms}
+        path: {"changes": own.tolist(), "ms": ms, **_arguments(known.get(path))}
         for path, own, ms in zip(paths, spans, times.tolist(), strict=False)
     }
 

@@ -5,14 +5,15 @@ import { snippet } from "./snippet.js";
 import { fill, h, watch } from "./dom.js";
 import { formatValue } from "./format.js";
 
+const CODE_WIDTH = 88;
 const NOTHING_TICKED = { paths: new Set() };
 const tickables = new WeakMap();
 
 const ticksOf = (store) => store.choices.forecast ?? NOTHING_TICKED;
 
 function canForecast({ view, metric, rank, part, byClass, data }) {
-  const isWhole = rank === null && !part && !byClass;
-  return view === "memory" && isWhole && metric?.device === data.features.forecast.device;
+  const isEntireRun = rank === null && !part && !byClass;
+  return view === "memory" && isEntireRun && metric?.device === data.features.forecast.device;
 }
 
 /** The paths that a row's box stands for: its own, its repeats', or a ModuleList's members'. */
@@ -77,6 +78,23 @@ function tickBox(store, node) {
   return [box];
 }
 
+/** The code for these rows, as `checkpoint_code` in Python writes it, or else what to do. */
+function offer(rows) {
+  const unnamed = rows.find((row) => row.byHand);
+  if (unnamed) return h("span", { class: "muted" }, unnamed.byHand);
+  const lines = ["import nbprof"];
+  for (const variable of new Set(rows.map((row) => row.variable))) {
+    const own = rows.filter((row) => row.variable === variable);
+    const hasAll = (row) => own.filter(({ list }) => list === row.list).length === row.listSize;
+    const names = [...new Set(own.map((row) => (hasAll(row) ? row.list : row.name)))];
+    const given = names.join() === "''" ? [variable] : [variable, ...names];
+    const call = `nbprof.checkpoint(${given.join(", ")})`;
+    const tall = ["nbprof.checkpoint(", ...given.map((text) => `    ${text},`), ")"];
+    lines.push(own[0].remark, ...(call.length > CODE_WIDTH ? tall : [call]));
+  }
+  return snippet("Code", lines.filter(Boolean).join("\n"));
+}
+
 function forecastWords(store) {
   const { paths, curve, before, peak, ms, error } = ticksOf(store);
   const hint = paths.size ? "Loading the forecast…" : "Tick rows to forecast checkpointing them.";
@@ -89,7 +107,7 @@ function forecastWords(store) {
     curve.older !== null && h("span", {}, "total ", shift(curve.older)),
     h("span", {}, h("b", {}, formatValue(ms, "ms", true)), " a step"),
     h("button", { class: "link", type: "button", onclick: clear }, "Clear"),
-    snippet("In Python", `p.forecast(checkpoint=${JSON.stringify([...paths])})`),
+    offer(Object.keys(curve.rows).flatMap((path) => (paths.has(path) ? [curve.rows[path]] : []))),
   ];
 }
 

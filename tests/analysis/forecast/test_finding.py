@@ -72,38 +72,11 @@ def test_code_for_blocks_that_change_their_arguments(name, block):
 
     make, inputs = ZOO[name]
     model = make().train()
+    for module in model.modules():
+        module.memory_efficient = False  # The zoo's DenseNet would checkpoint itself.
     before = train_step(model, inputs)
     gradients = [parameter.grad for parameter in model.parameters()]
     forecast = before.forecast(block)
     paste(forecast.code, model)
     assert peak(train_step(model, inputs)) == pytest.approx(forecast.peak_bytes, rel=0.05)
     torch.testing.assert_close([parameter.grad for parameter in model.parameters()], gradients)
-
-
-def test_odd_names_stay_text():
-    names = ["it's", "a b", "{i}", "x\nimport os", "007"]
-    model = nn.Sequential()
-    for name in names:
-        model.add_module(name, mlp(16))
-    holder = {"net": model}
-    del model
-    with nbprof.profile() as p:
-        holder["net"](X).sum().backward()
-    forecast = p.forecast(p.df.path[p.df.depth == 2])
-    exec(forecast.code, {"holder": holder})
-    assert all("forward" in vars(block) for block in holder["net"])
-    assert "\nimport os" not in str(p.forecast("holder['net'].x\nimport os"))
-
-
-def test_code_reaches_modules_in_a_plain_list_and_a_model_with_no_name():
-    model = Does(lambda self, x: self.plain[1](self.plain[0](x)))
-    model.plain = [stack([32]), stack([32])]
-    paste(train_step(model, X).forecast("Residual").code, model)
-    assert all("forward" in vars(part.layers[0]) for part in model.plain)
-
-    with nbprof.profile() as p:
-        stack()(X).sum().backward()
-    code = p.forecast("Residual").code
-    assert "# `model` is your 'Does'." in code
-    paste(code, model := stack())
-    assert all("forward" in vars(layer) for layer in model.layers)

@@ -1,5 +1,9 @@
 """What fits a budget, also after running out of memory."""
 
+import json
+import os
+import subprocess
+import sys
 from itertools import combinations
 
 import pytest
@@ -74,6 +78,34 @@ def test_sizes():
     assert list(map(parse_bytes, texts)) == [2**34, 1.5e9, 5e8, 4096, 2048, 1e9, 12]
 
 
+@pytest.mark.parametrize("made", ["before", "in the cell", "as a slice"])
+def test_the_input_counts_once_wherever_it_was_made(made):
+    model, older = nn.Linear(1024, 2, bias=False), torch.ones(1024, 1024)
+    x = older[:256] if made == "as a slice" else torch.ones(256, 1024)
+    with nbprof.profile() as p:
+        for _ in range(2):
+            model(x.clone() if made == "in the cell" else x).sum().backward()
+    assert total(p) == pytest.approx(2**20, rel=0.05)
+    assert p.forecast(batch=8).total_bytes == pytest.approx(2**23, rel=0.05)
+    assert p.fit(2**23).batch == pytest.approx(8, rel=0.05)
+    assert "Total  1.0" in str(p.forecast(batch=8))
+
+
+@pytest.mark.parametrize("registered", [True, False])
+def test_an_older_buffer_counts_and_does_not_grow(registered):
+    model = nn.Linear(16, 16)
+    (model.register_buffer if registered else model.__setattr__)("table", torch.zeros(2**20))
+    p = train_step(model, X[:4].clone())
+    assert p.forecast(batch=4).total_bytes == pytest.approx(2**22, rel=0.01)
+    assert p.fit(2**21).batch == 0
+
+
+def test_small_factors_have_no_exponent(stacked):
+    assert "0.00000799 times the batch" in str(stacked.forecast(batch=7.99e-6))
+    least = stacked.forecast(batch=1e-5).total_bytes
+    assert "Less than a thousandth of the batch fits" in str(stacked.fit(least))
+
+
 def run_out(message, phase):
     """The profile of a step whose last layer is refused memory."""
 
@@ -94,29 +126,36 @@ def run_out(message, phase):
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_what_would_have_fitted(phase):
+def test_a_step_that_ran_out_gives_no_number(phase):
     p = run_out("CPU out of memory. Tried to allocate 3.00 MiB.", phase)
-    held = p.summary.memory["cpu"].peak_bytes
-    assert p.forecast().peak_bytes == pytest.approx(held + 3 * 2**20, rel=0.02)
-    fit = p.fit()
-    assert fit.budget_bytes == total(p)
-    assert fit.batch == pytest.approx(held / (held + 3 * 2**20), rel=0.02)
-    # Each layer frees 1,024,000 bytes.
-    assert len(fit.checkpoint) in (3, 4) and fit.forecast.total_bytes <= total(p)
-    assert "would have fitted 0.6" in p.notes[0] and "checkpointed" in p.notes[0]
-    assert "only as far as it got" in str(fit)
-    assert [finding.rule for finding in p.findings] == ["checkpoint"]
+    for ask in (p.fit, p.forecast, lambda: p.fit("1 GiB")):
+        with pytest.raises(ProfileError, match="Profile a batch small enough to finish"):
+            ask()
+    offered = parse_bytes(p.notes[0].split('"')[1])
+    assert 0.79 * total(p) <= offered <= 0.8 * total(p)
+    assert "checkpoint" not in [finding.rule for finding in p.findings]
 
 
-def test_an_error_that_does_not_tell_the_size():
-    p = run_out("out of memory", "forward")
-    assert "does not tell how much more" in str(p.fit(2**22)) and p.fit(2**22).checkpoint
-    with pytest.raises(ProfileError, match="Give a budget"):
-        p.fit()
+def test_an_interrupted_loop_is_forecast_from_the_steps_that_ended():
+    model = stack()
+    with pytest.raises(KeyboardInterrupt), nbprof.profile() as p:
+        for step in range(4):
+            model.zero_grad()
+            loss = model(X).sum()
+            if step == 3:
+                raise KeyboardInterrupt
+            loss.backward()
+    wanted = train_step(model, X).forecast("Residual").peak_bytes
+    assert p.forecast("Residual").peak_bytes == pytest.approx(wanted, rel=0.05)
 
 
-def test_the_size_in_the_real_allocators_error():
-    model = nn.Sequential(stack(), Does(lambda _, x: x.new_empty(2**58)))
-    with pytest.raises(RuntimeError), nbprof.profile() as p:
-        model(X)
-    assert p.forecast().peak_bytes == pytest.approx(2**60)
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the cap.")
+def test_the_remedies_run_under_a_real_cap():
+    command = [sys.executable, "-m", "tests.analysis.forecast.capped"]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    assert done.returncode == 0, done.stderr
+    ran = json.loads(done.stdout)
+    assert ran["smaller batch"] and ran["checkpointed"]
+    # A row needs about 0.13 MiB, of the 250 MiB that the cap leaves.
+    assert ran["rows"] > 1000 and "checkpoint" not in ran["findings"]

@@ -81,6 +81,54 @@ def test_saved_gates_as_large_as_a_weight_grow_with_the_batch():
     assert forecast.peak_bytes == pytest.approx(peak(train_step(model, X[:256])), rel=0.1)
 
 
+def clip(a, b):
+    scores, same = a @ b.T, torch.arange(len(a))
+    return nn.functional.cross_entropy(scores, same) + nn.functional.cross_entropy(scores.T, same)
+
+
+def simclr(a, b):
+    both = nn.functional.normalize(torch.cat([a, b]))
+    scores = (both @ both.T / 0.1).masked_fill(torch.eye(len(both), dtype=torch.bool), -1e9)
+    return nn.functional.cross_entropy(scores, torch.arange(len(both)).roll(len(a)))
+
+
+def distances(a, b):
+    return (a[:, None] - b[None]).square().sum(-1).logsumexp(1).mean()
+
+
+def contrastive(loss, rows, width=24):
+    tower, x = nn.Sequential(nn.Linear(16, width), nn.GELU()), torch.randn(2, rows, 16)
+    with nbprof.profile() as p:
+        loss(tower(x[0]), tower(x[1])).backward()
+    return p
+
+
+@pytest.mark.parametrize("loss", [clip, simclr, distances])
+def test_a_loss_over_pairs_grows_with_the_square(loss):
+    small, large = contrastive(loss, 100), contrastive(loss, 400)
+    assert small.forecast(batch=4).peak_bytes == pytest.approx(peak(large), rel=0.05)
+    assert small.fit(large.summary.memory["cpu"].total_bytes).batch == pytest.approx(4, rel=0.05)
+
+
+def test_a_batch_as_large_as_a_layer_hides_the_pairs():
+    small, large = contrastive(clip, 64, width=64), contrastive(clip, 512, width=64)
+    with pytest.raises(ProfileError, match="no layer's width"):
+        small.forecast(batch=8)
+    assert 4 < small.fit(large.summary.memory["cpu"].total_bytes).batch <= 8
+
+
+def test_the_kept_steps_are_the_profiles_own():
+    model = stack([32])
+    optimizer = torch.optim.SGD(model.parameters())
+    with nbprof.profile() as p:
+        for rows in (10, 20, 500, 30):
+            for _ in range(2):
+                model(X[:rows]).sum().backward()
+            optimizer.step()
+    calls = p.step_calls[p.step_calls.path == "model"]
+    assert calls.kept_step.tolist() == [p.steps.cpu_peak_bytes.argmax()] * 2 == [2, 2]
+
+
 def test_code_without_modules_has_a_batch_too():
     with nbprof.profile() as p:
         X.exp().sin()

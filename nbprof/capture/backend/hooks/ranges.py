@@ -68,6 +68,7 @@ def watch_ranges(undo: ExitStack, log: CallLog) -> None:
 def watch_backward(undo: ExitStack, log: CallLog) -> None:
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
     begin, close = hidden_from_dynamo(log.open_pass), hidden_from_dynamo(log.close)
+    see_loss = hidden_from_dynamo(log.see_loss)
 
     @functools.wraps(run)
     @skipped_by_dynamo
@@ -78,6 +79,8 @@ def watch_backward(undo: ExitStack, log: CallLog) -> None:
         token = begin()
         row = token and token.row  # noqa: F841  (`pass_of_frame` reads it)
         try:
+            if token and args:
+                see_loss(args[0])
             return run(*args, **kwargs)
         finally:
             close(token)

@@ -104,6 +104,7 @@ class Adapter:
 
         recording.kernels = placed(events(KERNEL, device.kernels), "launch")
         recording.lost = placed(events(LAUNCH, device.lost), "launch")
+        recording.graph_replays = device.graph_replays
         recording.syncs = placed(events(WAIT, device.syncs), "start")
         if device.has_blocks:
             with self._faults.contain("cuda_memory"):

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from nbprof.attribution.recording import BLOCKING_COPY, SYNC_CALL, UNKNOWN, Names
+from nbprof.attribution.recording import BLOCKING_COPY, GRAPH_LAUNCH, SYNC_CALL, UNKNOWN, Names
 
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _RUNTIME = ("cuda_runtime", "cuda_driver")
@@ -61,6 +61,7 @@ class DeviceEvents:
         #: Whether any block of memory was not the host's.
         self.has_blocks = False
         calls, work = self._sort(events)
+        self.graph_replays = sum(GRAPH_LAUNCH in call.name for call in calls.values())
 
         launches = _kernel_launches(calls)
         own = {key for key in launches[:throwaways] if calls[key].start < ready_ns + _CLOCK_NS}

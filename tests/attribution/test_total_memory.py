@@ -1,4 +1,4 @@
-"""The total that a device holds and its parts, and the steps that are kept to tell them."""
+"""The total that a device holds and its shares, and the steps that are kept to tell them."""
 
 import pytest
 import torch
@@ -9,13 +9,13 @@ from nbprof.attribution.memory import peak_steps
 from tests.support.changes import peak, stack
 from tests.support.models import Does, mlp
 
-PARTS = ("parameter", "gradient", "optimizer", "activation")
+SHARES = ("parameter", "gradient", "optimizer", "activation")
 WEIGHTS = 4 * 2 * (200 * 200 + 200)
 
 
-def parts(profile, device="cpu"):
+def shares(profile, device="cpu"):
     budget = profile.summary.memory[device]
-    found = {name: getattr(budget, f"peak_{name}_bytes") for name in PARTS}
+    found = {name: getattr(budget, f"peak_{name}_bytes") for name in SHARES}
     assert 0 <= sum(found.values()) <= budget.total_bytes
     return found | {"total": budget.total_bytes}
 
@@ -48,16 +48,16 @@ def test_the_total_is_the_same_wherever_the_state_was_made(keep_gradients):
     with nbprof.profile(steps=slice(None, None, 3)) as sampled:
         train(x, 5)
 
-    found = parts(script)
-    # Nothing there is older than the cell, so the peak is the whole.
-    assert found["total"] == peak(script) > peak(cold) > peak(warm)
+    found = shares(script)
+    # Only the input is older than the cell.
+    assert found["total"] - x.nbytes == peak(script) > peak(cold) > peak(warm)
     assert found["parameter"] == WEIGHTS
     assert found["optimizer"] == pytest.approx(2 * WEIGHTS, abs=64)
     assert found["gradient"] == (WEIGHTS if keep_gradients else WEIGHTS / 2)
     assert found["activation"] == pytest.approx(x.nbytes, abs=64)
     for other in (warm, cold, sampled):
-        assert parts(other) == pytest.approx(found, abs=64)
-        assert other.forecast().total_bytes == parts(other)["total"]
+        assert shares(other) == pytest.approx(found, abs=64)
+        assert other.forecast().total_bytes == shares(other)["total"]
 
 
 def test_data_of_a_weights_size_is_not_taken_for_it():
@@ -65,7 +65,7 @@ def test_data_of_a_weights_size_is_not_taken_for_it():
     with nbprof.profile() as p, torch.no_grad():
         x = torch.ones(200, 200)
         model(x)
-    assert parts(p)["total"] == WEIGHTS / 2 + 2 * x.nbytes
+    assert shares(p)["total"] == WEIGHTS / 2 + 2 * x.nbytes
     assert p.forecast(batch=2).peak_bytes == 4 * x.nbytes
 
 
@@ -77,7 +77,7 @@ def test_a_closure_is_not_the_optimizers_own():
             optimizer.step(lambda: model(x).repeat(1, 20).exp().sum().backward())
         return p
 
-    assert parts(run(500))["optimizer"] == 0
+    assert shares(run(500))["optimizer"] == 0
     assert run(500).forecast(batch=2).peak_bytes == pytest.approx(peak(run(1000)), rel=0.01)
 
 
@@ -88,7 +88,7 @@ def test_a_gpus_total_is_torchs_own():
     torch.cuda.reset_peak_memory_stats()
     with nbprof.profile() as p:
         train(x, 2)
-    found = parts(p, "cuda")
+    found = shares(p, "cuda")
     assert found["total"] == torch.cuda.max_memory_allocated()
     assert (found["parameter"], found["optimizer"]) == pytest.approx(
         (WEIGHTS, 2 * WEIGHTS), rel=0.01
@@ -102,7 +102,7 @@ def test_a_long_cell_keeps_its_highest_step_and_no_more(monkeypatch, flush_alway
 
     def counted(self, *args):
         add(self, *args)
-        waiting.append(sum(len(part) for parts in self._waiting.values() for part in parts))
+        waiting.append(sum(len(chunk) for chunks in self._waiting.values() for chunk in chunks))
 
     def run():
         with nbprof.profile() as p:
@@ -111,7 +111,7 @@ def test_a_long_cell_keeps_its_highest_step_and_no_more(monkeypatch, flush_alway
                 model(torch.ones(rows, 16)).sum().backward()
         return p
 
-    whole = run()
+    at_once = run()
     monkeypatch.setattr(peak_steps, "MAX_EVENTS", 120)
     monkeypatch.setattr(peak_steps.PeakSteps, "add", counted)
     flush_always()
@@ -119,7 +119,7 @@ def test_a_long_cell_keeps_its_highest_step_and_no_more(monkeypatch, flush_alway
     assert max(waiting) < 4 * 120
     assert pieces.step_calls.path.tolist().count("model") == 1
     for options in ({}, {"checkpoint": "Residual", "batch": 3}):
-        assert pieces.forecast(**options).peak_bytes == whole.forecast(**options).peak_bytes
+        assert pieces.forecast(**options).peak_bytes == at_once.forecast(**options).peak_bytes
 
 
 @pytest.mark.parametrize("flushing", [False, True])
