@@ -108,6 +108,21 @@ def test_an_extra_call_of_the_model_does_not_hide_a_stall(fake_clock, where):
     assert found(stalled)["slow_step"].step == 9
 
 
+def test_a_stall_in_the_cells_own_code_is_said_once(fake_clock):
+    p = train(fake_clock, root=lambda step: 3000 * (step == 9))
+    assert [finding.rule for finding in p.findings] == ["slow_step"]
+
+
+@pytest.mark.parametrize("stall", [0, 2000])
+def test_the_step_that_waits_for_all_of_the_workers_is_not_slow(fake_clock, stall):
+    p = train(fake_clock, loader=lambda step: 200 * (step % 4 == 0) + stall * (step == 9))
+    p.details.loc[p.df.kind == "data", "extra_repr"] = "Images, num_workers=4"
+    finding = found(p).get("slow_step")
+    assert (finding and (finding.step, "Also" in finding.evidence)) == (
+        (9, False) if stall else None
+    )
+
+
 def test_one_extra_call_on_a_large_batch_or_of_another_model_is_no_slow_step():
     # Allocations are placed by Kineto's clock, so these times are real.
     model = Does(lambda self, x: time.sleep(0.01 * len(x)) or x * self.weight)

@@ -13,6 +13,7 @@ from nbprof.analysis.findings import (
     steps,
 )
 from nbprof.analysis.findings.figures import Figures
+from nbprof.analysis.findings.step_figures import CAUSE_SHARE
 from nbprof.analysis.ranks import stragglers
 from nbprof.model.data import ProfileData
 from nbprof.model.schema import ROOT
@@ -35,6 +36,17 @@ _FAMILIES = (
 def find(profile: ProfileData) -> list[Finding]:
     """The findings, ranked by the share of the cell's time or peak memory that each is about."""
     found = [finding for family in _FAMILIES for finding in family(profile)]
-    if any(finding.rule == "between_steps" for finding in found):  # It points to --lines too.
-        found = [f for f in found if (f.rule, f.path) != ("self_time", ROOT)]
+    found = [finding for finding in found if not _is_explained(finding, found)]
     return sorted(found, key=Figures(profile).share, reverse=True)[:MAX_FINDINGS]
+
+
+def _is_explained(finding: Finding, found: list[Finding]) -> bool:
+    """Whether it is about the cell's own time, of which a finding on the steps says more."""
+    return (finding.rule, finding.path) == ("self_time", ROOT) and any(
+        other.rule == "between_steps"
+        or (
+            (other.rule, other.path) == ("slow_step", ROOT)
+            and (other.saving_ms or other.cost_ms or 0) >= CAUSE_SHARE * (finding.cost_ms or 0)
+        )
+        for other in found
+    )

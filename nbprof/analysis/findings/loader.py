@@ -31,7 +31,9 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         return
     # However many workers there are, the loop waits for its first batch.
     waits = profile.steps.set_index("step")["data_ms"]
-    first_batch = max(known(waits.get(0, 0.0) - waits.median()), 0.0) if _workers(loader) else 0.0
+    first_batch = (
+        max(known(waits.get(0, 0.0) - waits.median()), 0.0) if num_workers(loader) else 0.0
+    )
     wait = float(min(loader["cpu_ms"] - first_batch, figures.gpu_idle))
     if figures.matters(wait, SHARE):
         advice = _advice(profile, figures, loader)
@@ -47,14 +49,18 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         )
 
 
-def _workers(loader: Any) -> int | None:
+def num_workers(loader: Any) -> int | None:
     """The loader's `num_workers`. A trace does not tell it."""
     found = re.search(r", num_workers=(\d+)", str(loader["extra_repr"]))
     return int(found[1]) if found else None
 
 
 def _advice(profile: ProfileData, figures: Figures, loader: Any) -> _Advice:
-    settings, workers, cores = str(loader["extra_repr"]), _workers(loader), profile.env.get("cores")
+    settings, workers, cores = (
+        str(loader["extra_repr"]),
+        num_workers(loader),
+        profile.env.get("cores"),
+    )
     if re.match(r"Pipeline\w+\((list|tuple)\)", settings):
         return _Advice(
             "This is the pipeline's own loader, which preprocesses one input at a time. Tokenize "

@@ -10,6 +10,7 @@ import pandas as pd
 
 from nbprof.analysis.by_step import prefills
 from nbprof.analysis.findings.figures import known
+from nbprof.analysis.findings.loader import num_workers
 from nbprof.analysis.findings.step_figures import CAUSE_SHARE, MIN_STEPS, Owner, StepFigures
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
@@ -114,13 +115,24 @@ class _Rules(StepFigures):
         rare = times[0].clip(lower=times[1]).loc[:, ~is_usual].sum(axis=1)
         return usual * scale.reindex(usual.index).fillna(1) + rare.reindex(usual.index).fillna(0)
 
+    def _usual_wait(self) -> pd.Series[float]:
+        """How much of each step's wait for the loader is in order, above the median wait.
+
+        Workers that cannot keep up finish their batches together, so one step waits for them all.
+        """
+        loaders = self.rows[self.rows["kind"] == "data"]
+        workers = max((num_workers(row) or 1 for _, row in loaders.iterrows()), default=1)
+        waits = self.timed_steps["data_ms"]
+        longest = waits.quantile(1 - 1 / (2 * workers), interpolation="lower")
+        return (waits.clip(upper=longest) - waits.median()).clip(lower=0)[self.time.index].fillna(0)
+
     def slow_step(self) -> Iterator[Finding]:
         def is_slow(expected: pd.Series[float]) -> pd.Series[bool]:
             return (self.time >= expected + SLOW_MS) & (self.time >= SLOW_FACTOR * expected)
 
         if len(self.time) < MIN_STEPS - 1 or not is_slow(usual := self._usual()).any():
             return
-        expected = self._expected(usual)
+        expected = self._expected(usual) + self._usual_wait()
         excess = (self.time - expected)[is_slow(expected)]
         # Where torch has several threads, the cell's thread also waits while another has no core.
         in_doubt = self.is_busy and (self.env.get("threads") or 1) > 1
