@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType, FrameType
@@ -13,6 +12,7 @@ from typing import Any
 from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
 from nbprof.capture.lines.log import Followed, LineLog
 from nbprof.capture.python_stack import local_variables, outward
+from nbprof.capture.weak_map import WeakMap
 
 #: `sys.monitoring`, from Python 3.12 on.
 monitoring: Any = getattr(sys, "monitoring", None)
@@ -28,8 +28,7 @@ class Monitor:
     def __init__(self, log: LineLog) -> None:
         self._log = log
         self._tool: int | None = None
-        # By `id`, since equal code from two files compares equal.
-        self._watched = weakref.WeakValueDictionary[int, CodeType]()
+        self._watched: WeakMap[CodeType, None] = WeakMap()
 
     def start(self, running: list[FrameType]) -> bool:
         """Returns whether it could."""
@@ -65,8 +64,8 @@ class Monitor:
 
     def stop(self) -> None:
         monitoring.set_events(self._tool, 0)
-        while self._watched:
-            monitoring.set_local_events(self._tool, self._watched.popitem()[1], 0)
+        for code in self._watched.living():
+            monitoring.set_local_events(self._tool, code, 0)
         for event in self._callbacks():
             monitoring.register_callback(self._tool, event, None)
         monitoring.free_tool_id(self._tool)
@@ -86,7 +85,7 @@ class Monitor:
     @hidden_from_dynamo
     def _watch(self, code: CodeType) -> None:
         events = monitoring.events
-        self._watched[id(code)] = code
+        self._watched.put(code, None)
         wanted = events.LINE | events.PY_RETURN | events.PY_YIELD
         monitoring.set_local_events(self._tool, code, wanted)
 

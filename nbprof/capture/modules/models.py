@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -160,7 +161,8 @@ class Models:
     def _watched(self, row: LiveRow) -> LiveRow:
         """Have the row listed among the dead as soon as its module dies."""
         dead = self._dead[row.parent, row.facts]
-        self._watchers[row] = weakref.ref(row.ref(), lambda _: dead.append(row))
+        # The callback is made of built-ins, since Python would drop a Ctrl-C that landed in it.
+        self._watchers[row] = weakref.ref(row.ref(), partial(next, map(dead.append, [row])))
         return row
 
     def _dead_like(self, module: nn.Module, parent: LiveRow) -> list[LiveRow]:

@@ -14,6 +14,7 @@ from nbprof.capture.backend import storage, torch_state
 from nbprof.capture.backend.extents import Extent, total_size
 from nbprof.capture.classes import container_lister
 from nbprof.capture.modules.weights import parameters_of
+from nbprof.capture.weak_map import WeakMap
 from nbprof.model.summary import MemoryBudget
 
 #: Bytes by kind of device. NaN where some tensor's size cannot be told.
@@ -56,7 +57,7 @@ class OptimizerSizes:
     """
 
     def __init__(self) -> None:
-        self._seen: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._seen: WeakMap[torch.optim.Optimizer, bool] = WeakMap()
         self._unmeasured: list[weakref.ref[torch.optim.Optimizer]] = []
         #: Whether an optimizer was gone before it could be measured.
         self._missed = False
@@ -65,8 +66,8 @@ class OptimizerSizes:
 
     def watch(self, optimizer: object) -> None:
         """Take note of an optimizer that is about to step."""
-        if isinstance(optimizer, torch.optim.Optimizer) and optimizer not in self._seen:
-            self._seen.add(optimizer)
+        if isinstance(optimizer, torch.optim.Optimizer) and not self._seen.get(optimizer):
+            self._seen.put(optimizer, True)
             self._unmeasured.append(weakref.ref(optimizer))
 
     def stepped(self) -> None:
@@ -80,7 +81,8 @@ class OptimizerSizes:
         _raise_to(self._gradients, _gradient_bytes(p for group in groups for p in group["params"]))
 
     def _measure_state(self) -> list[torch.optim.Optimizer]:
-        optimizers = [o for o in self._seen if hasattr(o, "state") and hasattr(o, "param_groups")]
+        living = self._seen.living()
+        optimizers = [o for o in living if hasattr(o, "state") and hasattr(o, "param_groups")]
         _raise_to(self._state, _bytes(t for o in optimizers for t in _tensors_in(o.state)))
         return optimizers
 
