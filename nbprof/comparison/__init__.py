@@ -13,9 +13,13 @@ from nbprof.analysis.op_changes import op_changes
 from nbprof.comparison.gate import regressions
 from nbprof.comparison.table import compare_data
 from nbprof.errors import ProfileError
+from nbprof.formats.redaction import redacted_frame
+from nbprof.formats.redaction.text import blank_note
 from nbprof.loading import load
 from nbprof.model.data import ComparisonData, StrPath
-from nbprof.result import Profile, Views, in_order_of
+from nbprof.model.notes import Note, kind_of
+from nbprof.pickled.migration import comparison_table
+from nbprof.result import Profile, Views, in_order_of, is_shareable_edit
 
 
 class Comparison(ComparisonData, Views):
@@ -32,8 +36,27 @@ class Comparison(ComparisonData, Views):
         super().__init__(before, after, data.df.copy(), data.notes)
         self._table = data.df
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Both profiles, the table and notes as plain data, and what the user changed or set."""
+        from nbprof.formats.store import table_to_bytes
+
+        state = vars(self).copy()
+        table, notes = state.pop("_table"), map(blank_note, state.pop("notes"))
+        if not is_shareable_edit(table, self.df):
+            del state["df"]
+        texts = [(str(note), kind_of(note)) for note in notes]
+        return state | {"nbprof": {"table": table_to_bytes(redacted_frame(table)), "notes": texts}}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_table": state["df"].sort_index()} | state)
+        from nbprof.formats.store import table_from_bytes
+
+        vars(self).update(state)
+        if stored := vars(self).pop("nbprof", None):
+            self._table = table_from_bytes(stored["table"])
+            self.notes = [Note(text, kind) for text, kind in stored["notes"]]
+            vars(self).setdefault("df", self._table.copy())
+        else:
+            self._table = comparison_table(state)
 
     def _data(self) -> ComparisonData:
         table = in_order_of(self._table, self.df)

@@ -82,6 +82,15 @@ def from_bytes(stored: bytes) -> ProfileData:
     return _profile(manifest, frames)
 
 
+def table_to_bytes(table: pd.DataFrame) -> bytes:
+    """A comparison's table for a pickle, in the form of a frame of the file."""
+    return zlib.compress(_frame_document(table))
+
+
+def table_from_bytes(stored: bytes) -> pd.DataFrame:
+    return pd.DataFrame({c.name: _values(c) for c in _columns(zlib.decompress(stored))})
+
+
 def _frames_with_rows(profile: ProfileData) -> dict[str, pd.DataFrame]:
     frames = {name: getattr(profile, name) for name in schema.FRAMES}
     return {name: frame for name, frame in frames.items() if len(frame)}
@@ -105,10 +114,11 @@ def _documents(profile: ProfileData, frames: dict[str, pd.DataFrame]) -> dict[st
         "summary": profile.summary,
     }
     documents = {MANIFEST: _dumps(msgspec.to_builtins(manifest, enc_hook=_plain))}
-    for name, frame in frames.items():
-        columns = (_dumps(_encode(str(key), column)) for key, column in frame.items())
-        documents[f"{name}.json"] = b"[%b]" % b",".join(columns)
-    return documents
+    return documents | {f"{name}.json": _frame_document(frame) for name, frame in frames.items()}
+
+
+def _frame_document(frame: pd.DataFrame) -> bytes:
+    return b"[%b]" % b",".join(_dumps(_encode(str(key), column)) for key, column in frame.items())
 
 
 def read_store(path: Path) -> ProfileData:
@@ -242,6 +252,10 @@ def _decode(frame: str, columns: list[_Column]) -> dict[str, Any]:
         declared = schema.FRAMES[frame].columns.get(column.name)
         if declared and column.type not in (("text",) if declared is str else ("int", "float")):
             raise ValueError(f"the column {column.name} of {frame} has the wrong type")
-        values = msgspec.convert(column.values, _VALUE_TYPES[column.type])
-        data[column.name] = values if column.type == "text" else np.array(values, column.type)
+        data[column.name] = _values(column)
     return data
+
+
+def _values(column: _Column) -> Any:
+    values = msgspec.convert(column.values, _VALUE_TYPES[column.type])
+    return values if column.type == "text" else np.array(values, column.type)

@@ -80,19 +80,6 @@ class ProfileData:
             for name, columns in frames.items()
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        frames = dict(state["_frames"])
-        for name, frame in frames.items():
-            # Some pickles hold the very frames that the user had indexed or sorted in place.
-            if isinstance(frame, pd.DataFrame):
-                lost = [key for key in frame.index.names if key is not None and key not in frame]
-                frame = frame.reset_index(lost) if lost else frame.sort_index()
-            frames[name] = _completed(name, frame).reset_index(drop=True)
-        if "details" in frames and frames["details"]["path"][:1].tolist() == [schema.ROOT]:
-            order = pd.Index(frames["details"]["path"]).get_indexer(pd.Index(frames["df"]["path"]))
-            frames["df"] = frames["df"].take(order.argsort(kind="stable")).reset_index(drop=True)
-        vars(self).update(state, _frames=frames)
-
     def _frame(self, name: str) -> pd.DataFrame:
         if "df" not in self._frames:
             raise ProfileError("The profile is not ready: read it after the `with` block ends.")

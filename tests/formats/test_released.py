@@ -1,4 +1,4 @@
-"""What earlier versions stored opens whole. tests/data/released/write.py made the files."""
+"""What earlier versions stored opens whole. A write.py beside the files made them."""
 
 import io
 import json
@@ -12,14 +12,16 @@ import torch
 
 import nbprof
 from nbprof.model import schema
+from nbprof.model.notes import Note, kind_of
 from tests.support.checks import assert_adds_up
 from tests.support.stored import assert_same, rewritten, use_every_view
 
 RELEASED = Path(__file__).parents[1] / "data" / "released"
+WITH_STEPS = RELEASED.with_name("ccc5683")
 
 
-def unpickled(name):
-    return pickle.loads((RELEASED / f"{name}.pickle").read_bytes())
+def unpickled(name, folder=RELEASED):
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 def values(column):
@@ -27,11 +29,20 @@ def values(column):
 
 
 @pytest.mark.parametrize(
-    ("name", "frames"), [("single", {"ops"}), ("repeats", {"ops", "runs"}), ("ranks", {"ranks"})]
+    ("folder", "name", "frames"),
+    [
+        (RELEASED, "single", {"ops"}),
+        (RELEASED, "repeats", {"ops", "runs"}),
+        (RELEASED, "ranks", {"ranks"}),
+        (WITH_STEPS, "trained", {"steps", "parts", "lines", "sources", "blocks", "step_calls"}),
+        (WITH_STEPS, "compiled", {"compiles"}),
+        (WITH_STEPS, "sampled", {"steps"}),
+        (WITH_STEPS, "selected", {"steps"}),
+    ],
 )
-def test_a_stored_profile_keeps_every_value(name, frames, tmp_path):
-    profile = nbprof.load(RELEASED / f"{name}.nbprof")
-    with zipfile.ZipFile(RELEASED / f"{name}.nbprof") as archive:
+def test_a_stored_profile_keeps_every_value(folder, name, frames, tmp_path):
+    profile = nbprof.load(folder / f"{name}.nbprof")
+    with zipfile.ZipFile(folder / f"{name}.nbprof") as archive:
         stored = {member[:-5]: json.loads(archive.read(member)) for member in archive.namelist()}
     manifest = stored.pop("profile")
     assert frames <= stored.keys()
@@ -54,9 +65,10 @@ def assert_holds(found, stored):
         assert found == stored
 
 
-def test_a_csv_keeps_every_value(tmp_path):
-    profile = nbprof.load(RELEASED / "repeats.csv")
-    wanted = nbprof.load(RELEASED / "repeats.nbprof").df
+@pytest.mark.parametrize("stem", [RELEASED / "repeats", WITH_STEPS / "trained"])
+def test_a_csv_keeps_every_value(stem, tmp_path):
+    profile = nbprof.load(stem.with_suffix(".csv"))
+    wanted = nbprof.load(stem.with_suffix(".nbprof")).df
     pd.testing.assert_frame_equal(profile.df, wanted, check_exact=True, check_like=True)
     use_every_view(profile, tmp_path)
 
@@ -120,6 +132,32 @@ def test_a_pickled_comparison_keeps_every_value(tmp_path):
     assert comparison.after.df.params[0] == 3 * 8 * 8
     assert any("input shapes differ" in note for note in comparison.notes)
     use_every_view(comparison, tmp_path)
+
+
+def test_pickles_with_steps_lines_and_compiles_open_whole():
+    comparison, trained = (unpickled(name, WITH_STEPS) for name in ("comparison", "trained"))
+    sides = {"trained": trained, "sampled": comparison.before, "compiled": comparison.after}
+    for name, profile in sides.items():
+        stored = nbprof.load(WITH_STEPS / f"{name}.nbprof")
+        profile.summary.limits = stored.summary.limits
+        assert_same(profile, stored, check_dtype=False, verbatim=True)
+    wanted = pd.read_csv(WITH_STEPS / "comparison.csv")
+    written = pd.read_csv(io.StringIO(comparison.to_csv()))
+    pd.testing.assert_frame_equal(written[wanted.columns], wanted, check_dtype=False)
+    assert trained.select(steps=1).df.calls.equals(
+        nbprof.load(WITH_STEPS / "selected.nbprof").df.calls
+    )
+    assert trained.forecast("Dense").checkpoint == ("net.stem", "net.head")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("sampled", "coverage"), ("selected", "selection")])
+def test_old_notes_get_their_kinds_and_keep_them_whatever_their_wording(name, kind, tmp_path):
+    profile = nbprof.load(WITH_STEPS / f"{name}.nbprof")
+    assert kind in map(kind_of, profile.notes)
+    profile.notes[:] = [Note("Reworded.", kind), "This is something of my own."]
+    profile.save(tmp_path / "again.nbprof")
+    notes = nbprof.load(tmp_path / "again.nbprof").select(steps=1).notes
+    assert notes[0].startswith("This is step 1 alone") and notes[1] == profile.notes[1]
 
 
 def test_a_pickled_lightning_profiler_keeps_its_result():
