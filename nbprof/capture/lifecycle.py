@@ -23,6 +23,7 @@ from nbprof.errors import ProfileError
 from nbprof.faults import swallow
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
+from nbprof.model.notes import Note
 from nbprof.result import Profile
 
 # The hooks are global, so a process has one capture at a time.
@@ -144,7 +145,8 @@ def _nothing_measured(fault: str) -> ProfileData:
     """The profile when nbprof itself has failed, which must not cost the user their work."""
     root = {"path": schema.ROOT, "name": schema.ROOT, "type": "cell", "kind": "root"}
     table = {name: [value] for name, value in (root | {"depth": 0, "calls": 1}).items()}
-    return ProfileData(df=table, notes=[f"nbprof failed to build this profile: {fault}."])
+    note = Note(f"nbprof failed to build this profile: {fault}.", "fault")
+    return ProfileData(df=table, notes=[note])
 
 
 def _leave_child_alone() -> None:

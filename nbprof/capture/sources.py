@@ -71,14 +71,6 @@ class Sources:
         first = self._start(file, first)
         self._passages[self.name(file), first] = path, "".join(self._lines(file)[first - 1 : last])
 
-    def name_cells(self, details: dict[str, Any]) -> None:
-        """Name the cells in the details' `source_file`, and carry their classes' code."""
-        files = details["source_file"]
-        for at, file in enumerate(files.tolist()):
-            if file is not None and self.name(file) != file:
-                self.keep_function(details["path"][at], file, int(details["source_line"][at]))
-                files[at] = self.name(file)
-
     def columns(self) -> dict[str, Any]:
         """Those of `Profile.sources`."""
         for file, line in sorted(self._lines_in_strings, reverse=True):

@@ -69,14 +69,14 @@ class Job:
         name = self._output.store(result)
         if options.csv:
             with _reporting("write the CSV"):
-                result.to_csv(options.csv)
+                result.to_csv(options.csv, verbatim=options.verbatim)
         if not options.quiet:
             with _reporting(f"show the profile, which is in {name}"):
                 from nbprof.ui.display import show
 
                 if options.baseline and isinstance(result, Profile):
                     result = Comparison(options.baseline, result)
-                show(result._data(), view=options.view, depth=options.depth, static=options.static)
+                show(result._data(), options.view, options.depth, options.static, options.verbatim)
 
 
 @contextmanager

@@ -13,7 +13,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbprof.arguments import add_capture_options, add_view_options, at_least, explained, output_file
+from nbprof.arguments import (
+    add_capture_options,
+    add_verbatim_option,
+    add_view_options,
+    at_least,
+    explained,
+    output_file,
+)
 from nbprof.errors import ProfileError
 from nbprof.magic.output import DEFAULT, torch_content
 from nbprof.magic.words import filled_in, split, unquoted, usage_error
@@ -85,6 +92,7 @@ def make_parser() -> argparse.ArgumentParser:
         help="show the change from this earlier Profile, or from a saved file",
     )
     add("--static", action="store_true", help="show a plain HTML tree instead of the widget")
+    add_verbatim_option(parser)
     add("--quiet", action="store_true", help="display nothing")
     add("-h", "--help", action="help", help="print this instead of running the cell")
     return parser
@@ -110,6 +118,7 @@ class Options:
     against: str | None
     baseline: Profile | None
     static: bool
+    verbatim: bool
     quiet: bool
 
 

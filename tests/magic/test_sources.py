@@ -38,3 +38,9 @@ def test_the_roots_lines_are_the_cells_own(kernel):
         ["net", there, 4, 3],
     ]
     assert f"{there}, line 4" in shown and "ipykernel_" not in shown
+
+
+def test_what_the_notebook_saves_has_string_literals_only_with_verbatim(kernel):
+    for option, kept in (("", False), ("--verbatim", True)):
+        cell = kernel.run(f"%%modprof --lines --static {option}\ntime.sleep(0.01 * len('a key'))")
+        assert "time.sleep" in cell.shown and ("a key" in str(cell.bundles)) == kept

@@ -1,5 +1,7 @@
 """The widget in real JupyterLab and Notebook 7, and what a saved notebook shows without it."""
 
+import base64
+import gzip
 import json
 import time
 from contextlib import ExitStack
@@ -251,3 +253,21 @@ def assert_static(page):
     expect(
         page.get_by_text("widget:").or_(page.get_by_text("Loading widget")).filter(visible=True)
     ).to_have_count(0)
+
+
+def test_the_live_explorer_shows_private_text_that_the_saved_notebook_lacks(server, session):
+    page, problems = session
+    crash = (
+        f"{SET_UP}\nfrom nbprof.model.summary import Failure\n"
+        "p.summary.failure = Failure('ValueError', 'patient ' + 'record')\np"
+    )
+    notebook = start(server, page, "private.ipynb", crash)
+    banner = notebook.run(0).locator(".nbprof-banner")
+    expect(banner).to_contain_text("patient record", timeout=lab.TIMEOUT_MS)
+    notebook.command("docmanager:save")
+    text = (server.folder / "private.ipynb").read_text()
+    models = json.loads(text)["metadata"]["widgets"][WIDGET_STATE]["state"].values()
+    (packed,) = (buffer["data"] for model in models for buffer in model.get("buffers", ()))
+    state = gzip.decompress(base64.b64decode(packed)).decode()
+    assert "ValueError" in state and "patient record" not in state + text
+    assert not problems

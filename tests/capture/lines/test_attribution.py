@@ -270,7 +270,7 @@ def test_repeats_give_the_mean_and_a_file_keeps_it(spend, tmp_path):
     assert p.lines.path.unique().tolist() == ["(cell)", "model", "model.child"]
     assert not p.sources.duplicated(["file", "line"]).any()
 
-    p.save(tmp_path / "run.nbprof")
+    p.save(tmp_path / "run.nbprof", verbatim=True)
     loaded = nbprof.load(tmp_path / "run.nbprof")
     assert loaded.lines.equals(p.lines) and loaded.sources.equals(p.sources)
     assert "    def helper(self):\n        self.spend(2)" in loaded.sources.source.tolist()
