@@ -13,6 +13,7 @@ from nbprof.analysis.roofline import attempt
 from nbprof.capture.options import wanted_steps
 from nbprof.capture.session import Capture
 from nbprof.errors import ProfileError
+from nbprof.formats.redaction import is_verbatim
 from nbprof.result import Profile
 
 try:
@@ -65,7 +66,7 @@ class ModuleProfiler(Profiler):
         self._writes = bool(dirpath or filename)
         self._memory, self._ops, self._lines = memory, ops, lines
         wanted_steps(steps)  # A fault in them is raised now, and not once the trainer is running.
-        self._steps, self._verbatim = steps, verbatim
+        self._steps, self._verbatim = steps, is_verbatim(verbatim)
         self._capture: Capture | None = None
         self._trainer: Trainer | None = None
         self._open: dict[str, list[Any]] = defaultdict(list)

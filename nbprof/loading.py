@@ -12,6 +12,7 @@ from pathlib import Path
 
 from nbprof.errors import ProfileError
 from nbprof.formats import limits
+from nbprof.formats.atomic import as_path
 from nbprof.formats.csv.read import read_csv
 from nbprof.model import schema
 from nbprof.model.data import ProfileData, StrPath
@@ -32,7 +33,7 @@ def load(path: StrPath) -> Profile:
     if not isinstance(path, str | os.PathLike):
         raise ProfileError(f"nbprof.load takes a path, not a {type(path).__name__}.")
     try:
-        return Profile._of(_load(Path(os.path.expanduser(path))))
+        return Profile._of(_load(as_path(path)))
     except limits.TooLargeError as error:
         message = str(error)
     except MemoryError:

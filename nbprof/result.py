@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pandas as pd
 
-from nbprof.formats.redaction import PRIVATE_COLUMNS, redacted, redacted_frame
+from nbprof.formats.redaction import PRIVATE_COLUMNS, is_verbatim, redacted, redacted_frame
 from nbprof.model.data import ComparisonData, ProfileData, StrPath
 from nbprof.model.summary import Finding
 from nbprof.pickled.migration import profile_of_attributes
@@ -60,7 +60,7 @@ class Views:
         from nbprof.formats.csv.write import write_csv
 
         table = with_caveats(self.df, self._data())
-        return write_csv(table if verbatim else redacted_frame(table), path)
+        return write_csv(table if is_verbatim(verbatim) else redacted_frame(table), path)
 
     def to_html(self, path: StrPath, *, verbatim: bool = False) -> None:
         """Write the explorer and its charts as one page that needs no kernel and no network."""

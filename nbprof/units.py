@@ -66,17 +66,27 @@ def format_interval(low: float, high: float) -> str:
     return " to ".join(dict.fromkeys(ends))
 
 
-def format_steps(steps: Iterable[int], most: int = 8) -> str:
+def format_steps(steps: Iterable[int | range], most: int = 8) -> str:
     """Such as "step 3", or "steps 0 to 9, 17 and 20". They must be in order."""
     runs: list[list[int]] = []
-    for step in steps:
-        if runs and runs[-1][1] == step - 1:
-            runs[-1][1] = step
-        else:
-            runs.append([step, step])
+    for entry in [steps] if isinstance(steps, range) else steps:
+        for first, last in _runs(entry, most):
+            if runs and runs[-1][1] == first - 1:
+                runs[-1][1] = last
+            else:
+                runs.append([first, last])
     texts = [str(first) if first == last else f"{first} to {last}" for first, last in runs]
     if len(texts) > most:
         return f"steps {', '.join(texts[: most - 1])}, … {texts[-1]}"
     if len(texts) > 1:
         return f"steps {', '.join(texts[:-1])} and {texts[-1]}"
     return f"step{'s' * ('to' in texts[0])} {texts[0]}" if texts else "no step"
+
+
+def _runs(steps: int | range, most: int) -> list[tuple[int, int]]:
+    """The first and last step of each unbroken run. After `most` runs, only the last is given."""
+    if not isinstance(steps, range):
+        return [(steps, steps)]
+    if steps.step == 1:
+        return [(steps[0], steps[-1])] if steps else []
+    return [(step, step) for step in (*steps[:most], *steps[most:][-1:])]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -68,7 +69,7 @@ class Roofline:
     ) -> None:
         for name, value in (("peak_flops", peak_flops), ("bandwidth", bandwidth)):
             is_number = isinstance(value, Real) and not isinstance(value, bool)
-            if value is not None and not (is_number and 0 < value < math.inf):
+            if value is not None and not (is_number and 0 < value <= sys.float_info.max):
                 raise ProfileError(f"{name} must be a number above 0, per second, not {value!r}.")
         if reason := why_none(profile):
             raise ProfileError(reason)

@@ -55,7 +55,6 @@ class StepSet:
     def __str__(self) -> str:
         ends = self.first + self.count * self.stride
         return format_steps(
-            step
+            range(first, end, self.stride)
             for first, end in zip(self.first.tolist(), ends.tolist(), strict=True)
-            for step in range(first, end, self.stride)
         )

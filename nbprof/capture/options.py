@@ -6,6 +6,8 @@ import sys
 from dataclasses import dataclass
 from numbers import Integral
 
+import numpy as np
+
 from nbprof.errors import ProfileError
 
 
@@ -20,6 +22,11 @@ class Options:
     own_steps: bool = False
     #: Never flush, and keep the one recording.
     keep_events: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("memory", "ops", "lines"):
+            if not isinstance(given := getattr(self, name), Integral | np.bool_ | None):
+                raise ProfileError(f"{name} must be True or False, not {given!r}.")
 
 
 def wanted_steps(steps: object) -> range | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Mapping
 from numbers import Real
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -77,8 +79,9 @@ def regressions(change: ComparisonData, limits: Mapping[str, float | None]) -> l
 
 
 def _share(name: str, limit: object) -> float:
-    if isinstance(limit, Real) and not isinstance(limit, bool) and 0 <= float(limit) < np.inf:
-        return float(limit)
+    is_number = isinstance(limit, Real) and not isinstance(limit, bool)
+    if is_number and 0 <= cast(float, limit) <= sys.float_info.max:
+        return float(cast(float, limit))
     is_budget = isinstance(limit, str) and limit[-1:].isalpha()
     hint = f" To hold one profile to a budget, use .after.check({name}={limit!r})." * is_budget
     raise ProfileError(

@@ -14,10 +14,20 @@ from nbprof.arguments import check_writable
 from nbprof.errors import ProfileError
 
 
+def as_path(path: object) -> Path:
+    """The path that a user gave, with `~` filled in."""
+    if not isinstance(path, str | os.PathLike):
+        raise ProfileError(f"A file is named by a path, not by a {type(path).__name__}.")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise ProfileError(f"{text!r} cannot be the name of a file.")
+    return Path(os.path.expanduser(text))
+
+
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a binary file that takes the place of `path` once the block ends without an error."""
-    given = Path(path).expanduser()
+    given = as_path(path)
     if os.path.isdir(given):
         raise ProfileError(f"Cannot write {path}: it is a folder.")
     try:

@@ -40,6 +40,8 @@ def checked(profile: ProfileData, path: Path) -> ProfileData:
             limits.FRAME_ROWS.check(frames[name][key].nunique() * len(df), path)
             frames[name] = _tables_in_order(frames[name], key, df)
 
+    if profile.lines["path"].hasnans:
+        raise ValueError("one of its lines belongs to no row")
     _check_steps(profile, path)
     kept_steps.check(profile)
 

@@ -34,7 +34,7 @@ class Outline:
                 self.children[parent].append(row)
 
     def find(self, path: str) -> int:
-        if path not in self.position:
+        if not isinstance(path, str) or path not in self.position:
             raise ProfileError(f"No row has the path {path!r}. The paths are in `df.path`.")
         return self.position[path]
 

@@ -226,3 +226,8 @@ def test_a_run_that_crashed_early_does_not_pass_as_faster(cli):
     make_profile({"net": 1.0}, failure=nbprof.model.summary.Failure("ValueError", "")).save("crash")
     code, _, err = cli("compare base crash --fail-over 10%")
     assert code == 2 and "ended in ValueError" in err
+
+
+def test_a_script_that_leaves_stdout_at_a_closed_log_keeps_its_exit_code_and_its_tree(run):
+    done = run("with open('log.txt', 'w') as sys.stdout: print('logged')", "src/train.py")
+    assert (done.returncode, done.stderr) == (0, "") and "Linear" in done.stdout

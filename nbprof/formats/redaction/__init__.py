@@ -30,11 +30,16 @@ PRIVATE_COLUMNS = frozenset({*_FILE_COLUMNS, "source", "reason", "graph_breaks",
 _GRAPH_BREAK = re.compile(r"(.*?)(:\d+: )(.*)")
 
 
+def is_verbatim(given: object) -> bool:
+    """The user's `verbatim`, checked, since text such as "no" would count as true."""
+    if not isinstance(given, bool):
+        raise ProfileError(f"verbatim must be True or False, not {given!r}.")
+    return given
+
+
 def redacted(result: Result, verbatim: bool = False) -> Result:
     """A copy without private text or, with `verbatim`, the result itself."""
-    if not isinstance(verbatim, bool):
-        raise ProfileError(f"verbatim must be True or False, not {verbatim!r}.")
-    if verbatim:
+    if is_verbatim(verbatim):
         return result
     if isinstance(result, ComparisonData):
         before, after = redacted(result.before), redacted(result.after)

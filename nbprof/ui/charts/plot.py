@@ -56,7 +56,7 @@ def plot(
     the others. `limit` is the most rows, spans or points to draw; the title says when it bites.
     The roofline also takes `peak_flops` and `bandwidth`.
     """
-    if kind not in KINDS:
+    if not isinstance(kind, str) or kind not in KINDS:
         raise ProfileError(f"kind must be one of {', '.join(KINDS)}, not {kind!r}.")
     own = ("peak_flops", "bandwidth") if kind == "roofline" else ()
     if unknown := [name for name in options if name not in own]:
