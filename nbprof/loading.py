@@ -80,7 +80,7 @@ def _read(path: Path, head: bytes) -> ProfileData:
     if head.startswith(b"<!doctype html>") and b"<title>nbprof " in head:
         raise ProfileError(
             f"{path} is nbprof's HTML page, which opens in a browser. "
-            "To load a profile again, store it with p.save(path)."
+            "To load a profile again, store it with its save method."
         )
     blank = not head.removeprefix(codecs.BOM_UTF8).strip()
     if not blank and (profile := read_csv(path)):

@@ -94,7 +94,7 @@ class Roofline:
             if reason := self._why_unknown.get((self.device, kind)):
                 raise ProfileError(
                     f"The roofline needs the limits of this profile's device, but {reason}. Give "
-                    "them as in p.roofline(peak_flops=3e14, bandwidth=2e12, keep=True), or with "
+                    "them as in roofline(peak_flops=3e14, bandwidth=2e12, keep=True), or with "
                     "--peak-flops and --bandwidth."
                 )
 

@@ -78,5 +78,5 @@ def test_repeats_come_back_with_names_that_differ_only_after_a_nul(tmp_path):
 )
 def test_an_export_that_cannot_be_loaded_says_what_it_is(write, name, what, tmp_path):
     getattr(profile_of(["a"], ["b"]), write)(tmp_path / name)
-    with pytest.raises(nbprof.ProfileError, match=rf"{what}.*p\.save"):
+    with pytest.raises(nbprof.ProfileError, match=rf"{what}.*save method"):
         nbprof.load(tmp_path / name)
