@@ -27,4 +27,6 @@ def total_changes(before: Summary, after: Summary, device: str) -> list[TotalCha
     shared = device == "cuda" and before.measured_with(after)
     if was.total_bytes is not None and now.total_bytes is not None and not shared:
         found.append(TotalChange(was.total_bytes, now.total_bytes, own=False))
+    if was.own_total_bytes is not None and now.own_total_bytes is not None and device == "cuda":
+        found.append(TotalChange(was.own_total_bytes, now.own_total_bytes, own=True))
     return found

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from nbprof import comparison
+from nbprof.analysis.budgets import BUDGETS, over_budget, parse_budgets
 from nbprof.analysis.roofline import attempt
 from nbprof.arguments import capture_options, check_writable, output_file
 from nbprof.cli import roofline
@@ -26,6 +27,7 @@ from nbprof.ui import markdown, text
 
 
 def run(options: Namespace) -> int:
+    budgets = _budgets(options)
     job = launcher_rank()
     rank = job[0] if job else None
     output = _run_output(options.output, rank) if options.output else None
@@ -37,7 +39,7 @@ def run(options: Namespace) -> int:
     # The script's own streams are put back afterwards, for what it has left to run at exit.
     with redirect_stdout(_usable(stdout, sys.stdout)), redirect_stderr(_usable(stderr, sys.stderr)):
         fault = _deliver(profile, options, output, rank)
-    return code or fault
+    return code or _check_budgets(profile, budgets) or fault
 
 
 def _usable(original: TextIO, scripts: TextIO) -> TextIO:
@@ -72,6 +74,7 @@ def _deliver(profile: Profile, options: Namespace, output: Path | None, rank: in
 
 
 def show(options: Namespace) -> int:
+    budgets = _budgets(options)
     profile = _load_part(options.file, options)
     roofline.keep_limits(profile, options)
     outputs = (
@@ -83,7 +86,8 @@ def show(options: Namespace) -> int:
     _check_outputs([options.file], [path for _, path in outputs])
     if options.markdown or options.roofline or not any(path for _, path in outputs):
         _print(profile, options, sys.stdout)
-    return _write(options, *outputs)
+    fault = _write(options, *outputs)
+    return _check_budgets(profile, budgets) or fault
 
 
 def forecast(options: Namespace) -> int:
@@ -114,6 +118,17 @@ def compare(options: Namespace) -> int:
 def report(error: ProfileError) -> int:
     print(f"nbprof: {error}", file=sys.stderr)
     return FAULT
+
+
+def _budgets(options: Namespace) -> dict[str, float]:
+    return parse_budgets({name: getattr(options, name) for name in BUDGETS})
+
+
+def _check_budgets(profile: Profile, budgets: dict[str, float]) -> int:
+    found = over_budget(profile._data(), budgets) if budgets else []
+    for sentence in found:
+        print(f"nbprof: {sentence}", file=sys.stderr)
+    return 1 if found else 0
 
 
 def _load_part(file: str, options: Namespace) -> Profile:

@@ -79,6 +79,16 @@ def _add_roofline(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, metavar="N", type=_rate, help=explanation)
 
 
+def _add_budgets(parser: argparse.ArgumentParser) -> None:
+    for flag, budget, metavar, what in (
+        ("--fail-over", "time", "TIME", "time is over this, such as 200ms"),
+        ("--fail-peak", "peak", "SIZE", "peak memory is over this, such as 2GiB"),
+        ("--fail-total", "total", "SIZE", "total memory is over this, such as 8GiB"),
+        ("--fail-flops", "flops", "N", "FLOPs are over this, such as 4e9"),
+    ):
+        parser.add_argument(flag, dest=budget, metavar=metavar, help=f"exit with 1 if the {what}")
+
+
 def wants_roofline(options: argparse.Namespace) -> bool:
     return bool(options.roofline or options.peak_flops or options.bandwidth)
 
@@ -117,6 +127,7 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     _add_outputs(parser)
     add_capture_options(parser)
     _add_roofline(parser)
+    _add_budgets(parser)
     parser.add_argument("--quiet", action="store_true", help="do not print the tree")
     # One remainder for both, as argparse would drop a `--` that follows a separate script.
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -125,7 +136,7 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     if not command:
         parser.error("name a script to run, or use show, forecast, compare or check")
     options.script, *options.arguments = command
-    options.ops |= wants_roofline(options)
+    options.ops |= wants_roofline(options) or options.flops is not None
     return options
 
 
@@ -141,6 +152,7 @@ def show_parser() -> argparse.ArgumentParser:
         "--trace", metavar="FILE", type=_file, help="write the timeline for Perfetto"
     )
     _add_roofline(parser)
+    _add_budgets(parser)
     _add_selection(parser)
     _add_outputs(parser)
     return parser

@@ -32,6 +32,7 @@ WRAPPERS = {
 _PLACE = re.compile(r"(?:[A-Z]\w*_)?\d+")
 #: How much it says that two layers share each of their `traits`.
 _WEIGHTS = (4, 4, 1, 1)
+_NAME = re.compile(r"\w+")
 
 
 class _Build(NamedTuple):
@@ -192,7 +193,7 @@ def align(before: ProfileData, after: ProfileData) -> tuple[pd.DataFrame, Side, 
     if not all(root.functions() for root in roots):
         for root in roots:
             root.lift_out_of_functions()
-    limited = tuple(getattr(side.summary, "given_models", False) for side in (before, after))
+    limited = before.summary.given_models, after.summary.given_models
     chosen: dict[_Node, _Node] = {}
     if limited == (False, True):
         chosen = _limit_alike(roots[0], roots[1])
@@ -255,8 +256,8 @@ def _limit_alike(root: _Node, limited: _Node) -> dict[_Node, _Node]:
     wanted = [node for node in limited.children if _is_model(node) and node.type != "function"]
 
     def likeness(model: _Node, node: _Node) -> tuple[float, ...]:
-        same_name = "." in model.path and model.path.rpartition(".")[2] == node.step
-        in_place = same_name or (node in models and "." not in model.path)
+        # Without the variable's name, `new.layers[1]` and `old.layers.1` are the same place.
+        in_place = _NAME.findall(model.path)[1:] == _NAME.findall(node.path)[1:]
         score = _likeness(model, node)
         # A model with weights is not taken for a loss, however little else is left.
         plausible = (in_place and bool(model.params) == bool(node.params)) or score >= 3

@@ -34,7 +34,7 @@ def why_no_pass(profile: ProfileData) -> str | None:
         return " ".join(caveats)
     if not ran_modules(profile.df).any() and not _has_other_work(profile):
         if summary.covers:
-            return f"It covers {summary.covers}, where no module ran. Choose steps that do run."
+            return f"No module ran in what it covers: {summary.covers}. Choose steps that run."
         return (
             "No module ran in it. An iterator may have been used up, as by a warm-up. To check "
             "code that has no modules, put it in torch.profiler.record_function()."
@@ -47,7 +47,7 @@ def why_no_pass(profile: ProfileData) -> str | None:
 def not_measured(limit: str, label: str, where: str) -> str:
     """Why the limit named `limit` could not be checked, and what would let it be."""
     hint = _TO_MEASURE.get(limit, "")
-    return f"The limit on {limit} cannot be checked: there is no {label} for {where}.{hint}"
+    return f"The limit on {limit} cannot be checked: nbprof has no {label} for {where}.{hint}"
 
 
 def ran_modules(df: pd.DataFrame) -> pd.Series[bool]:

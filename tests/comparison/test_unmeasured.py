@@ -63,14 +63,14 @@ def test_a_crashed_cell_passes_nothing(stored):
 @pytest.mark.parametrize("limit", ["time", "peak", "total", "calls"])
 def test_steps_that_were_never_reached_pass_nothing(stored, limit):
     unreached = stored(looped(3, steps=slice(50, 60)))
-    refused(unreached, unreached, "no module ran|No module ran", **{limit: LOOSE})
+    refused(unreached, unreached, "No module ran", **{limit: LOOSE})
 
 
 def test_unreached_steps_that_were_stored_as_zero_pass_nothing():
     zero = make_profile(
         {}, root_ms=0, columns={"cpu_alloc_bytes": {"": math.nan}}, covers="no step"
     )
-    refused(zero, zero, "It covers no step")
+    refused(zero, zero, "what it covers: no step")
 
 
 def test_steps_that_one_side_reached_only_some_of_do_not_pass():
