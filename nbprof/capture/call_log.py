@@ -259,6 +259,8 @@ class CallLog:
         number = self.steps.number_of(owner) if kind == "optimizer" else 1
         if (row := self.tree.range_row(label, around, number)) is None:
             return None
+        if kind == "optimizer":
+            row.extra_repr = row.extra_repr or loaders.describe_optimizer(owner)
         if kind == "data":
             row.extra_repr = row.extra_repr or loaders.describe(owner)
             self.tell_steps(thread, row)

@@ -58,6 +58,8 @@ def test_a_dominant_optimizer_ranks_above_a_smaller_fault(train):
     ("kind", "options", "advice"),
     [
         ("Adam", {}, "fused=True"),
+        ("Adagrad", {}, "fused=True"),
+        ("Adam", {"fused": True}, None),
         ("RMSprop", {}, "step less often"),
         ("LBFGS", {}, None),
     ],
