@@ -163,9 +163,9 @@ class LineLog:
         return followed
 
     @skipped_by_dynamo
-    def on_line(self, _code: CodeType, number: int) -> None:
+    def on_line(self, _code: CodeType, number: int, frame: FrameType | None = None) -> None:
         """For `sys.monitoring`, which also reports frames of followed code that `enter` refused."""
-        stack, frame = getattr(self._local, "stack", None), sys._getframe(1)
+        stack, frame = getattr(self._local, "stack", None), frame or sys._getframe(1)
         if stack and (top := stack.top) and top.id == id(frame):
             top.on_event(frame, "line", number)
 

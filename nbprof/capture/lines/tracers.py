@@ -29,6 +29,8 @@ class Monitor:
         self._log = log
         self._tool: int | None = None
         self._watched: WeakMap[CodeType, None] = WeakMap()
+        # By the code's `id` and the jump's offset. Holding the code keeps that `id` its own.
+        self._one_line_loops: dict[tuple[int, int], CodeType] = {}
 
     def start(self, running: list[FrameType]) -> bool:
         """Returns whether it could."""
@@ -69,6 +71,7 @@ class Monitor:
         for event in self._callbacks():
             monitoring.register_callback(self._tool, event, None)
         monitoring.free_tool_id(self._tool)
+        self._one_line_loops.clear()
 
     def _callbacks(self) -> dict[int, Callable[..., Any]]:
         events = monitoring.events
@@ -77,6 +80,7 @@ class Monitor:
             events.PY_RESUME: self._on_start,
             events.PY_THROW: self._on_throw,
             events.LINE: self._log.on_line,
+            events.JUMP: self._on_jump,
             events.PY_RETURN: self._log.on_end,
             events.PY_YIELD: self._log.on_end,
             events.PY_UNWIND: self._log.on_end,
@@ -86,7 +90,7 @@ class Monitor:
     def _watch(self, code: CodeType) -> None:
         events = monitoring.events
         self._watched.put(code, None)
-        wanted = events.LINE | events.PY_RETURN | events.PY_YIELD
+        wanted = events.LINE | events.JUMP | events.PY_RETURN | events.PY_YIELD
         monitoring.set_local_events(self._tool, code, wanted)
 
     @skipped_by_dynamo
@@ -98,9 +102,25 @@ class Monitor:
         return None
 
     @skipped_by_dynamo
+    def _on_jump(self, code: CodeType, source: int, target: int) -> Any:
+        """A loop that stays on one line gives no LINE event when it begins that line again."""
+        frame = sys._getframe(1)
+        if (id(code), source) not in self._one_line_loops:
+            if target > source or _line_at(code, target) != frame.f_lineno:
+                return monitoring.DISABLE
+            self._one_line_loops[id(code), source] = code
+        self._log.on_line(code, frame.f_lineno, frame)
+        return None
+
+    @skipped_by_dynamo
     def _on_throw(self, code: CodeType, _offset: int, _error: BaseException) -> None:
         if code.co_filename not in self._log.scope.ignored and self._log.enter(sys._getframe(1)):
             self._watch(code)
+
+
+@hidden_from_dynamo
+def _line_at(code: CodeType, offset: int) -> int | None:
+    return next((line for start, end, line in code.co_lines() if start <= offset < end), None)
 
 
 class Trace:

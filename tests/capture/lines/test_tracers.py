@@ -54,6 +54,16 @@ def test_training_is_bit_identical_and_no_tracer_is_left():
         assert not any(monitoring.get_local_events(tool, train.__code__) for tool in range(6))
 
 
+def test_each_turn_of_a_loop_on_one_line_is_a_hit():
+    model = mlp()
+    with nbprof.profile(lines=True) as whole:
+        for _ in range(3): model(X)  # fmt: skip  # noqa: E701
+    with nbprof.profile(lines=True, steps=slice(1, 3)) as later:
+        for _ in range(4): model(X)  # fmt: skip  # noqa: E701
+    hits = [p.lines[p.lines.source.str.startswith("for _", na=False)].hits for p in (whole, later)]
+    assert hits[0].tolist() == [4] and hits[1].sum() >= 1
+
+
 def test_no_tensor_is_kept_alive():
     model, early = mlp(), torch.ones(8)
     with nbprof.profile(lines=True):
