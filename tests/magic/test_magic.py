@@ -145,7 +145,9 @@ def test_the_users_exception_passes_unchanged(kernel):
 def test_a_syntax_error_reads_as_in_a_plain_cell(kernel):
     cell = kernel.run("%%modprof\nran = 1\nmodel(x")
     assert cell.status == "error" and "line 3" in cell.traceback
-    assert "SyntaxError" in cell.traceback and "Traceback" not in cell.traceback
+    plain = kernel.run("ran = 1\nmodel(x")
+    assert cell.of("error")[0]["ename"] == plain.of("error")[0]["ename"]
+    assert "Traceback" not in cell.traceback
 
 
 def test_a_long_cell_shows_a_live_line_and_survives_an_interrupt(kernel):
