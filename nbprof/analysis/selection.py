@@ -25,6 +25,7 @@ from nbprof.attribution.steps.table import joined
 from nbprof.errors import ProfileError
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
+from nbprof.model.frame_spec import Select
 from nbprof.model.notes import Note, kind_of
 from nbprof.units import format_steps
 
@@ -60,10 +61,7 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
 
     result = _mean(profile, parts)
     frames = {name: getattr(result, name) for name in ("df", "details", "ops", "runs", "ranks")}
-    frames |= _timelines(profile, parts, paths if section is not None else None)
-    for name in ("parts", "part_rows", "part_ops"):
-        frame = getattr(profile, name)
-        frames[name] = frame[frame["part"].isin(parts["part"])].reset_index(drop=True)
+    frames |= _filtered(profile, parts, paths if section is not None else None)
     listed = profile.steps
     if section is None:
         frames["steps"] = listed[chosen.holds(listed["step"])].reset_index(drop=True)
@@ -75,7 +73,6 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
     # They may be of other steps too, with rows that this table lacks.
     if all(frame["path"].isin(result.df["path"]).all() for frame in replayed.values()):
         frames |= replayed
-    frames["sources"] = profile.sources
     summary.compile_ms = float(frames["compiles"]["ms"].sum()) / profile.summary.runs
     if len(profile.lines):
         summary.missing["lines"] = _NO_LINES
@@ -191,10 +188,11 @@ def _steps_of(parts: pd.DataFrame) -> pd.DataFrame:
     return mean_steps([run.assign(steps=1) for run in runs])
 
 
-def _timelines(
+def _filtered(
     profile: ProfileData, parts: pd.DataFrame, sections: set[str] | None
 ) -> dict[str, pd.DataFrame]:
-    """What the timelines have of these parts. Only the run that they show has start times."""
+    """What the frames that are not rebuilt have of these parts, each by its own rule."""
+    # Only the run that the timelines show has start times.
     timed = profile.parts[
         profile.parts["start_ms"].notna() & (profile.parts["step"] != OTHER_STEPS)
     ]
@@ -211,14 +209,17 @@ def _timelines(
             wanted &= _window_of(times, windows["start_ms"], windows["duration_ms"]) >= 0
         return wanted
 
-    spans = spans[inside((spans["start_ms"] + spans["duration_ms"] / 2).to_numpy())]
-    curve = profile.memory_timeline[inside(profile.memory_timeline["time_ms"].to_numpy())]
-    compiles = profile.compiles[inside(profile.compiles["start_ms"].to_numpy())]
-    return {
-        "timeline": spans.reset_index(drop=True),
-        "memory_timeline": curve.reset_index(drop=True),
-        "compiles": compiles.reset_index(drop=True),
-    }
+    frames = {}
+    for name, spec in schema.FRAMES.items():
+        if spec.select in (Select.NOTHING, Select.REBUILT):
+            continue
+        frame = getattr(profile, name)
+        if spec.select is Select.BY_PART:
+            frame = frame[frame["part"].isin(parts["part"])]
+        elif spec.select is Select.BY_TIME:
+            frame = frame[inside((frame[spec.time] + frame.get("duration_ms", 0) / 2).to_numpy())]
+        frames[name] = frame.reset_index(drop=True)
+    return frames
 
 
 def _window_of(times: Any, start: pd.Series[float], length: pd.Series[float]) -> Any:
