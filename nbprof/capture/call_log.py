@@ -85,7 +85,7 @@ class CallLog:
         self.lock = threading.RLock()
         #: Once it is set, calls that other threads are still making change no row.
         self.ended = False
-        #: Seconds spent meeting new modules.
+        #: Seconds of nbprof's own that were measured, but are in the rows' figures.
         self.slow_s = 0.0
         #: Whether a thread that Kineto does not follow has recorded an autograd graph.
         self.graphs_elsewhere = False
@@ -132,7 +132,8 @@ class CallLog:
         if row is None or row.ref() is not module:
             began = clock.now()
             row = None if caller.opaque else self._resolve(thread, module, args, kwargs)
-            self.slow_s += clock.now() - began
+            if row is None or row.outputs is not None:  # Otherwise it is part of a meeting.
+                self.slow_s += clock.now() - began
         if row is not None:
             if row.inputs is None:
                 row.inputs = shapes.of(args, kwargs)
@@ -285,6 +286,22 @@ class CallLog:
     def waited(self, start: float) -> None:
         """Take note of a wait for other ranks that has just ended."""
         self._thread().waits += (start, clock.now())
+
+    def leave_out_meetings(self, cell: clock.CellClock, end: float, *, alone: bool) -> None:
+        """Take what nbprof spent on first calls, up to `end`, out of the modules' rows.
+
+        If the main thread ran `alone`, the cell's clock stands still for it. A GPU or another
+        thread works on meanwhile, and then it is the cell's own time.
+        """
+        for thread in self.thread_logs:
+            readings = thread.meetings[:]
+            del thread.meetings[: len(readings)]
+            if thread is self.main and alone and len(self.thread_logs) == 1:
+                cell.pause(*np.minimum(readings, end))
+            elif readings:
+                self.slow_s += sum(readings[1::2]) - sum(readings[::2])
+                if thread is self.main:
+                    thread.charge_to_cell(readings)
 
     def calls(
         self, cell: clock.CellClock, end: float, *, drain: list[ThreadLog], final: bool = False

@@ -56,6 +56,8 @@ class ThreadLog:
         self.sections: dict[int, Call] = {}
         #: The start and end of each wait for other ranks.
         self.waits: list[float] = []
+        #: The start and end of each stretch in which nbprof looked at a row's first call.
+        self.meetings: list[float] = []
         self.flushed_seq = torch_state.next_seq()
         self.made_graph = False
 
@@ -94,6 +96,11 @@ class ThreadLog:
         """Log a call that ends now."""
         row, start, seq, _ = call
         self.records += RECORD.pack(row.code, start, self._now(), seq, torch_state.next_seq())
+
+    def charge_to_cell(self, readings: list[float]) -> None:
+        """Log the stretches whose starts and ends these are, in turn, as the root row's."""
+        pairs = zip(readings[::2], readings[1::2], strict=True)
+        self.records[:0] = b"".join(RECORD.pack(0, start, end, 0, 0) for start, end in pairs)
 
     def sections_around(self) -> tuple[int, ...]:
         """The keys of the open sections that the running task is in, outermost first."""
