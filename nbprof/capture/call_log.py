@@ -21,14 +21,13 @@ from nbprof.attribution.recording import (
 )
 from nbprof.attribution.rows import classify_range
 from nbprof.capture import clock
-from nbprof.capture.backend import torch_state
+from nbprof.capture.backend import loaders, torch_state
 from nbprof.capture.guard import came_from_signal
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.call_watch import CallWatch
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.state_sizes import OptimizerSizes
 from nbprof.capture.modules.structure import PASS, LiveRow
-from nbprof.capture.steps import loaders
 from nbprof.capture.steps.watch import StepWatch
 from nbprof.capture.thread_log import Call, ThreadLog
 from nbprof.capture.threads import Threads
