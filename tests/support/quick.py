@@ -10,6 +10,13 @@ from pathlib import Path
 TESTS = Path(__file__).resolve().parents[1]
 #: Files and folders whose helpers compile, build, or start another Python.
 SLOW_PATHS = ("capture/compiled", "cli/test_cli.py", "selfcheck", "test_packaging.py")
+#: Files that take over ten seconds in many small tests.
+SLOW_PATHS += (
+    "comparison/test_compare.py",
+    "comparison/test_gate.py",
+    "formats/test_released.py",
+    "test_result.py",
+)
 #: A file that loads a large or optional package as it is collected.
 SLOW_IMPORT = re.compile(
     r"^(import|from) (lightning|timm|torchvision|transformers)\b|^(\w+ = )?pytest\.importorskip\(",
