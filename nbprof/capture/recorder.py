@@ -69,7 +69,7 @@ class Recorder:
         """Flush what is left, and leave torch as it was found."""
         with self._undo, self.log.lock:
             self.log.ended = True
-            end = self.channels.gpus.wait(final=True)
+            end = self.channels.gpus.wait(can_put_off=False)
             self.channels.each(lambda source: source.stop())
             self._flush(end, final=True)
             self.paused_s += clock.now() - end
@@ -117,21 +117,23 @@ class Recorder:
         need = self._gate.need()
         if need == self._need and (need != Need.UNSURE or not marked):
             return
-        if not marked and Need.RECORD in need:
+        if not marked and Need.RECORD in need & self._need:
             self._need = need
         elif self.can_pause():
             self.pause(need, marked=marked)
 
     def pause(self, need: Need | None = None, *, marked: bool = False) -> None:
-        """Flush, unless the GPUs stay busy: their kernels would be lost.
+        """Flush. That is put off if the GPUs stay busy, since their kernels would be lost.
 
-        `need` is for the code that follows. With `marked`, a step has just ended.
+        A cut between steps cannot be put off. It gives the `need` of the code that follows, and is
+        `marked` if a step has just ended.
         """
+        can_put_off = need is None
         need, channels = need or self._need, self.channels
         with undisturbed(), self.log.lock:
             recording = Need.RECORD in need | self._need
-            end = channels.gpus.wait(final=False) if recording else clock.now()
-            if channels.gpus.is_stuck and not channels.kineto.cut_short:
+            end = channels.gpus.wait(can_put_off=can_put_off) if recording else clock.now()
+            if can_put_off and channels.gpus.is_stuck and not channels.kineto.cut_short:
                 return
             before, events = self._flushed, 0
             if marked:

@@ -10,6 +10,7 @@ from torch import nn
 import nbprof
 from nbprof.capture import limits
 from nbprof.capture.backend import accelerators
+from nbprof.capture.gpu import source
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, mlp, noted
 
@@ -27,6 +28,35 @@ def on_a_new_thread(function):
     thread.join()
     time.sleep(0.002)  # The C library frees the handle a moment after `join` returns.
     return thread.ident
+
+
+def train(model, count, **options):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1)
+    with nbprof.profile(model, **options) as p:
+        for _ in range(count):
+            model()
+            optimizer.step()
+    return p
+
+
+@pytest.mark.parametrize(("steps", "wanted"), [(slice(2, 5), [2, 3, 4]), (5, [5]), (0, [0])])
+def test_the_wanted_steps_are_recorded_however_far_behind_the_gpu_is(
+    gpu, monkeypatch, steps, wanted
+):
+    monkeypatch.setattr(source, "PAUSE_PATIENCE_S", 0.001)
+    p = train(launching(gpu, ns=60 * MS), 7, steps=steps)
+    assert_adds_up(p)
+    assert p.steps.step[p.steps.cuda_ms.notna()].tolist() == wanted
+    assert p.steps.cuda_ms.dropna().tolist() == [60] * len(wanted)
+    assert rows(p).loc["model", ["calls", "cuda_ms"]].tolist() == [len(wanted), 60 * len(wanted)]
+
+
+def test_in_a_job_the_wanted_steps_are_cut_out_even_if_the_gpu_never_finishes(gpu, monkeypatch):
+    monkeypatch.setattr(source, "JOB_PATIENCE_S", 0.01)
+    monkeypatch.setattr(source.devices, "place_in_job", lambda: (0, 2))
+    gpu.peer_has_sent.clear()
+    p = train(launching(gpu), 7, steps=slice(2, 5))
+    assert p.summary.steps == rows(p).calls["model"] == p.details.launches[0] == 3
 
 
 @pytest.mark.parametrize("flushing", [False, True])

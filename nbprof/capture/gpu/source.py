@@ -19,7 +19,7 @@ from nbprof.capture.source import Flush, Source
 
 #: How long the first pause waits for the GPUs. Each wait that runs out doubles it.
 PAUSE_PATIENCE_S = 1.0
-#: How long the start and the stop wait in a distributed job. Elsewhere they have no limit.
+#: The limit, in a distributed job, of a wait that cannot be put off. Elsewhere it has none.
 JOB_PATIENCE_S = 10.0
 
 
@@ -46,13 +46,13 @@ class GpuSource(Source):
         """Whether the work that the last wait gave up on is still running."""
         return self._synchroniser.is_stuck
 
-    def wait(self, *, final: bool) -> float:
+    def wait(self, *, can_put_off: bool) -> float:
         """Let the GPUs finish, and return when the wait ended. Its time is the root row's."""
         start, seq = clock.now(), torch_state.next_seq()
         if not accelerators.in_use():
             return start
-        self._synchroniser.wait(self._edge_patience() if final else self._patience_s)
-        self._patience_s *= 2 if self.is_stuck else 1
+        self._synchroniser.wait(self._patience_s if can_put_off else self._edge_patience())
+        self._patience_s *= 2 if can_put_off and self.is_stuck else 1
         self._log.main.append((self._totals.tree.root, start, seq, None))
         self._waits += (start, clock.now())
         return self._waits[-1]
