@@ -14,7 +14,7 @@ import torch
 
 from nbprof._version import __version__
 from nbprof.capture import devices
-from nbprof.capture.backend.accelerators.cuda import Cuda
+from nbprof.capture.backend.accelerators import CUDA
 from nbprof.selfcheck import any_device, compiled, gpu, host
 from nbprof.selfcheck.outcome import Outcome
 
@@ -28,9 +28,9 @@ HOST_CHECKS: dict[str, Check] = {
     "Host overhead": partial(any_device.overhead, "cpu"),
 }
 GPU_CHECKS: dict[str, Check] = {
-    "Kernel times": gpu.kernel_times,
-    "GPU memory": gpu.memory,
-    "Launch counts": gpu.launch_counts,
+    "Kernel times": partial(gpu.kernel_times, CUDA),
+    "GPU memory": partial(gpu.memory, CUDA),
+    "Launch counts": partial(gpu.launch_counts, CUDA),
     "GPU results": partial(any_device.same_results, "cuda"),
     "GPU overhead": partial(any_device.overhead, "cuda"),
     "Compiled kernels": partial(compiled.kernels, "cuda"),
@@ -72,7 +72,7 @@ def check() -> Report:
 
     It takes about a minute. On a GPU it uses the current device, and resets its peak statistics.
     """
-    has_gpu = Cuda().is_available()
+    has_gpu = CUDA.is_available()
     outcomes = [outcome for named in HOST_CHECKS.items() for outcome in _run(*named)]
     for name, function in GPU_CHECKS.items():
         skipped = Outcome(name, "-", "-", "skipped", ("No CUDA or ROCm GPU is available.",))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from nbprof.capture.backend.accelerators.cuda import launch_idle_kernel
+from nbprof.capture.backend.accelerators.base import Accelerator
 from nbprof.capture.session import Capture
 from nbprof.selfcheck.any_device import heavy_model
 from nbprof.selfcheck.outcome import ATTEMPTS, Outcome, all_pass, close, exact
@@ -16,26 +16,24 @@ from nbprof.selfcheck.outcome import ATTEMPTS, Outcome, all_pass, close, exact
 #: Idle seconds before each profile of launches. CUPTI loses kernels after 15.
 IDLE_GAPS_S = (0, 0, 1, 15)
 _LAYERS, _RESTARTS = 50, 5
-_BUSY_CYCLES = 500_000_000
 
 
-def kernel_times() -> Iterator[Outcome]:
-    model, x = heavy_model("cuda")
+def kernel_times(kind: Accelerator) -> Iterator[Outcome]:
+    model, x = heavy_model(kind.type)
     model(x).sum().backward()
     for _ in range(ATTEMPTS):
-        outcomes = _timed_step(model, x)
+        outcomes = _timed_step(kind, model, x)
         if all_pass(outcomes):
             break
     yield from outcomes
 
 
-def _timed_step(model: nn.Sequential, x: torch.Tensor) -> list[Outcome]:
+def _timed_step(kind: Accelerator, model: nn.Sequential, x: torch.Tensor) -> list[Outcome]:
     """Both clocks time the same kernels, so that a change in the GPU's speed reaches both."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
-    seed = torch.ones(len(x), len(x) // 2, device="cuda")
+    marks = [kind.module.Event(enable_timing=True) for _ in range(5)]
+    seed = torch.ones(len(x), len(x) // 2, device=kind.type)
     with Capture({"model": model}) as p:
-        # This keeps the GPU busy while the step is queued, so that the events time no gap.
-        launch_idle_kernel(_BUSY_CYCLES)
+        kind.keep_busy()  # So that the events time no gap between kernels.
         marks[0].record()
         hidden = model[0](x)
         marks[1].record()
@@ -62,12 +60,12 @@ def _timed_step(model: nn.Sequential, x: torch.Tensor) -> list[Outcome]:
     ]
 
 
-def memory() -> Iterator[Outcome]:
+def memory(kind: Accelerator) -> Iterator[Outcome]:
     layers = nn.Linear(256, 1024, device="cpu"), nn.GELU(), nn.Linear(1024, 256, device="cpu")
-    model, x = nn.Sequential(*layers).cuda(), torch.ones(256, 256, device="cuda")
+    model, x = nn.Sequential(*layers).to(kind.type), torch.ones(256, 256, device=kind.type)
     for name in ("inference", "training", "training, with a restart"):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        kind.module.reset_peak_memory_stats()
+        before = kind.module.memory_allocated()
         capture = Capture({"model": model})
         with capture as p, torch.set_grad_enabled(name != "inference"):
             model.zero_grad()
@@ -77,12 +75,13 @@ def memory() -> Iterator[Outcome]:
             if loss.requires_grad:
                 loss.backward()
             del loss
-        rise = torch.cuda.max_memory_allocated() - before
+        rise = kind.module.max_memory_allocated() - before
         yield exact(f"GPU peak, {name}", rise, p.df["cuda_peak_bytes"][0], "B", p)
 
 
-def launch_counts() -> Iterator[Outcome]:
-    model, x = nn.Sequential(*(nn.ReLU() for _ in range(_LAYERS))), torch.ones(1024, device="cuda")
+def launch_counts(kind: Accelerator) -> Iterator[Outcome]:
+    model = nn.Sequential(*(nn.ReLU() for _ in range(_LAYERS)))
+    x = torch.ones(1024, device=kind.type)
 
     def counted(name: str, passes: int) -> Outcome:
         capture = Capture({"model": model})

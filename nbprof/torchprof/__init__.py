@@ -10,10 +10,10 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 import pandas as pd
-import torch
 from torch import nn
 
 from nbprof import result
+from nbprof.capture.backend.accelerators import CUDA
 from nbprof.capture.session import Capture, CertainExit
 from nbprof.errors import ProfileError
 from nbprof.torchprof.events import Events, as_events
@@ -235,7 +235,7 @@ class Profile:
 def _check(model: object, use_cuda: bool) -> None:
     if not isinstance(model, nn.Module):
         raise ProfileError(f"The model must be a torch.nn.Module, not a {type(model).__name__}.")
-    if use_cuda and not torch.cuda.is_available():
+    if use_cuda and not CUDA.is_available():
         raise ProfileError("use_cuda=True needs a GPU, and torch finds no CUDA device here.")
 
 

@@ -109,16 +109,6 @@ def compile_seconds() -> float:
     return float(sum(sum(metrics.get(stage, ())) for stage in stages))
 
 
-def has_cuda_context(device: int) -> bool:
-    """Whether the process has used this GPU. Asking does not start it."""
-    return bool(_native._cuda_hasPrimaryContext(device))
-
-
-def launch_idle_kernel(cycles: int = 0) -> None:
-    """On the current GPU. It takes no memory and no random number, and no mode sees it."""
-    torch.cuda._sleep(cycles)
-
-
 def module_of_frame(frame: FrameType) -> nn.Module | None:
     """The module that was called, if this is a frame of `Module.__call__`."""
     is_call = frame.f_code.co_name == "_wrapped_call_impl"

@@ -8,7 +8,8 @@ from typing import Any
 from nbprof.capture.backend.accelerators.base import Accelerator, Device
 from nbprof.capture.backend.accelerators.cuda import Cuda
 
-ACCELERATORS: tuple[Accelerator, ...] = (Cuda(),)
+CUDA = Cuda()
+ACCELERATORS: tuple[Accelerator, ...] = (CUDA,)
 DEVICE_TYPES = frozenset(accelerator.type for accelerator in ACCELERATORS)
 
 

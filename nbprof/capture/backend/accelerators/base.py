@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import torch
+
 
 class Properties(NamedTuple):
     """Facts about one device. `None` means not known."""
@@ -35,6 +37,11 @@ class Accelerator(ABC):
 
     #: As in `torch.device.type`.
     type: ClassVar[str]
+
+    @property
+    def module(self) -> Any:
+        """torch's module for this kind, such as `torch.cuda`."""
+        return getattr(torch, self.type)
 
     @abstractmethod
     def is_available(self) -> bool:
@@ -73,6 +80,9 @@ class Accelerator(ABC):
     def launch_throwaways(self, index: int, count: int) -> int:
         """Launch empty kernels for the tracer to lose at its start, and return how many."""
         return 0
+
+    def keep_busy(self) -> None:  # noqa: B027
+        """Occupy the current device for longer than it takes to queue a small step behind that."""
 
     def is_capturing_graph(self) -> bool:
         """Whether this thread is capturing a graph, which a wait would ruin."""

@@ -11,10 +11,7 @@ from torch.profiler import ProfilerActivity
 
 from nbprof.capture.backend.accelerators.base import Accelerator, AllocatorStatistics, Properties
 
-
-def launch_idle_kernel(cycles: int = 0) -> None:
-    """On the current GPU. It takes no memory and no random number, and no mode sees it."""
-    torch.cuda._sleep(cycles)
+_BUSY_CYCLES = 500_000_000
 
 
 class Cuda(Accelerator):
@@ -80,9 +77,12 @@ class Cuda(Accelerator):
         launched = 0
         with suppress(RuntimeError), torch.cuda.device(index):
             while launched < count:
-                launch_idle_kernel()
+                torch.cuda._sleep(0)  # It takes no memory or random number, and no mode sees it.
                 launched += 1
         return launched
+
+    def keep_busy(self) -> None:
+        torch.cuda._sleep(_BUSY_CYCLES)
 
     def is_capturing_graph(self) -> bool:
         try:
