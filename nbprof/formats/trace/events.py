@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from nbprof.attribution import launch_queue
+from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.ops.work import nesting
 from nbprof.attribution.recording import (
     BLOCKING_COPY,
@@ -79,7 +81,7 @@ class TraceEvents:
         recording.kernels = self._kernels(names)
         recording.memory = self._memory()
         recording.graph_replays = sum(GRAPH_LAUNCH in e.name for e in groups["runtime"])
-        recording.syncs = self._syncs()
+        recording.syncs, recording.queue_waits = self._waits()
         collectives = self._spans(WAIT, groups["collectives"])
         computing = np.append(recording.nodes["thread"], 0)
         recording.collectives = collectives[np.isin(collectives["thread"], computing)]
@@ -188,13 +190,17 @@ class TraceEvents:
             name=[names[e.name] for e in kernels],
         )
 
-    def _syncs(self) -> Events:
+    def _waits(self) -> tuple[Events, Events]:
+        """The calls that waited for the GPU's work, and those that waited for room in its queue."""
         calls, work = self._groups["runtime"], self._groups["kernels"]
         waits = {name for name in {e.name for e in calls} if SYNC_CALL.match(name)}
         copies = {e.args.correlation for e in work if BLOCKING_COPY in e.name} - {None}
-        return self._spans(
-            WAIT, [e for e in calls if e.name in waits or e.args.correlation in copies]
-        )
+        syncs = [e for e in calls if e.name in waits or e.args.correlation in copies]
+        full = self._groups["queue_full"]
+        others = [e for e in calls if full and e.name not in waits]
+        launches = self._spans(WAIT, [e for e in others if e.args.correlation not in copies])
+        queue_waits = launch_queue.waits(launches, IntervalSet(*self.extent(full)))
+        return self._spans(WAIT, syncs), queue_waits
 
     def _memory(self) -> Events:
         events = [
@@ -219,6 +225,8 @@ def _grouped(events: list[Event]) -> dict[str, list[Event]]:
         if event.ph == "X":
             if group := _GROUPS.get(event.cat):
                 groups[group].append(event)
+            elif event.name == launch_queue.QUEUE_FULL:
+                groups["queue_full"].append(event)
         elif event.name == "[memory]":
             groups["memory"].append(event)
         elif event.cat in ("fwdbwd", "forward_backward"):

@@ -106,6 +106,7 @@ class Adapter:
         recording.lost = placed(events(LAUNCH, device.lost), "launch")
         recording.graph_replays = device.graph_replays
         recording.syncs = placed(events(WAIT, device.syncs), "start")
+        recording.queue_waits = placed(device.queue_waits, "start")
         if device.has_blocks:
             with self._faults.contain("cuda_memory"):
                 recording.memory = placed(events(MEMORY, gpu_blocks.read(result.events)), "time")

@@ -6,14 +6,26 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from nbprof.attribution.recording import BLOCKING_COPY, GRAPH_LAUNCH, SYNC_CALL, UNKNOWN, Names
+import numpy as np
+
+from nbprof.attribution import launch_queue
+from nbprof.attribution.intervals import IntervalSet
+from nbprof.attribution.recording import (
+    BLOCKING_COPY,
+    GRAPH_LAUNCH,
+    SYNC_CALL,
+    UNKNOWN,
+    WAIT,
+    Names,
+)
+from nbprof.attribution.recording import events as as_events
 
 _DEVICE_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 _RUNTIME = ("cuda_runtime", "cuda_driver")
 _RUNTIME_NAME = re.compile(r"(cuda|cu|hip)[A-Z_]\w*$|INVALID$")
 _KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel")
 _SYNC_ROWS = ("Context Sync", "Stream Sync", "Event Sync", "Stream Wait Event")
-_HOST_OVERHEAD = ("Activity Buffer Request", "Command Buffer Full", "Buffer Flush")
+_HOST_OVERHEAD = ("Activity Buffer Request", launch_queue.QUEUE_FULL, "Buffer Flush")
 
 
 def _category(event: Any) -> str:
@@ -60,12 +72,13 @@ class DeviceEvents:
         self.forward_threads: dict[tuple[int, int], int] = {}
         #: Whether any block of memory was not the host's.
         self.has_blocks = False
+        self._queue_full: list[tuple[int, int]] = []
         calls, work = self._sort(events)
         self.graph_replays = sum(GRAPH_LAUNCH in call.name for call in calls.values())
 
         launches = _kernel_launches(calls)
         own = {key for key in launches[:throwaways] if calls[key].start < ready_ns + _CLOCK_NS}
-        reported = set()
+        reported, queued = set(), {}
         for event in work:
             key, name = event.correlation_id(), event.name()
             reported.add(key)
@@ -77,6 +90,10 @@ class DeviceEvents:
             self.kernels += (event.device_resource_id(), names[name])
             if call and BLOCKING_COPY in name and not SYNC_CALL.match(call.name):
                 self.syncs += (call.thread, call.start, call.end)
+            elif call and self._queue_full and not SYNC_CALL.match(call.name):
+                queued[key] = call.thread, call.start, call.end
+        full = IntervalSet(*np.array(self._queue_full, dtype=np.int64).reshape(-1, 2).T)
+        self.queue_waits = launch_queue.waits(as_events(WAIT, list(queued.values())), full)
         #: The launches whose kernels were never reported, and how many throwaways were not.
         self.lost = [calls[key].place for key in launches if key not in reported and key not in own]
         self.lost_throwaways = len(own - reported)
@@ -104,6 +121,8 @@ class DeviceEvents:
                 if forward := event.fwd_thread_id():
                     self.forward_threads[thread, event.start_ns()] = forward
                 self.has_blocks = self.has_blocks or event.device_type().name != "CPU"
+            elif event.name() == launch_queue.QUEUE_FULL:
+                self._queue_full.append((event.start_ns(), event.end_ns()))
         return calls, work
 
 
