@@ -180,7 +180,8 @@ def test_compare_fails_only_on_a_regression_over_the_limit(cli, words, code):
 )
 def test_compare_has_a_limit_for_each_exact_figure(cli, words, code, cause):
     for name, n in (("base", 5), ("new", 8)):
-        make_profile(NET, columns={"calls": {"net/stem": n}, "cpu_peak_bytes": {"": n}}).save(name)
+        columns = {"calls": {"net/stem": n}, "cpu_peak_bytes": {"": n, "net": n}}
+        make_profile(NET, columns=columns).save(name)
     exit_code, _, err = cli(f"compare base new {words}")
     assert exit_code == code and cause in err and bool(err) == bool(code)
 

@@ -5,9 +5,21 @@ import re
 import pytest
 
 
-def test_the_cell_and_the_other_code_take_turns_and_the_cell_runs_last(kernel):
+@pytest.fixture
+def timed(kernel):
+    """The kernel, in which `clock` stands in for nbprof's own."""
+    kernel.run(
+        "import nbprof.capture.clock; from tests.support.models import FakeClock\n"
+        "nbprof.capture.clock.now = clock = FakeClock()"
+    )
+    yield kernel
+    assert kernel.run("nbprof.capture.clock.now = time.perf_counter").status == "ok"
+
+
+def test_the_cell_and_the_other_code_take_turns_and_the_cell_runs_last(kernel, timed):
     kernel.run("import copy; old = copy.deepcopy(model); order = []")
-    kernel.run("model[1].register_forward_hook(lambda *_: time.sleep(0.03))")
+    kernel.run("old[1].register_forward_hook(lambda *_: clock.spend(10))")
+    kernel.run("model[1].register_forward_hook(lambda *_: clock.spend(30))")
     line = """%%modprof -o change --against "order.append('a'); y = old(x)" --csv change.csv"""
     cell = kernel.run(f"{line}\norder.append('b'); y = len(model(x))\ny")
     assert cell.values == ["2"] and kernel.value("''.join(order)") == "baab" * 11
@@ -43,11 +55,22 @@ def test_a_bad_option_is_named_and_nothing_runs(kernel, options, cause):
         ('--against "model(x)" --warmup 0', "Partial profiles: IndexError"),
     ],
 )
-def test_a_cell_that_crashes_is_no_win(kernel, options, banner):
-    kernel.run("left = [x, x]; base = nbprof.measure(lambda: time.sleep(0.02), progress=False)")
+def test_a_cell_that_crashes_is_no_win(kernel, timed, options, banner):
+    kernel.run("model.register_forward_hook(lambda *_: clock.spend(1)); left = [x, x]")
+    kernel.run("base = nbprof.measure(lambda: clock.spend(20), repeat=3, progress=False)")
     cell = kernel.run(f"%%modprof {options} --repeat 5 --static\nmodel(left.pop())")
     shown = cell.bundles[-1]["text/plain"] or cell.bundles[-2]["text/plain"]
     assert cell.status == "error" and shown.startswith(banner) and "faster" not in shown
+    assert "Only 2 of 5 runs finished" in shown
+    assert ("IndexError ended run 3 of 5 of the cell" in shown) == ("--against" in options)
+
+
+def test_a_loss_that_ran_on_both_sides_is_not_removed_by_a_limit_to_the_model(kernel):
+    kernel.run("import copy; old = copy.deepcopy(model); loss = nn.MSELoss()")
+    line = '%%modprof model --against "loss(old(x), x)" --warmup 0 --repeat 2'
+    assert "removed" not in kernel.run(f"{line}\nloss(model(x), x);").shown
+    assert kernel.value("_modprof.df.path_before.tolist()") == ["(cell)", "old", "old.0", "old.1"]
+    assert kernel.run("_modprof.check(calls=0, total=0)").status == "ok"
 
 
 def test_code_that_fails_in_the_first_round_leaves_its_own_partial_profile(kernel):
