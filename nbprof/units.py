@@ -49,6 +49,8 @@ def needs_factor(ratio: float) -> bool:
 
 def format_factor(ratio: float) -> str:
     """A ratio as so many times, with at least two figures."""
+    if ratio in (0, math.inf):
+        return "∞" if ratio else "0×"
     if not 0.0001 <= ratio <= 9999:
         return ">9999×" if ratio > 1 else "<0.0001×"
     digits = sum(ratio < edge for edge in (9.95, 0.995, 0.0995, 0.00995, 0.000995))

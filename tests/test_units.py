@@ -14,7 +14,8 @@ from nbprof.units import format_interval
         (0.004, 0.02, "0.0040× to 0.020×"),
         (1.3, 1.3, "+30%"),
         (1e-9, 1e-8, "<0.0001×"),
-        (500, float("inf"), "500× to >9999×"),
+        (500, 1e6, "500× to >9999×"),
+        (0, float("inf"), "0× to ∞"),
         (float("nan"), float("nan"), "–"),
     ],
 )

@@ -1,12 +1,11 @@
-"""How much each row's time changed, as a 95% interval for after / before.
+"""How much each row's time changed: the ratio of its mean times, and a 95% interval for that.
 
-The runs are drawn again with replacement, and the ratio is worked out for each draw: a percentile
-bootstrap. Sides with equally many runs get the same draws, which keeps a round's two runs together.
+The interval is Fieller's: every factor r for which Student's test cannot tell `after` from r times
+`before`. So the ratio always lies inside it, and one stall alone never makes a verdict. Sides with
+equally many runs are paired round by round, which cancels what hit both runs of a round.
 """
 
 from __future__ import annotations
-
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +20,8 @@ WORTH_HAVING_IF_SMALL, SMALL_ROW = 0.15, 0.01
 #: The least and the most by which the machine is taken to differ between two sittings.
 DRIFT = (1.1, 1.3)
 
-#: The power of a mean that follows the quickest runs: one that takes 25% longer weighs a tenth.
-_QUICK = -10
-_DRAWS = 400
-#: Added to every time, so that a row that took none has a ratio.
-_TICK_MS = 1e-6
+#: The least that a mean is taken to be, so that a row that took no time has a ratio.
+_TICK_MS = 1e-9
 
 
 def bounds(before: Floats, after: Floats) -> Floats:
@@ -34,65 +30,54 @@ def bounds(before: Floats, after: Floats) -> Floats:
     return 1 + np.where(times < SMALL_ROW * times[0], WORTH_HAVING_IF_SMALL, WORTH_HAVING)
 
 
+def ratio(before: Floats, after: Floats) -> Floats:
+    """Each row's mean after, over its mean before. The sides are milliseconds, as runs by rows."""
+    return _means(after) / _means(before)
+
+
+def _means(side: Floats) -> Floats:
+    means: Floats = np.maximum(side.mean(axis=0), _TICK_MS)
+    return means
+
+
 def interval(before: Floats, after: Floats) -> Floats:
-    """Each row's low and high end. The sides are milliseconds, as runs by rows, the root first.
-
-    Other processes only ever add time, so a row is judged by its quick runs. But the user also
-    waits for the slow ones: where they change the total by an amount worth having, and the quick
-    runs tell another story, the mean decides.
-    """
-    sides = before + _TICK_MS, after + _TICK_MS
-    was, now = (times.mean(axis=0) for times in sides)
-    quick, mean = _bootstrap(*sides, _QUICK), _bootstrap(*sides, 1)
-
-    direction = partial(_direction, bound=bounds(before, after))
-    stalls_ms = np.abs(now - np.clip(now, *(was * quick)))
-    agree = direction(quick) * (now - was) > 0
-    ends = np.where((stalls_ms > WORTH_HAVING * min(was[0], now[0])) & ~agree, mean, quick)
-    # The interval takes in the ratio of the means, so lesser stalls keep a row from being the same.
-    # But they do not blur a change that is plain.
-    wider = np.stack([np.minimum(ends[0], now / was), np.maximum(ends[1], now / was)])
-    blurs = (stalls_ms > WORTH_HAVING * now) | (direction(wider) == 0)
-    return np.where(blurs & (direction(ends) != 0), ends, wider)
+    """Each row's low and high end. Where the runs set no bound, they are 0 and infinity."""
+    # Each run's deviation from its mean, scaled so that the squares add up to the squared margin.
+    t = student_95(min(len(before), len(after)) - 1)
+    was, now = (
+        t * (side - side.mean(axis=0)) / _means(side) / np.sqrt(len(side) * (len(side) - 1))
+        for side in (before, after)
+    )
+    # The ends are the roots of a·x² - 2·b·x + c, as multiples of the ratio.
+    a, c = 1 - (was**2).sum(axis=0), 1 - (now**2).sum(axis=0)
+    b = 1 - (was * now).sum(axis=0) if len(was) == len(now) else 1
+    outer = b + np.sqrt(np.maximum(b**2 - a * c, 0))
+    low = np.divide(c, outer, out=np.zeros_like(c), where=c > 0)
+    high = np.divide(outer, a, out=np.full_like(a, np.inf), where=a > 0)
+    return ratio(before, after) * np.stack([low, high])
 
 
-def _bootstrap(before: Floats, after: Floats, power: int) -> Floats:
-    """The interval for the ratio of the two sides' power means.
-
-    A bootstrap of tens of runs is too narrow, so it takes 98% of the draws to cover 95% of cases.
-    """
-    was, now = (_shares(len(times)) @ times**power for times in (before, after))
-    low, high = np.quantile(np.log(now / was) / power, (0.01, 0.99), axis=0)
-    # A handful of runs understate their spread even more. This doubles the width for five and
-    # spares twenty, but moves no end by more than a factor of 2.
-    pad = (high - low) / 2 * (4 / (min(len(before), len(after)) - 1)) ** 3
-    ends: Floats = np.exp([low, high] + np.minimum(pad, np.log(2)) * [[-1], [1]])
-    return ends
+def student_95(degrees: int) -> float:
+    """The size that Student's t stays under 19 times in 20."""
+    # With t = √degrees · tan(angle), the angle's density is a power of its cosine.
+    edges = np.linspace(0, np.pi / 2, 10_000)
+    mass = np.cumsum(np.cos((edges[:-1] + edges[1:]) / 2) ** (degrees - 1))
+    return float(np.sqrt(degrees) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:])))
 
 
-def _shares(runs: int) -> Floats:
-    """The share of each draw that each run has."""
-    return np.random.default_rng(0).multinomial(runs, np.full(runs, 1 / runs), _DRAWS) / runs
-
-
-def drift(ends: Floats, leaves: Bools) -> float:
+def drift(ratios: Floats, leaves: Bools) -> float:
     """The factor by which to widen the intervals of sides that were measured apart.
 
-    No resampling can see what the machine did between them. What the leaves have in common may
-    be that, up to a point.
+    The spread of the runs cannot show what the machine did between the sides. What the leaves have
+    in common may be that, up to a point.
     """
     # "No change" has a vote too, so that a lone leaf is not its own drift.
-    shared = np.median([0.0, *np.log(ends[:, leaves]).mean(axis=0)])
+    shared = np.median([0.0, *np.log(ratios[leaves])])
     return float(np.clip(np.exp(abs(shared)), *DRIFT))
 
 
 def statuses(ends: Floats, bound: Floats, margin: float) -> NDArray[np.str_]:
     """`margin` is the least by which the intervals were widened, which `same` allows for."""
-    direction = _direction(ends, bound)
-    same = (ends[0] >= 1 / (bound * margin)) & (ends[1] <= bound * margin)
-    return np.select([direction > 0, direction < 0, same], ["slower", "faster", "same"], "unknown")
-
-
-def _direction(ends: Floats, bound: Floats) -> NDArray[np.int_]:
-    """1 or -1 where the whole interval is a change worth having, and 0 elsewhere."""
-    return np.select([ends[0] > bound, ends[1] < 1 / bound], [1, -1])
+    low, high = ends
+    same = (low >= 1 / (bound * margin)) & (high <= bound * margin)
+    return np.select([low > bound, high < 1 / bound, same], ["slower", "faster", "same"], "unknown")

@@ -20,72 +20,64 @@ _WEIGHT = {"same": 0, "unknown": 1, "slower": 2, "faster": 2}
 
 
 def judge(rows: pd.DataFrame, old: Side, new: Side) -> tuple[dict[str, Any], list[str]]:
-    """The `status` and `schema.RATIO_COLUMNS` of the rows, and notes on how far to trust them."""
+    """The rows' statuses and `schema.RATIO_COLUMNS`, and notes on how far to trust them."""
     before, after = old.profile.summary, new.profile.summary
-    in_turn = before.measured_with(after)
-    columns: dict[str, Any] = dict.fromkeys(schema.RATIO_COLUMNS, np.nan)
-    status = np.full(len(rows), "unknown", dtype=object)
+    in_turn, is_partial = before.measured_with(after), bool(before.failure or after.failure)
+    ratios: dict[str, Any] = dict.fromkeys(schema.RATIO_COLUMNS, np.nan)
+    unknown = np.full(len(rows), "unknown")
+    statuses = dict.fromkeys(["status", *(f"{name}_status" for name in schema.DEVICES)], unknown)
     weight = np.full(len(rows), -1)
     both, leaves = old.present & new.present, ~rows["path"].isin(rows["parent"]).to_numpy()
-    margins, rises = [], np.zeros(len(rows))
-    for device in () if before.failure or after.failure else schema.DEVICES:
+    margins = []
+    for device in () if is_partial else schema.DEVICES:
         was, now = (np.nan_to_num(side.samples(f"{device}_ms")) for side in (old, new))
         if min(len(was), len(now)) < 2 or not (was.any() and now.any()):
             continue
         ran = both & (was.any(axis=0) | now.any(axis=0))
         ends = intervals.interval(was, now)
-        margins.append(1.0 if in_turn else intervals.drift(ends, leaves & ran))
+        margins.append(1.0 if in_turn else intervals.drift(intervals.ratio(was, now), leaves & ran))
         ends = _widened(ends, margins[-1], ran)
-        found = intervals.statuses(
+        found = statuses[f"{device}_status"] = intervals.statuses(
             ends, intervals.bounds(was, now), 1.0 if in_turn else intervals.DRIFT[0]
         )
-        ends[:, ~both] = np.nan
 
         weights = np.array([_WEIGHT[word] for word in found])
         decides = (weights >= weight) & (ran | (weight < 0))
-        status[decides], weight[decides] = found[decides], weights[decides]
-        rises[decides] = (now.mean(axis=0) - was.mean(axis=0))[decides]
+        statuses["status"] = np.where(decides, found, statuses["status"])
+        weight[decides] = weights[decides]
         for name, values in zip(("ratio_low", "ratio_high"), ends, strict=True):
-            columns[f"{device}_{name}"] = values
-            columns[name] = np.where(decides, values, columns[name])
+            ratios[f"{device}_{name}"] = values
+            ratios[name] = np.where(decides, values, ratios[name])
 
+    untimed = _untimed_statuses(rows, old, new)
+    is_timed = untimed == ""
+    columns = {name: np.where(is_timed, ends, np.nan) for name, ends in ratios.items()}
+    words = {name: np.where(is_timed, found, untimed).tolist() for name, found in statuses.items()}
+    judged = np.where(both, words["status"], "").tolist()
+    advice = None if is_partial else _advice(judged, margins, in_turn, after.runs)
+    return columns | words, [advice] if advice else []
+
+
+def _untimed_statuses(rows: pd.DataFrame, old: Side, new: Side) -> NDArray[np.object_]:
+    """The status of each row whose times cannot be compared, and "" for the others."""
+    status = np.full(len(rows), "", dtype=object)
     # A run that was cut short may only not have got as far as a row.
-    status[~old.present] = "unknown" if before.failure else "added"
-    status[~new.present] = "unknown" if after.failure else "removed"
+    status[~old.present] = "unknown" if old.profile.summary.failure else "added"
+    status[~new.present] = "unknown" if new.profile.summary.failure else "removed"
     for side in (old, new):
-        fused = both & (np.array(side.texts(side.profile.df["kind"])) == "fused")
-        status[fused] = "fused"
-        columns |= {name: np.where(fused, np.nan, columns[name]) for name in schema.RATIO_COLUMNS}
+        is_fused = np.array(side.texts(side.profile.df["kind"])) == "fused"
+        status[old.present & new.present & is_fused] = "fused"
         # A module inside code that could not be opened was not seen, but it is not gone.
         unseen = set(rows["path"][closed_rows(rows, side)])
         for row in np.flatnonzero(~side.present) if unseen else ():
             if rows["parent"][row] in unseen:
                 unseen.add(rows["path"][row])
                 status[row] = "unknown"
-    columns["status"] = status.tolist()
-    if before.failure or after.failure:
-        return columns, []
-    notes = (
-        _stalls(rows, status, rises),
-        _advice(np.where(both, status, "").tolist(), margins, in_turn, after.runs),
-    )
-    return columns, [*filter(None, notes)]
+    return status
 
 
 def _widened(ends: Floats, margin: float, ran: Bools) -> Floats:
     return np.where(ran, ends * [[1 / margin], [margin]], ends)
-
-
-def _stalls(rows: pd.DataFrame, status: NDArray[np.object_], rises: Floats) -> str | None:
-    """Explain the rows whose mean went against their status."""
-    paths = rows["path"][np.where(rises > 0, status == "faster", status == "slower")].tolist()
-    if not paths:
-        return None
-    more = f" and {len(paths) - 1:,} more" if paths[1:] else ""
-    return (
-        f"The mean of {paths[0]}{more} went against the status, which is that of the quick runs. "
-        "A few stalls did that, and they are a small part of the total."
-    )
 
 
 def _advice(status: list[str], margins: list[float], in_turn: bool, runs: int) -> str | None:

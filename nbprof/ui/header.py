@@ -7,10 +7,11 @@ from collections import Counter
 from dataclasses import dataclass
 
 from nbprof.model.data import ProfileData
+from nbprof.model.schema import DEVICES
 from nbprof.ui import total_memory
 from nbprof.ui.metrics import DEVICE_NAMES
-from nbprof.ui.view_model import ViewModel, format_interval, format_value
-from nbprof.units import format_bytes, format_ms
+from nbprof.ui.view_model import ViewModel, format_value
+from nbprof.units import format_bytes, format_interval, format_ms
 
 _OWNERS_SHOWN = 5
 _MESSAGE_LENGTH = 300
@@ -133,27 +134,11 @@ def _compared_facts(model: ViewModel) -> list[Fact]:
     after, before = model.profiles
     if model.is_partial:
         return [Fact("No verdict, as a side did not finish", "The figures cover different work.")]
-    pairs = [("", "ms", _wall_ms(before), _wall_ms(after))]
-    if model.resolve(None) == "cuda":
-        kernels = model.values("cuda_ms_before")[0], model.values("cuda_ms_after")[0]
-        pairs.append(("kernels ", "ms", *kernels))
-    times = len(pairs)
+    found, status = _time_changes(model), model.texts("status")
     for device, budget in after.summary.memory.items():
         if earlier := before.summary.memory.get(device):
             name = f"{DEVICE_NAMES[device]} peak "
-            pairs.append((name, "bytes", earlier.peak_bytes, budget.peak_bytes))
-    found = []
-    for name, unit, old, new in pairs:
-        if old and new is not None:
-            change = format_value(100 * (new - old) / old, "percent", signed=True)
-            text = f"{name}{format_value(old, unit)} → {format_value(new, unit)} ({change})"
-            found.append(Fact(text, "Before and after.", True))
-    status = model.texts("status")
-    low, high = model.values("ratio_low")[0], model.values("ratio_high")[0]
-    if not math.isnan(low):
-        verdict = f"{status[0]} ({format_interval(low, high)})"
-        explanation = "The verdict on the whole time, and its 95% interval."
-        found.insert(times, Fact(verdict, explanation, True))
+            found += _change(name, "bytes", earlier.peak_bytes, budget.peak_bytes, "Peak memory.")
     counts = Counter(status + ["replaced"] * len(model.replaced))
     found += [
         Fact(f"{counts[word]:,} {word}", f"Rows that {help}.")
@@ -164,6 +149,36 @@ def _compared_facts(model: ViewModel) -> list[Fact]:
     if before.summary.measured_with(after.summary):
         runs = f"{_counted(after.summary.runs, 'run')} each, in turn"
     return [*found, Fact(runs, "Repeats tell a change from noise.")]
+
+
+def _time_changes(model: ViewModel) -> list[Fact]:
+    """The run's host and kernel time, each followed by its own verdict."""
+    walls = [_wall_ms(profile) or math.nan for profile in reversed(model.profiles)]
+    host, kernels = ([model.values(key)[0] for key in model.keys(f"{d}_ms")[:2]] for d in DEVICES)
+    found = []
+    if overlapped := any(ms > 1.01 * wall for ms, wall in zip(host, walls, strict=True)):
+        found += _change("", "ms", walls[0], walls[1], "Wall time.")
+    times = {"cpu": ("all threads " * overlapped, host, "Time on the host.")}
+    if model.resolve(None) == "cuda":
+        times["cuda"] = ("kernels ", kernels, "Time in GPU kernels.")
+    for device, (name, (old, new), explanation) in times.items():
+        found += _change(name, "ms", old, new, explanation)
+        low, high = (model.values(f"{device}_ratio_{end}")[0] for end in ("low", "high"))
+        if not math.isnan(low):
+            status = model.texts(f"{device}_status")[0] or model.texts("status")[0]
+            verdict = f"{status} ({format_interval(low, high)})"
+            found.append(Fact(verdict, "The verdict on that time, and its 95% interval.", True))
+    return found
+
+
+def _change(name: str, unit: str, old: float | None, new: float | None, help: str) -> list[Fact]:
+    """Such as "peak 1.00 MiB → 2.00 MiB (+100%)", or nothing without both figures."""
+    if old is None or new is None or not old + new > 0:
+        return []
+    text = f"{name}{format_value(old, unit)} → {format_value(new, unit)}"
+    if old:
+        text += f" ({format_value(100 * (new - old) / old, 'percent', signed=True)})"
+    return [Fact(text, help, True)]
 
 
 def banner(model: ViewModel) -> Banner | None:

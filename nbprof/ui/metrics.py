@@ -53,7 +53,7 @@ _STATUS = Heading(
     "Status",
     "text",
     "Slower or faster by over 5% (15% for a small row), the same, or unknown if the runs cannot "
-    "tell. With a GPU, this is for both host and kernel time.",
+    "tell.",
 )
 
 #: How readily a memory column gives up its space, by its label.
@@ -116,8 +116,11 @@ def _own(key: str) -> str:
     return key.replace("_", "_self_", 1)
 
 
-def compared(metric: Metric, *, with_interval: bool) -> Metric:
-    """The same metric on a comparison, whose columns end in one of `schema.SIDES`."""
+def compared(metric: Metric, status: str, *, with_interval: bool) -> Metric:
+    """The same metric on a comparison, whose columns end in one of `schema.SIDES`.
+
+    The interval, and the verdict in the column `status`, stand only beside the time they are for.
+    """
     measure, unit, title = metric.measure, metric.unit, metric.title
     columns: tuple[Heading, ...] = (
         replace(CLASS, spare=3),
@@ -127,9 +130,11 @@ def compared(metric: Metric, *, with_interval: bool) -> Metric:
         Heading(f"{measure}_percent", "%", "percent", "The change as a share of before.", True, 1),
         Heading(f"{metric.own}_delta", "Self", unit, "The change without children.", True, 4),
     )
-    if with_interval and measure == f"{metric.device}_ms":
+    if measure != f"{metric.device}_ms":
+        return replace(metric, columns=columns, parts=())
+    if with_interval:
         explanation = f"The 95% interval for the change in {title}, also drawn across the bar."
         columns += (
             Heading(f"{metric.device}_ratio", "Interval", "interval", explanation, spare=2),
         )
-    return replace(metric, columns=(*columns, _STATUS) if unit == "ms" else columns, parts=())
+    return replace(metric, columns=(*columns, replace(_STATUS, key=status)), parts=())

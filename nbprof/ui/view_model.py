@@ -48,28 +48,13 @@ def format_value(value: float, unit: str, *, signed: bool = False) -> str:
         text = units.format_ms(value)
     elif unit == "bytes":
         text = units.format_bytes(value)
-    elif unit == "percent" and signed and value >= 9999.5:
-        return f"{1 + value / 100:,.0f}×"
+    elif unit == "percent" and signed and units.needs_factor(1 + value / 100):
+        return units.format_factor(1 + value / 100)
     elif unit == "percent":
         text = f"{value:.1f}%" if 0 < abs(value) < 9.95 else f"{value:.0f}%"
     else:
         text = f"{value:,.0f}" if value == round(value) else f"{value:,.1f}"
     return f"+{text}" if signed and value > 0 else text
-
-
-def format_interval(low: float, high: float) -> str:
-    """Two ratios as changes, such as "+24% to +36%". From tenfold on, an end is a factor."""
-    if math.isnan(low):
-        return units.MISSING
-    ends = (
-        "∞"
-        if ratio >= 999.5
-        else f"{ratio:.0f}×"
-        if ratio >= 10
-        else f"{round(100 * (ratio - 1)):+}%"
-        for ratio in (low, high)
-    )
-    return " to ".join(ends).replace("+0%", "0%")
 
 
 class ViewModel:
@@ -167,7 +152,7 @@ class ViewModel:
     def cells(self, column: Heading, rows: list[int]) -> list[str]:
         if column.unit == "interval":
             ends = (self.values(f"{column.key}_{end}")[rows].tolist() for end in ("low", "high"))
-            return list(map(format_interval, *ends))
+            return list(map(units.format_interval, *ends))
         if column.unit == "text":
             texts = self.texts(column.key)
             for row in self.replaced if column.key == "type" else ():
@@ -214,7 +199,9 @@ class ViewModel:
         if not self.is_comparison:
             return found
         with_interval = bool(np.isfinite(self.values(f"{view}_ratio_low")).any())
-        return [metrics.compared(metric, with_interval=with_interval) for metric in found]
+        # Comparisons that earlier versions stored have one status for both devices.
+        status = f"{view}_status" if f"{view}_status" in self.df else "status"
+        return [metrics.compared(metric, status, with_interval=with_interval) for metric in found]
 
     def resolve(self, view: str | None) -> str:
         """`view`, checked. By default, CUDA if there are CUDA times and otherwise CPU."""

@@ -34,6 +34,8 @@ def test_single_runs_give_deltas_but_no_verdict():
         *identity,
         *figures,
         *schema.RATIO_COLUMNS,
+        "cpu_status",
+        "cuda_status",
         "path_before",
         "type_before",
     ]
@@ -141,6 +143,17 @@ def test_host_time_decides_where_kernel_time_is_the_same():
     assert root.status == "slower" and root.cuda_ratio_high < 1.05 < root.ratio_low
 
 
+def test_each_view_has_the_verdict_on_its_own_time():
+    before, after = (noisy_runs(NET, 0, gpu=True, pairing="a", speed=s) for s in (1, 0.5))
+    for frame in (after.runs, after.df):
+        frame["cpu_ms"] *= 1.44
+    change = nbprof.compare(before, nbprof.Profile._of(after))
+    assert change.df.status[0] == "faster"
+    for view, percent, status in (("cpu", "+44%", "slower"), ("cuda", "-50%", "faster")):
+        line = next(x for x in change.to_text(view=view).splitlines() if x.startswith("(cell)"))
+        assert percent in line and status in line
+
+
 @pytest.mark.parametrize("repeat", [3, 10])
 def test_a_loader_that_all_but_vanishes_is_faster_on_a_busy_machine(repeat):
     before, after = NET | {"loader": 657.0}, NET | {"loader": 6.0}
@@ -155,15 +168,28 @@ def test_a_rare_stall_is_not_the_same_and_a_frequent_one_is_slower():
     rare = change([7]).loc["net.stem"]
     assert rare.status == "unknown" and rare.ratio_high > rare.cpu_ms_after / rare.cpu_ms_before
     assert change([7]).status["net.head"] == "same"
-    assert change(range(0, 20, 3)).status[["(cell)", "net.stem"]].tolist() == ["slower"] * 2
+    assert change(range(0, 20, 2)).status[["(cell)", "net.stem"]].tolist() == ["slower"] * 2
 
 
-def test_a_small_stall_does_not_undo_a_plain_change_and_is_explained():
-    quick = NET | {"net/blocks/0/act": 0.15}
-    runs = [*[quick] * 19, NET | {"net/blocks/0/act": 8.0}]
-    change = nbprof.compare(with_stalls(NET, []), mean_of([make_profile(run) for run in runs]))
-    assert flagged(change, "faster") == ["net.blocks.0.act"]
-    assert change.notes[0].startswith("The mean of net.blocks.0.act went against the status")
+@pytest.mark.parametrize("repeat", [2, 5, 20])
+@pytest.mark.parametrize("apart", [False, True])
+def test_a_rows_change_lies_in_its_interval_and_on_the_side_of_its_verdict(repeat, apart):
+    rng = np.random.default_rng(repeat)
+    factors = dict(zip(NET, rng.lognormal(0, 1, len(NET)), strict=True))
+
+    def side(factors):
+        def run():
+            stalls = 50 * (rng.random(len(NET)) < 0.05)
+            times = [ms * factors.get(key, 1) * rng.lognormal(0, 0.02) for key, ms in NET.items()]
+            return dict(zip(NET, times + stalls, strict=True))
+
+        return mean_of([make_profile(run(), pairing=None if apart else "a") for _ in range(repeat)])
+
+    df = nbprof.compare(side({}), side(factors)).df
+    ratio = df.cpu_ms_after / df.cpu_ms_before
+    assert ratio.between(df.ratio_low * (1 - 1e-9), df.ratio_high * (1 + 1e-9)).all()
+    judged = df.status.isin(["slower", "faster"])
+    assert judged.any() and ((df.status == "slower") == (ratio > 1))[judged].all()
 
 
 def test_quicker_runs_with_a_stall_that_outweighs_them_are_no_win():

@@ -10,7 +10,8 @@ import nbprof
 from nbprof.formats.csv.write import write_csv
 from nbprof.model.summary import Failure
 from nbprof.ui import assets
-from nbprof.ui.view_model import format_interval, format_value
+from nbprof.ui.view_model import format_value
+from nbprof.units import format_interval
 from tests.support.synthetic import NET, make_profile, noisy_runs
 from tests.ui import samples
 from tests.ui.screen import (

@@ -29,6 +29,7 @@ const fixed = (value, digits) => fixedFormats[digits].format(value.toFixed(20));
 const needsFactor = (ratio) => ratio >= 10 || (ratio > 0 && ratio < 0.01);
 
 function formatFactor(ratio) {
+  if (ratio === 0 || ratio === Infinity) return ratio ? "∞" : "0×";
   if (ratio > 9999) return ">9999×";
   if (ratio < 0.0001) return "<0.0001×";
   const digits = [9.95, 0.995, 0.0995, 0.00995, 0.000995].filter((edge) => ratio < edge).length;

@@ -14,7 +14,6 @@ const WIDTHS = {
   name: 160,
   bar: 104,
   type: 96,
-  status: 76,
   spread: 122,
   interval: 136,
   calls: 54,

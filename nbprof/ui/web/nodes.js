@@ -72,7 +72,9 @@ export class TreeNode {
 
   /** The ends of the interval in the columns `key`_low and `key`_high. */
   interval(key) {
-    return [this.value(`${key}_low`), this.value(`${key}_high`)];
+    const [low, high] = [this.value(`${key}_low`), this.value(`${key}_high`)];
+    // JSON has no infinity, so an end without a bound arrives as missing.
+    return [low, low >= 0 && Number.isNaN(high) ? Infinity : high];
   }
 
   #percent(figure) {

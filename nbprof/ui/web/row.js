@@ -110,7 +110,7 @@ function outlierBadge(store, node) {
  */
 function valueCell(store, node, { key, unit, signed }) {
   if (unit === "spread") return spreadCell(store, node);
-  if (key === "status") {
+  if (key.endsWith("status")) {
     const statuses = new Set((node.members ?? [node]).map((member) => member.text(key)));
     const status = statuses.size > 1 ? "mixed" : node.text(key);
     return cell(`text status-${status}`, null, status);
@@ -186,8 +186,8 @@ function changeBar({ metric, data }, node, whole) {
   // A change in time that the repeats do not bear out is drawn pale.
   const range = whisker(metric, node, whole);
   const doubted = range ? ["same", "unknown"] : ["same"];
-  doubted.push(change < 0 ? "slower" : "faster");
-  const isPale = metric.unit === "ms" && !node.members && doubted.includes(node.text("status"));
+  const status = metric.columns.find(({ key }) => key.endsWith("status"));
+  const isPale = status && !node.members && doubted.includes(node.text(status.key));
   const pale = isPale ? " pale" : "";
   const bar =
     change < 0
