@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from nbprof.capture import clock, schedule
+from nbprof.capture import clock, preemption, schedule
 from tests.support.models import FakeClock
 
 SIMULATED = sys.modules.get("tests.support.simulated_gpu")
@@ -65,6 +65,7 @@ def gpu():
 def fake_clock(monkeypatch):
     """Stands in for nbprof's clock. Kineto keeps its own, so backward needs real time."""
     monkeypatch.setattr(clock, "now", fake := FakeClock())
+    monkeypatch.setattr(preemption, "_waited_ns", lambda _: round(fake.waited_ms * 1e6))
     return fake
 
 

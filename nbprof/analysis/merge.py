@@ -63,12 +63,13 @@ class Merged:
         cell, size = np.concatenate(cells), count * len(self.rows)
 
         means = {}
-        for column in schema.METRICS:
+        for column in (*schema.METRICS, "preempted_ms"):
             values = np.concatenate([p.runs[column].to_numpy(float) for p in self.profiles])
             known = ~np.isnan(values) & (cell < size)
             totals = np.bincount(cell[known], values[known], size).reshape(count, -1)
             # The profiles that have a say in a row of the table have one in each of its runs.
-            shares = self.samples(column).count().to_numpy()
+            frame = "df" if column in schema.TABLE else "details"
+            shares = self.samples(column, frame).count().to_numpy()
             means[column] = totals / np.where(shares, shares, np.nan)
         return means
 
@@ -231,6 +232,7 @@ def _mean_summary(summaries: Sequence[Summary], typical: Summary) -> Summary:
     mean.wall_ms = _mean(summary.wall_ms for summary in summaries)
     mean.overhead_ms = _mean(summary.overhead_ms for summary in summaries)
     mean.pause_ms = _mean(summary.pause_ms for summary in summaries)
+    mean.worker_preempted_share = _mean(summary.worker_preempted_share for summary in summaries)
     mean.compile_ms = fmean(summary.compile_ms for summary in summaries)
     mean.steps = round(fmean(summary.steps for summary in summaries))
     mean.failure = next((copy.copy(s.failure) for s in summaries if s.failure), None)

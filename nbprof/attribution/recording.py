@@ -51,6 +51,8 @@ MEMORY = _fields("thread time size address device")
 GIVEN = _fields("time block block_size address size device")
 #: A stretch in which a thread waited.
 WAIT = _fields("thread start end")
+#: A span in which the thread was ready to run, but had no core, for `waited` nanoseconds.
+PREEMPTION = _fields("thread start end waited")
 MOMENT = _fields("row time")
 #: A thread comes to a line, which `mark` stands for, when its next autograd node would be numbered
 #: `seq`. `hit` is 1 if the line begins there, and does not just go on. They are by thread and time.
@@ -110,6 +112,7 @@ class Recording:
     #: nbprof's own waits for the GPU, and Python's garbage collections.
     own_syncs: Events = field(default_factory=lambda: events(WAIT))
     collections: Events = field(default_factory=lambda: events(WAIT))
+    preemptions: Events = field(default_factory=lambda: events(PREEMPTION))
     #: Spans among `calls` that were no call after all, such as the end of a DataLoader.
     not_calls: Events = field(default_factory=lambda: events(MOMENT))
     #: The time, step and input shapes of each `step_counter.Mark`.

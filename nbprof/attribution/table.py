@@ -26,6 +26,7 @@ _GROUPS = {
     "cuda_memory": "CUDA memory figures",
     "flops": "operators and FLOPs",
     "steps": "steps",
+    "preemption": "waits for a core",
 }
 
 

@@ -14,6 +14,7 @@ from nbprof.capture.gpu.source import GpuSource
 from nbprof.capture.lines.source import LineSource
 from nbprof.capture.options import Options
 from nbprof.capture.page_faults import PageFaultSource
+from nbprof.capture.preemption import PreemptionSource
 from nbprof.capture.source import Source
 from nbprof.capture.sources import Sources
 from nbprof.capture.steps.source import StepSource
@@ -37,6 +38,7 @@ class Channels:
         #: closest round the user's code, and each can read what those before it have filled in.
         self.sources: list[Source] = [
             PageFaultSource(),
+            PreemptionSource(log.main, totals),
             StepSource(log.steps, totals, options),
             calls,
             *([LineSource(log, totals, self.code)] if options.lines else []),

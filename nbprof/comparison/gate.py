@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from numbers import Real
 from typing import cast
 
@@ -13,6 +14,7 @@ import pandas as pd
 from nbprof.analysis.total_changes import total_changes
 from nbprof.comparison.exact import ROUNDING, from_to, own_deltas
 from nbprof.comparison.intervals import WORTH_HAVING
+from nbprof.comparison.waits import sides_to_compare
 from nbprof.errors import ProfileError
 from nbprof.model import schema
 from nbprof.model.completeness import (
@@ -25,7 +27,7 @@ from nbprof.model.completeness import (
 from nbprof.model.data import ComparisonData
 from nbprof.ui.outline import Outline
 from nbprof.ui.view_model import format_value
-from nbprof.units import format_bytes, listed
+from nbprof.units import format_bytes, format_ms, listed
 
 #: A rise in time, or in a model's peak, that is a smaller share of the total cannot fail a run.
 MIN_SHARE = 0.01
@@ -54,6 +56,8 @@ def regressions(change: ComparisonData, limits: Mapping[str, float | None]) -> l
     if not given:
         raise ProfileError("There is no limit to check. Give one, such as time=0.10 for 10%.")
     _require_like_work(change)
+    before, after, _ = sides_to_compare(change.before, change.after)
+    change = replace(change, before=before, after=after)
     on_gpu = used_gpu(change.before) or used_gpu(change.after)
     found: list[str] = []
     unmeasured = []
@@ -177,14 +181,40 @@ def _totals(change: ComparisonData, figure: str, label: str, limit: float) -> It
     elif figure.endswith("_bytes"):
         rose &= large | ~is_model
 
-    for row in np.flatnonzero(rose & (is_model | (df["depth"] == 0))).tolist():
+    is_judged = is_model | (df["depth"] == 0)
+    for row in np.flatnonzero(is_judged & ~rose & (low <= 1 + limit)).tolist():
+        yield from _hidden_rise(change, figure, label, row, limit)
+    for row in np.flatnonzero(is_judged & rose).tolist():
         if low[row] <= 1 and _is_noise(change, figure, row, limit):
             continue
-        rise = np.fmax(now[row] / was[row], low[row]) - 1 if was[row] else None
+        rise = now[row] / was[row] - 1 if was[row] else None
         amount = f"{format_value(100 * rise, 'percent')} more" if rise else "more"
         yield (
             f"{df['path'][row]} takes {amount} {label}: {from_to(df, figure, row)}, and the limit "
             f"is {limit * 100:g}%.{_blame(df, figure, row)}{_DOUBT if low[row] <= 1 else ''}"
+        )
+
+
+def _runs(change: ComparisonData, figure: str, row: int) -> list[pd.Series[float]]:
+    """A row's figure in each run, before and after."""
+    return [
+        profile.runs[figure][profile.runs["path"] == change.df[key][row]]
+        for profile, key in ((change.before, "path_before"), (change.after, "path"))
+    ]
+
+
+def _hidden_rise(
+    change: ComparisonData, figure: str, label: str, row: int, limit: float
+) -> Iterator[str]:
+    """A rare stall in the earlier side raises its mean, which must not let a slower model pass."""
+    was, now = _runs(change, figure, row)
+    slow, quick = was.quantile(0.9), now.quantile(0.1)
+    least = max(max(limit, WORTH_HAVING) * slow, MIN_SHARE * change.df[f"{figure}_after"][0])
+    if slow > 0 and quick - slow > least:
+        yield (
+            f"{change.df['path'][row]} takes more {label} in nine runs of ten, typically "
+            f"{format_ms(was.median())} → {format_ms(now.median())}, and the limit is "
+            f"{limit * 100:g}%. A stall in the earlier side hides that from the means."
         )
 
 
@@ -196,10 +226,7 @@ def _is_noise(change: ComparisonData, figure: str, row: int, limit: float) -> bo
     """
     if not change.before.summary.measured_with(change.after.summary):
         return False
-    was, now = (
-        profile.runs[figure][profile.runs["path"] == change.df[key][row]]
-        for profile, key in ((change.before, "path_before"), (change.after, "path"))
-    )
+    was, now = _runs(change, figure, row)
     is_quick = now.quantile(0.1) <= was.quantile(0.1) * (1 + limit)
     return bool(is_quick and now.mean() - was.mean() < 3 * np.sqrt(2) * was.sem())
 

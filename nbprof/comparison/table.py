@@ -8,13 +8,15 @@ from nbprof.comparison.align import align
 from nbprof.comparison.conditions import differing_settings, differing_work
 from nbprof.comparison.exact import exact_changes, settings_changes
 from nbprof.comparison.verdicts import judge
+from nbprof.comparison.waits import sides_to_compare
 from nbprof.model import schema
 from nbprof.model.data import ComparisonData, ProfileData
 
 
 def compare_data(before: ProfileData, after: ProfileData) -> ComparisonData:
     """Pair the rows, and give each its status and its figures before and after."""
-    rows, old, new = align(before, after)
+    waits = sides_to_compare(before, after)
+    rows, old, new = align(waits.before, waits.after)
     verdicts, advice = judge(rows, old, new)
     columns = {"status": verdicts.pop("status")}
     for metric in schema.METRICS:
@@ -30,5 +32,5 @@ def compare_data(before: ProfileData, after: ProfileData) -> ComparisonData:
     notes += settings_changes(change)
     if not (before.summary.failure or after.summary.failure):
         notes += exact_changes(df)
-    notes += advice
+    notes += waits.notes + advice
     return change

@@ -180,6 +180,14 @@ _DETAILS = (
         needs=("cpu",),
     ),
     _on_gpu("cuda_comm_ms", "ms", "The part of cuda_ms spent in communication kernels."),
+    Column(
+        "preempted_ms",
+        "ms",
+        help="The part of cpu_ms in which the cell's thread was ready to run but had no core. "
+        "Such waits in a backward pass count for the cell alone.",
+        rollup=Rollup.SUM,
+        needs=("cpu", "preemption"),
+    ),
 )
 
 #: Added after the other columns when the table is a mean of several runs.
@@ -189,6 +197,8 @@ SPREAD_COLUMNS = ("cpu_ms_std", "cuda_ms_std")
 RATIO_COLUMNS = tuple(
     f"{prefix}ratio_{end}" for prefix in ("", "cpu_", "cuda_") for end in ("low", "high")
 )
+#: A comparison's status by each device's time alone.
+STATUS_COLUMNS = tuple(f"{device}_status" for device in DEVICES)
 
 _CALL_TIMES = (
     *(f"{edge}_ms" for edge in ("start", "end", "backward_start", "backward_end")),
@@ -197,6 +207,7 @@ _CALL_TIMES = (
 
 _OTHERS = (
     *(Column(name, "count") for name in RATIO_COLUMNS),
+    *map(_text, STATUS_COLUMNS),
     *(Column(name, "ms") for name in (*SPREAD_COLUMNS, "start_ms", "duration_ms", "time_ms")),
     *map(_text, ("op", "phase", "device", "lane", "dtype")),
     *map(_index, ("run", "rank")),
@@ -325,7 +336,7 @@ BLOCKS |= _frame("squared_bytes")
 STEP_CALLS = _frame("kept_step", "path", "passes", *_CALL_TIMES)
 
 #: `Profile.runs`: every repeat's own figures, with `run` counting from 0.
-RUNS = _frame("run", "path") | dict.fromkeys(METRICS, float)
+RUNS = _frame("run", "path") | dict.fromkeys((*METRICS, "preempted_ms"), float)
 
 #: `Profile.ranks`: every rank's own table.
 RANKS = _frame("rank", *TABLE, "cpu_comm_ms", "cuda_comm_ms")
@@ -339,6 +350,7 @@ STEP_FIGURES = (
     *step_phases("cuda"),
     "sync_ms",
     "gc_ms",
+    "preempted_ms",
 )
 
 #: `Profile.steps`. `steps` is how many a row stands for, which is 1 unless there are very many.
@@ -358,7 +370,7 @@ PART_ROWS = _frame(
     *(f"{device}_{phase}_ms" for device in DEVICES for phase in ("fwd", "bwd", "comm")),
     *MEMORY_COLUMNS,
     *(f"{device}_{name}" for device in DEVICES for name in ("net_bytes", "peak_at_ms")),
-    *("flops", "span_ms", "graph_nodes", "launches", "syncs", "sync_ms"),
+    *("flops", "span_ms", "graph_nodes", "launches", "syncs", "sync_ms", "preempted_ms"),
 ) | {"calls": float}
 
 #: `Profile.part_ops`: the operators and kernels in each part.

@@ -97,6 +97,8 @@ class Summary:
     world_size: int | None = None
     #: For each run, the pages of fresh memory that it touched. Empty where that is not known.
     page_faults: tuple[int, ...] = ()
+    #: The largest share of the time for which one of torch's worker threads waited for a core.
+    worker_preempted_share: float | None = None
     #: A random name that two profiles share if their runs took turns.
     pairing: str | None = None
     #: What ends a step: "model", "optimizer", "trainer" (also `ProfilerStep`) or "hand".

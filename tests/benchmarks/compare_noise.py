@@ -11,11 +11,8 @@ import argparse
 import copy
 import os
 import random
-import subprocess
-import sys
 import time
 import timeit
-from contextlib import contextmanager
 from itertools import cycle, islice
 
 import pandas as pd
@@ -24,25 +21,7 @@ import torchvision
 from torch import nn
 
 import nbprof
-
-# It ends with its parent, and after ten minutes at the latest.
-SPIN = """
-import os, time
-parent, end = os.getppid(), time.monotonic() + 600
-while os.getppid() == parent and time.monotonic() < end:
-    sum(range(10**5))
-"""
-
-
-@contextmanager
-def spinning(count):
-    spinners = [subprocess.Popen([sys.executable, "-S", "-c", SPIN]) for _ in range(count)]
-    try:
-        yield
-    finally:
-        for spinner in spinners:
-            spinner.kill()
-            spinner.wait()
+from tests.support.busy import spinning
 
 
 def slow_down(module, share):

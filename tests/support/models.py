@@ -25,13 +25,18 @@ class FakeClock:
     """Moves only when it is told to."""
 
     def __init__(self):
-        self.ms = 0
+        self.ms = self.waited_ms = 0
 
     def __call__(self):
         return self.ms / 1e3
 
     def spend(self, ms):
         self.ms += ms
+
+    def wait(self, ms):
+        """Spend this long waiting for a core."""
+        self.waited_ms += ms
+        self.spend(ms)
 
     def layer(self, ms):
         """A module whose forward takes exactly this long."""

@@ -22,8 +22,13 @@ NET = {
 }
 
 
-def make_profile(self_ms, *, root_ms=0.5, columns=None, comm_ms=None, env=None, **summary):
-    """A profile with these self times. `columns` maps a column to values for some rows."""
+def make_profile(
+    self_ms, *, root_ms=0.5, columns=None, comm_ms=None, preempted_ms=None, env=None, **summary
+):
+    """A profile with these self times. `columns` maps a column to values for some rows.
+
+    `preempted_ms` has the part of some self times that was spent waiting for a core.
+    """
     self_ms = {"": root_ms, **self_ms}
     children = {key: [] for key in self_ms}
     for key in list(self_ms)[1:]:
@@ -44,6 +49,11 @@ def make_profile(self_ms, *, root_ms=0.5, columns=None, comm_ms=None, env=None, 
         row |= {"cpu_ms": total, "cpu_self_ms": self_ms[key]}
         row |= {"cpu_fwd_ms": total * 0.75, "cpu_bwd_ms": total * 0.25}
         row |= {"cpu_alloc_bytes": 4096.0 * (len(table) - table.index(row)), "params": 1234.0}
+        if preempted_ms is not None:
+            inside = (ms for other, ms in preempted_ms.items() if is_within(other, key))
+            waited = detail["preempted_ms"] = sum(inside)
+            row["cpu_bwd_ms"] = (total - waited) * 0.25
+            row["cpu_fwd_ms"] = total - row["cpu_bwd_ms"]
         row |= {name: values[key] for name, values in (columns or {}).items() if key in values}
         return total, detail["cpu_comm_ms"]
 
@@ -60,6 +70,10 @@ def make_profile(self_ms, *, root_ms=0.5, columns=None, comm_ms=None, env=None, 
     )
 
 
+def is_within(key, outer):
+    return not outer or f"{key}/".startswith(f"{outer}/")
+
+
 def mean_of(runs):
     return Profile._of(mean_of_runs(runs))
 
@@ -69,7 +83,7 @@ def scaled(self_ms, factor):
 
 
 def noisy_runs(self_ms, seed, *, repeat=10, speed=1.0, busy=False, gpu=False, **options):
-    """Repeats with jitter on each row and each run. A busy machine adds drift and stalls.
+    """Repeats with jitter on each row and each run. A busy machine adds drift and waits.
 
     With `gpu`, these are the times of the kernels, and the host's are steady.
     """
@@ -79,7 +93,9 @@ def noisy_runs(self_ms, seed, *, repeat=10, speed=1.0, busy=False, gpu=False, **
         drift = speed * rng.lognormal(0, 0.15 if busy else 0.02)
         times = {key: ms * drift * rng.lognormal(0, 0.03) for key, ms in self_ms.items()}
         if busy:
-            times = {key: ms + 4 * rng.poisson(ms / 40) for key, ms in times.items()}
+            waits = {key: 4 * rng.poisson(ms / 40) for key, ms in times.items()}
+            times = {key: ms + waits[key] for key, ms in times.items()}
+            options["preempted_ms"] = None if gpu else waits
         run = make_profile(dict.fromkeys(self_ms, 0.01) if gpu else times, **options)
         if gpu:
             kernels = make_profile(times, root_ms=0).df
@@ -89,7 +105,7 @@ def noisy_runs(self_ms, seed, *, repeat=10, speed=1.0, busy=False, gpu=False, **
 
 
 def with_stalls(self_ms, stalled, pairing="one sitting"):
-    """20 even runs. Each of those in `stalled` waits in the stem, and adds 91% to NET's mean."""
+    """20 even runs. Each of those in `stalled` sleeps in the stem, and adds 91% to NET's mean."""
     slow = self_ms | {"net/stem": self_ms["net/stem"] + 0.91 * 20 * sum(NET.values())}
     runs = [slow if run in stalled else self_ms for run in range(20)]
     return mean_of([make_profile(run, pairing=pairing) for run in runs])

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from nbprof.analysis.busy import is_busy, running_table
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
 from nbprof.model.summary import Finding
@@ -41,12 +42,16 @@ class Figures:
         self.env = profile.env
         extra = [name for name in schema.DETAILS if name != "path"]
         details = profile.details.reindex(profile.df.index, columns=extra)
-        rows = pd.concat([profile.df, details], axis=1).set_index("path", drop=False)
+        rows = pd.concat([running_table(profile), details], axis=1).set_index("path", drop=False)
         self.parents = parent_positions(rows)
-        waits = rows.reindex(columns=["preempted_ms"])["preempted_ms"].astype(float)
-        self.rows = rows = rows.assign(preempted_ms=waits.fillna(0))
+        #: Their times leave out the waits for a core.
+        self.rows = rows = rows.assign(preempted_ms=rows["preempted_ms"].astype(float).fillna(0))
         self.root = rows.iloc[0]
-        self.is_busy = False
+        self.is_busy = is_busy(profile)
+        #: The most that operators waited for a worker thread that had no core. No row is known.
+        self.worker_wait_ms = (
+            self.is_busy * (summary.worker_preempted_share or 0) * (summary.wall_ms or 0)
+        )
         #: The cell's time, had it never been kept from running.
         self.wall = (
             (summary.wall_ms - self.root["preempted_ms"] if summary.wall_ms else 0)
@@ -83,7 +88,9 @@ class Figures:
         excess = rows["first_call_ms"] - rows["later_call_ms"] - rows["preempted_ms"]
         return excess.astype(float).fillna(0).clip(lower=0)
 
-    def matters(self, ms: float, share: float) -> bool:
+    def matters(self, ms: float, share: float, *, in_operators: bool = True) -> bool:
+        """Whether a time is this share of the cell's, even if all the workers' waits are in it."""
+        ms -= self.worker_wait_ms * in_operators
         return bool(ms >= MIN_SAVING_MS and ms >= share * self.wall)
 
     def of_cell(self, ms: float) -> str:

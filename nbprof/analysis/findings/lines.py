@@ -36,6 +36,9 @@ def find(profile: ProfileData) -> Iterator[Finding]:
 def _time(figures: StepFigures, candidates: pd.DataFrame) -> Iterator[Finding]:
     # Waits and a slow first call have findings of their own.
     host = figures.own("cpu_ms") - figures.own("sync_ms") - figures.own("cpu_comm_ms")
+    if figures.is_busy:
+        # The waits for a core in backward passes may all have been in one row.
+        host -= figures.own("cpu_bwd_ms")
     host = (host - figures.cold_ms()) * (1 - (figures.summary.overhead_ms or 0) / figures.wall)
     for values, most in ((host, figures.gpu_idle), (figures.own("cuda_ms"), figures.wall)):
         time, path, whose = _largest_class(candidates, values)
@@ -43,7 +46,7 @@ def _time(figures: StepFigures, candidates: pd.DataFrame) -> Iterator[Finding]:
         evidence = f"Outside child modules, {whose} took {figures.of_cell(time)}"
         if not figures.matters(time, OWN_SHARE):
             # One stall elsewhere, such as a garbage collection, must not hide what steps spend.
-            if values is not host or not figures.matters(time, 0):
+            if values is not host or figures.worker_wait_ms or not figures.matters(time, 0):
                 continue
             share = _share_of_a_step(figures, candidates, path)
             if share < OWN_SHARE:
@@ -63,7 +66,7 @@ def _share_of_a_step(figures: StepFigures, candidates: pd.DataFrame, path: str) 
     own = figures.by_step("cpu_fwd_ms", "cpu_bwd_ms")
     own -= figures.by_step("sync_ms", "cpu_comm_ms")
     steps = figures.steps.loc[own.index]
-    # Rows' waits for a core are not known by step, so all of a step's count against these rows.
+    # Waits for a core in backward have no row, so all of a step's count against these rows.
     shares = (own.loc[:, members].sum(axis=1) - steps["preempted_ms"]) / steps["running_ms"]
     return float(shares.median() * (1 - (figures.summary.overhead_ms or 0) / figures.wall))
 

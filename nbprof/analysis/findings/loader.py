@@ -35,7 +35,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
         max(known(waits.get(0, 0.0) - waits.median()), 0.0) if num_workers(loader) else 0.0
     )
     wait = float(min(loader["cpu_ms"] - first_batch, figures.gpu_idle))
-    if figures.matters(wait, SHARE):
+    if figures.matters(wait, SHARE, in_operators=False):
         advice = _advice(profile, figures, loader)
         batches = counted(loader["calls"], "batch", "batches")
         yield Finding(

@@ -30,7 +30,7 @@ class StepFigures(Figures):
         super().__init__(profile)
         self.profile = profile
         steps = profile.steps
-        waits = steps.reindex(columns=["preempted_ms"])["preempted_ms"].fillna(0)
+        waits = steps["preempted_ms"].fillna(0)
         steps = steps.assign(preempted_ms=waits, running_ms=steps["cpu_ms"] - waits)
         #: The steps but step 0, which has the start of the cell and all that is cold.
         self.timed_steps = steps[(steps["step"] > 0) & (steps["steps"] == 1)].set_index("step")

@@ -172,7 +172,7 @@ class _Rules(StepFigures):
         device = "cuda" if self.time[step] == self.steps["cuda_ms"][step] else "cpu"
         own = self.by_step(f"{device}_fwd_ms", f"{device}_bwd_ms")
         if device == "cpu":
-            own -= self.by_step("sync_ms")
+            own -= self.by_step("sync_ms", "preempted_ms")
             own[0] -= self.after_loop.in_root_ms * (own.index == self.last)
         others = own.drop(step)
         excess = own.loc[step] - (others.median() if len(others) else 0)

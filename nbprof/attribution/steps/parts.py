@@ -56,7 +56,10 @@ class PartTotals(Accumulator):
     def skip(self, recording: Recording) -> None:
         """Take in a recording of which only the steps' ends were recorded."""
         segments = self.cut(recording, recording.calls[:0])
-        self._add_steps(_figures(segments, "skipped_ms"), segments.numbering)
+        figures, waits = _figures(segments, "skipped_ms"), recording.preemptions
+        middle = (waits["start"] + waits["end"]) // 2
+        np.add.at(figures["preempted_ms"], segments.at(middle), waits["waited"])
+        self._add_steps(figures, segments.numbering)
         self._kept = self.steps.keep(self._most(), self._kept)
 
     def add(self, batch: Batch) -> None:

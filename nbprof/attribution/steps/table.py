@@ -88,6 +88,8 @@ class StepTable:
         known = self._columns | {"steps": self._counts()}
         columns = published(known, schema.STEPS, missing, skipped > 0)
         columns["cpu_ms"] = (known["cpu_ms"] + skipped) / NS_PER_MS
+        if "preemption" not in missing:
+            columns["preempted_ms"] = np.fmin(known["preempted_ms"] / NS_PER_MS, columns["cpu_ms"])
         return columns | {"start_ms": known["start_ms"] / NS_PER_MS}
 
 

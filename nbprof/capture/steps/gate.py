@@ -58,7 +58,8 @@ class StepGate:
             held.first, held.last = numbering.of_earlier(np.array([held.first, held.last])).tolist()
         self._last_skipped = int(numbering.of_earlier(self._last_skipped))
         if not recorded:
-            recording = Recording(recording.start, recording.end, marks=recording.marks)
+            marks, waits = recording.marks, recording.preemptions
+            recording = Recording(recording.start, recording.end, marks=marks, preemptions=waits)
         self._held.append(
             _Held(recording, recorded, int(numbering.step[0]), int(numbering.step[-1]))
         )

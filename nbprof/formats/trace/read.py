@@ -147,6 +147,7 @@ def _module_names(labels: list[str]) -> dict[str, tuple[str, str]]:
 
 def _missing(parts: TraceEvents) -> dict[str, str]:
     missing, recording = {}, parts.recording
+    missing["preemption"] = "A trace does not tell how long a thread waited for a core."
     if not parts.has_shapes:
         missing["flops"] = (
             "This trace has no shapes, so FLOPs are missing. To get them, record with "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from nbprof.ui import header
 from nbprof.ui.feature import Feature, Listing, Mark
-from nbprof.ui.features import compiled, forecast, lines, roofline, settings, steps
+from nbprof.ui.features import busy, compiled, forecast, lines, roofline, settings, steps
 from nbprof.ui.view_model import ViewModel
 
 FEATURES: tuple[Feature, ...] = (
@@ -13,6 +13,7 @@ FEATURES: tuple[Feature, ...] = (
     forecast.FEATURE,
     lines.FEATURE,
     roofline.FEATURE,
+    busy.FEATURE,
     settings.FEATURE,
 )
 
