@@ -21,6 +21,7 @@ from nbprof.units import format_bytes
 
 #: A forecast is refused if two readings of the profile give peaks further apart than this share.
 _TOLERANCE = 0.05
+_MAX_BATCH, _MAX_BUDGET = 10**9, 2**64
 _BATCH_NOTE = (
     "All but weights, buffers, gradients and optimizer state is taken to grow in step with the "
     "batch, and so is the time."
@@ -40,8 +41,11 @@ def forecast(
     profile: ProfileData, checkpoint: str | Iterable[str] | None = (), batch: float = 1.0
 ) -> Forecast:
     """The step with these paths or classes checkpointed, and `batch` times the batch size."""
-    if isinstance(batch, bool) or not isinstance(batch, Real) or not 0 < batch < math.inf:
-        raise ProfileError(f"batch must be a factor above 0, such as 0.5 or 4, not {batch!r}.")
+    if isinstance(batch, bool) or not isinstance(batch, Real) or not 0 < batch <= _MAX_BATCH:
+        raise ProfileError(
+            "batch must be a factor above 0 and up to a billion, such as 0.5 or 4, "
+            f"not {reprlib.repr(batch)}."
+        )
     several = isinstance(checkpoint, Iterable) and not isinstance(checkpoint, str)
     names = [] if checkpoint is None else list(checkpoint) if several else [checkpoint]
     for name in names:
@@ -71,9 +75,11 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
     if isinstance(budget, str):
         budget = parse_bytes(budget)
     if budget is not None and (
-        isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < budget < math.inf
+        isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < budget <= _MAX_BUDGET
     ):
-        raise ProfileError(f'The budget must be a size, such as 2**30 or "1 GiB", not {budget!r}.')
+        raise ProfileError(
+            f'The budget must be a size, such as 2**30 or "1 GiB", not {reprlib.repr(budget)}.'
+        )
     replay = Replay(profile)
     older = replay.budget.older_bytes
     size = _capacity(replay) if budget is None else float(budget)

@@ -59,7 +59,7 @@ def test_a_budget_that_is_ample_or_hopeless(stacked):
     assert "Today's batch fits as it is" in str(ample) and ample.batch > 1
     assert "No batch size fits" in str(hopeless)
     assert stacked.fit(total(stacked)).batch == pytest.approx(1)
-    for bad in (0, -5, "lots", float("nan"), [1]):
+    for bad in (0, -5, "lots", float("nan"), 10**400, [1]):
         with pytest.raises(ProfileError, match="size"):
             stacked.fit(bad)
 

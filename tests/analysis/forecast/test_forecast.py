@@ -248,7 +248,7 @@ def test_a_trace(stacked, tmp_path):
         ({"checkpoint": ["Residual", "GELU"]}, "nested checkpoints"),
         ({"checkpoint": [Residual]}, "as text, not <class"),
         ({"checkpoint": 3}, "as text, not 3"),
-        *(({"batch": bad}, "factor above 0") for bad in (0, -1, "2", True, float("nan"), 1e999)),
+        *(({"batch": bad}, "factor above 0") for bad in (0, -1, "2", True, float("nan"), 1e308)),
     ],
 )
 def test_bad_arguments(stacked, options, message):
