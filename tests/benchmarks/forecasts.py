@@ -55,6 +55,8 @@ def trials(name):
     make, inputs = ZOO[name]
     torch.manual_seed(0)
     model = make().train()
+    for module in model.modules():
+        module.memory_efficient = False  # The zoo's DenseNet would checkpoint itself.
     p, found = train_step(model, inputs), {}
     if name != "lstm":  # Its batch is written into the model.
         forecast, inputs = p.forecast(batch=BATCH_FACTOR), repeated(inputs, BATCH_FACTOR)

@@ -101,6 +101,11 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
         )
     elif replay.device == "cuda":
         notes.append("Leave room for CUDA's context and the allocator's cache: neither is counted.")
+    else:
+        notes.append(
+            "Only tensors are counted, so leave room for Python and for malloc. On Linux, start "
+            "Python with MALLOC_MMAP_THRESHOLD_=131072, or it may keep what checkpointing frees."
+        )
     # Rounded down, so that the forecast for this very factor is within the budget.
     batch = batch if batch == 1 else batch * (1 - 1e-12)
     return Fit(size, batch, found.checkpoint if peak <= limit else None, found, tuple(notes))

@@ -22,8 +22,10 @@ ROLES = ("other", "parameters", "gradients", "optimizer", "activations")
 OTHER, PARAMETERS, GRADIENTS, OPTIMIZER, ACTIVATIONS = range(len(ROLES))
 #: Each allocator hands out multiples of this many bytes.
 _GRAIN = {"cpu": 1, "cuda": 512}
-#: A block of more than this many times a layer's weight is not made of copies of it.
+#: A block of more than this many times a layer's weight is no rough multiple of it.
 _SCRATCH_WEIGHTS = 64
+#: An input that is unfolded for a kernel of up to 11 by 11 grows by at most this factor.
+_UNFOLDED = 121
 
 
 class Roles:
@@ -116,8 +118,12 @@ class Roles:
         for place, size, index in _sizes_and_rows(blocks, places):
             row = self._rows[index]
             weight = max((param.bytes for param in row.params), default=0)
+            tensors = self._tensor_sizes(row) - {0}
             if weight < size < _SCRATCH_WEIGHTS * weight:
-                found[place] = all(size > n and size % n for n in self._tensor_sizes(row) if n)
+                found[place] = all(size > n and size % n for n in tensors)
+            elif weight and size % weight == 0:
+                # Some processors take hundreds of copies, which is more than any unfolded input.
+                found[place] = size > _UNFOLDED * max(tensors, default=size)
         return found
 
     def _has_weight_size(self, blocks: Events, for_backward: Bools) -> Bools:

@@ -152,7 +152,8 @@ def test_an_interrupted_loop_is_forecast_from_the_steps_that_ended():
 @pytest.mark.skipif(sys.platform != "linux", reason="Only Linux enforces the cap.")
 def test_the_remedies_run_under_a_real_cap():
     command = [sys.executable, "-m", "tests.analysis.forecast.capped"]
-    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    # As the note of `fit` says. Otherwise glibc keeps what checkpointing frees.
+    env = os.environ | {"OMP_NUM_THREADS": "1", "MALLOC_MMAP_THRESHOLD_": "131072"}
     done = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
     assert done.returncode == 0, done.stderr
     ran = json.loads(done.stdout)
