@@ -8,7 +8,7 @@ from typing import TypeVar
 from nbprof.attribution.totals import Totals
 from nbprof.capture.call_source import CallSource
 from nbprof.capture.compiled.log import CompiledLog
-from nbprof.capture.compiled_source import CompiledSource
+from nbprof.capture.compiled.source import CompiledSource
 from nbprof.capture.events.kineto import KinetoSource
 from nbprof.capture.gpu.source import GpuSource
 from nbprof.capture.lines.source import LineSource
@@ -44,7 +44,7 @@ class Channels:
             *([LineSource(log, totals, self.code)] if options.lines else []),
             self.kineto,
             self.gpus,
-            CompiledSource(log, totals, options, calls, self.code),
+            CompiledSource(log, totals, calls, self.code),
         ]
 
     def each(self, action: Callable[[Source], T], fault: str | None = None) -> list[T]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -124,6 +125,8 @@ class OperatorTotals(Accumulator):
         self._totals: dict[tuple[int, int, str, bool], Floats] = {}
         # For the same keys, the bytes, dtype and device of the run that moved the most.
         self._largest: dict[tuple[int, int, str, bool], tuple[float, str, str]] = {}
+        #: By row, phase and name, the rows whose work a kernel of compiled code does.
+        self.fuses: dict[tuple[int, int, str], set[int]] = defaultdict(set)
         self._no_formula: set[str] = set()
         self._hidden: set[str] = set()
 
@@ -156,7 +159,8 @@ class OperatorTotals(Accumulator):
             self._no_formula.update(names[name] for name in np.unique(ids[missing & ~hidden]))
 
     def notes(self, table: Table) -> Iterator[str]:
-        for text, names in ((_NO_FORMULA, self._no_formula), (_HIDDEN, self._hidden)):
+        no_formula = self._no_formula - {name for _, _, name in self.fuses}  # They have a note.
+        for text, names in ((_NO_FORMULA, no_formula), (_HIDDEN, self._hidden)):
             if names and "flops" not in table.summary.missing:
                 yield text.format(listed(sorted(names), 20))
 
@@ -179,6 +183,7 @@ class OperatorTotals(Accumulator):
         )
         calls, time, flops, size, kernel_time = np.array([self._totals[key] for key in keys]).T
         order = np.lexsort((-time, is_kernel, place[rows]))
+        fused = (sorted(self.fuses.get(key[:3], ()), key=place.__getitem__) for key in keys)
         columns = {
             "path": paths[rows],
             "op": names,
@@ -191,5 +196,6 @@ class OperatorTotals(Accumulator):
             "kernel_ms": np.where(has_flops and has_cuda, kernel_time / NS_PER_MS, np.nan),
             "dtype": objects(dtype or None for dtype in dtypes),
             "device": objects(device or None for device in devices),
+            "fuses": objects(", ".join(paths[group]) if group[1:] else None for group in fused),
         }
         return {name: values[order] for name, values in columns.items()}

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from nbprof.capture.compiled.events import Event
 from nbprof.capture.modules.structure import LiveRow
 
 
@@ -30,11 +31,13 @@ class KernelKey(NamedTuple):
 
     owner: LiveRow
     name: str
-    phase: str
+    #: 1 for backward.
+    phase: int
 
 
 class Activity:
     def __init__(self) -> None:
+        self.events: list[Event] = []
         self.usage: dict[LiveRow, Usage] = defaultdict(Usage)
         #: The rows that were traced into a graph that ran.
         self.traced: set[LiveRow] = set()
@@ -44,6 +47,7 @@ class Activity:
         self.shared: dict[LiveRow, dict[LiveRow, float]] = defaultdict(lambda: defaultdict(float))
 
     def add(self, other: Activity) -> None:
+        self.events += other.events
         self.traced |= other.traced
         for row, more in other.usage.items():
             usage = self.usage[row]

@@ -6,7 +6,7 @@ import math
 import os
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,10 +14,7 @@ from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.recording import Recording
 from nbprof.capture.backend.compiler.dynamo import Cause
 from nbprof.capture.clock import CellClock
-from nbprof.capture.compiled.activity import Activity
 from nbprof.capture.modules.structure import LiveRow
-from nbprof.model import schema
-from nbprof.units import NS_PER_MS
 
 
 @dataclass(eq=False)
@@ -42,7 +39,7 @@ class Compiling(NamedTuple):
 
 
 class History:
-    """A follower of the totals, which tell it the stretches of the cell that they cover."""
+    """Every event of the cell, also in steps that the table leaves out."""
 
     def __init__(self) -> None:
         #: When each began, in nanoseconds of the cell.
@@ -50,9 +47,6 @@ class History:
         self._undated: dict[Event, float] = {}
         #: By file and line, a graph break's event for each row that has it.
         self._breaks: dict[tuple[str, int], list[Event]] = defaultdict(list)
-        self.held: list[Any] = []
-        self.activity = Activity()
-        self._covered: list[Event] = []
         #: Since the last flush.
         self.compiling: list[Compiling] = []
 
@@ -77,8 +71,8 @@ class History:
         """Each graph break that was traced, or that was next to a graph which ran."""
         return [event for events in self._breaks.values() for event in events]
 
-    def flush(self, recording: Recording, cell: CellClock) -> None:
-        """Also takes what tracing ran on stand-ins for tensors out of the recording."""
+    def drop_tracing(self, recording: Recording, cell: CellClock) -> None:
+        """Take what tracing ran on stand-ins for tensors out of the recording."""
         if self.compiling:
             readings, is_backward = np.hsplit(np.array(self.compiling), [2])
             start, end = cell.convert(readings).T
@@ -89,36 +83,11 @@ class History:
             recording.nodes = recording.nodes[~compiling.holds(recording.nodes["start"])]
             recording.ops = recording.ops[~compiling.holds(recording.ops["start"])]
             self.compiling.clear()
-        if self._undated:
-            starts = cell.convert(np.array(list(self._undated.values())))
-            self.dated.update(zip(self._undated, starts.tolist(), strict=True))
-            self._undated.clear()
 
-    def add(self, recording: Recording, *_: Any) -> None:
-        for start, activity in self.held:
-            if start == recording.start:
-                self.activity.add(activity)
-        self.held = [held for held in self.held if held[0] > recording.start]
-        self._covered += [
-            e for e, at in self.dated.items() if recording.start <= at < recording.end
-        ]
-
-    @property
-    def covered_ms(self) -> float:
-        """The time of compilation that is in the table."""
-        return float(np.nansum([event.ms for event in self._covered]))
-
-    def frames(self, paths: Any) -> dict[str, dict[str, Any]]:
-        rows = [
-            (e.cause.kind, paths[e.row.index], *e.place(), e.cause.reason, e.ms, start / NS_PER_MS)
-            for e, start in self.dated.items()
-        ]
-        if not rows:
-            return {}
-        columns = zip(schema.COMPILES.items(), zip(*rows, strict=True), strict=True)
-        return {
-            "compiles": {
-                name: np.array(values, dtype=object if kind is str else kind)
-                for (name, kind), values in columns
-            }
-        }
+    def date(self, cell: CellClock) -> list[Event]:
+        """Move the events that were logged since the last time to `dated`, and return them."""
+        new, self._undated = self._undated, {}
+        if new:
+            starts = cell.convert(np.array(list(new.values())))
+            self.dated.update(zip(new, starts.tolist(), strict=True))
+        return list(new)

@@ -6,7 +6,6 @@ from collections import defaultdict
 
 import numpy as np
 
-from nbprof.attribution.ops.operators import PHASES
 from nbprof.attribution.ops.work.single import NO_FORMULA
 from nbprof.attribution.recording import OP, Floats, Names, Recording, join
 from nbprof.capture.clock import CellClock
@@ -28,7 +27,7 @@ class Kernels:
         names = Names((name, number) for number, name in enumerate(recording.names))
         reported = set(recording.names)
         for (spans, in_backward), listed in runs.items():
-            kernels, phase = spans.kernels, PHASES[int(in_backward)]
+            kernels, phase = spans.kernels, int(in_backward)
             # A run that raised has too few stamps, and its last launches did not happen.
             stamps = np.array([s.take(range(len(kernels) + 1), mode="clip") for _, s in listed])
             for kernel, seconds in zip(kernels, np.diff(stamps).sum(axis=0), strict=True):
@@ -45,3 +44,5 @@ class Kernels:
             ops["bytes"], ops["type"], ops["device"] = NO_FORMULA, names[""], names[""]
             recording.ops = join(recording.ops, ops[ops["end"] > ops["start"]])
         recording.names = list(names)
+        launched = [names[key.name] for key in activity.fuses if key.name in names]
+        recording.ops["flops"][np.isin(recording.ops["name"], launched)] = NO_FORMULA

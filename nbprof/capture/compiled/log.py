@@ -14,7 +14,7 @@ from torch import nn, optim
 from nbprof.attribution.recording import PART, Events, Floats, Recording
 from nbprof.capture import clock
 from nbprof.capture.backend import torch_state
-from nbprof.capture.backend.compiler.dynamo import Cause, Run
+from nbprof.capture.backend.compiler.dynamo import MODULE_CALLS, Cause, Run
 from nbprof.capture.backend.compiler.generated import Program
 from nbprof.capture.call_log import CallLog, Token, guarded
 from nbprof.capture.compiled.activity import Activity
@@ -31,7 +31,6 @@ from nbprof.faults import Faults
 
 #: For how many sets of modules a graph's rows are remembered.
 MAX_BINDINGS = 4096
-_FORWARD = ("forward", "_call_impl", "_wrapped_call_impl", "__call__")
 
 
 @dataclass
@@ -93,10 +92,10 @@ class CompiledLog(CallLog):
         running = top.ref()
         row: LiveRow | None
         if running is not None and (
-            torch_state.sealed_kind(type(running)) or (running is module and name in _FORWARD)
+            torch_state.sealed_kind(type(running)) or (running is module and name in MODULE_CALLS)
         ):
             row, mark = top, SILENT
-        elif isinstance(module, nn.Module) and (name in _FORWARD or module is function):
+        elif isinstance(module, nn.Module) and (name in MODULE_CALLS or module is function):
             row, mark = self._resolve(thread, module, args, kwargs), 0
         else:
             row, mark = None if forced else self._function_row(thread, name, function), 0
@@ -249,16 +248,17 @@ class CompiledLog(CallLog):
         thread.records += spans.records(stamps, torch_state.next_seq())
         self.kernels.ran(thread.number, spans, stamps, torch_state.in_backward())
 
-    def add_compiled(self, recording: Recording, cell: clock.CellClock) -> None:
-        """Complete a recording that has Kineto's events."""
+    def drain_compiled(self, recording: Recording, cell: clock.CellClock) -> Activity:
+        """Complete a recording that has Kineto's events, and return what compiled code did."""
         activity, self._activity = self._activity, Activity()
-        self.events.flush(recording, cell)
+        activity.events = self.events.date(cell)
+        self.events.drop_tracing(recording, cell)
         self.kernels.flush(recording, cell, activity)
-        self.events.held.append((recording.start, activity))
         if closed := [
             row for row, why in self.obstacles.items() if why and row not in self._opened
         ]:
             self._make_one_row(closed, recording.calls)
+        return activity
 
     def _make_one_row(self, closed: list[LiveRow], calls: Events) -> None:
         """Where the graphs cannot be opened, the few calls between them would only mislead."""

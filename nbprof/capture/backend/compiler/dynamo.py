@@ -19,6 +19,8 @@ from nbprof.capture.backend.hooks.replace import replace
 from nbprof.capture.python_stack import local_variables, outward
 
 EVAL_FRAME = "torch._dynamo.eval_frame"
+#: The methods through which a module is called.
+MODULE_CALLS = ("forward", "_call_impl", "_wrapped_call_impl", "__call__")
 _PASSING_ON = (EVAL_FRAME, "torch.nn.modules.module")
 _OPTIMIZERS = os.path.dirname(optim.__file__) + os.sep
 _RESUMED = re.compile(r"torch_dynamo_resume_in_.*_at_(?P<line>\d+)$")
