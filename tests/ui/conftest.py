@@ -22,7 +22,7 @@ def open_page(browser, tmp_path):
 
     def open_(result, **options):
         file = tmp_path / f"page{len(opened)}.html"
-        result.to_html(file)
+        result.to_html(file, verbatim=True)
         page, problems = lab.new_page(browser, file.as_uri(), **options)
         opened.append((page, problems))
         page.goto(file.as_uri())

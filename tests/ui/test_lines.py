@@ -33,7 +33,7 @@ def test_text_and_markdown_sum_a_line_over_its_rows():
     (text,) = [line for line in str(profile).splitlines() if line.startswith(CELL)]
     assert text.startswith("Cell In[1], line 31  8.00 ms") and text.endswith(HOT)
     assert f"{profile.df.path.iloc[-1]} and 1 more" in text
-    assert r"&lt;img src=x&gt; \| \*" in profile.to_markdown()
+    assert r"&lt;img src=x&gt; \| \*" in profile.to_markdown(verbatim=True)
 
 
 def test_a_comparison_follows_a_line_that_moved():

@@ -11,9 +11,10 @@ from nbprof.model.tree import unused_path
 _ROOT = r"(?:[A-Za-z]:|~|\.\.)?[/\\]"
 _ABSOLUTE = re.compile(_ROOT)
 _WORD = r"""[^\s/\\'"(),;:]+"""
-# A folder's name may have a few words, as a person's has.
+# A folder's name may have a few words, as a person's has. A web address is no path.
 _IN_TEXT = re.compile(
-    rf"(?<![\w./\\)\]]){_ROOT}[/\\]?(?:{_WORD}(?: {_WORD}){{0,2}}[/\\]+)+(?:{_WORD})?"
+    r"(?<![\w./\\)\]])(?<!http:)(?<!https:)"
+    rf"{_ROOT}[/\\]?(?:{_WORD}(?: {_WORD}){{0,2}}[/\\]+)+(?:{_WORD})?"
 )
 _INSTALLED = ("site-packages", "dist-packages")
 
