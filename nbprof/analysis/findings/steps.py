@@ -82,7 +82,7 @@ class _Rules(StepFigures):
         The host runs ahead of the GPU, so the step that reads a result waits for the earlier ones.
         """
         steps = self.timed_steps
-        lead = (known(steps["cuda_ms"].median()) - steps["cpu_ms"]).cumsum()
+        lead = (known(steps["cuda_ms"].dropna().median()) - steps["cpu_ms"]).cumsum()
         queued = (lead - lead.cummin().clip(upper=0)).shift(fill_value=0.0)
         return queued.where(steps["other_ms"].isna(), 0.0)
 
@@ -90,7 +90,9 @@ class _Rules(StepFigures):
         """For each step, the median of its like: recording makes a step longer."""
         groups = self.time.groupby(self.time.index.isin(self.steps.index))
         usual = groups.transform("median").where(groups.transform("size") >= MIN_STEPS - 1)
-        return usual.fillna(self.time.median()).clip(lower=known(self.steps["cuda_ms"].median()))
+        return usual.fillna(self.time.median()).clip(
+            lower=known(self.steps["cuda_ms"].dropna().median())
+        )
 
     def _expected(self, usual: pd.Series[float]) -> pd.Series[float]:
         """What each step should take. More calls of the models, as in validation, are more work."""
