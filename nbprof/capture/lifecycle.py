@@ -12,7 +12,7 @@ from nbprof.attribution.ops.calls import OpEvent, op_calls
 from nbprof.attribution.steps.counter import BY_HAND
 from nbprof.capture.backend import torch_state
 from nbprof.capture.backend.kineto import control
-from nbprof.capture.guard import undisturbed
+from nbprof.capture.guard import undisturbed, when_dropped
 from nbprof.capture.modules.models import GivenModels, Models
 from nbprof.capture.modules.structure import Structure
 from nbprof.capture.modules.variables import Variables
@@ -40,12 +40,11 @@ class Run:
         self.structure = Structure()
         self.recorder: Recorder | None = None
         self._abandoned = False
-        self._finalizers: list[weakref.finalize[[], Any]] = []
+        self._finalizers: list[weakref.ref[Any]] = []
 
     def end_with(self, handle: object) -> None:
         """Abandon the run if `handle` is dropped while it records."""
-        self._finalizers.append(weakref.finalize(handle, self.abandon))
-        self._finalizers[-1].atexit = False
+        self._finalizers.append(when_dropped(handle, self.abandon))
 
     def start(
         self, given: GivenModels, namespace: Mapping[str, Any] | None, options: Options
@@ -112,9 +111,7 @@ class Run:
             raise ProfileError("A capture must be stopped on the thread that started it.")
         with undisturbed():
             self.recorder = None
-            # Python drops a Ctrl-C that arrives in a finalizer, so none is left to run.
-            while self._finalizers:
-                self._finalizers.pop().detach()
+            self._finalizers.clear()
             try:
                 recorder.stop()
                 result = report(recorder, error)
