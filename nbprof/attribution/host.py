@@ -106,6 +106,7 @@ class WaitTotals(Accumulator):
         recording = batch.recording
         for column, waits in (
             ("sync_ms", recording.syncs),
+            ("sync_ms", recording.queue_waits),
             ("cpu_comm_ms", recording.collectives),
             ("own_sync_ms", recording.own_syncs),
             ("gc_ms", recording.collections),
@@ -114,7 +115,7 @@ class WaitTotals(Accumulator):
                 middle = (waits["start"] + waits["end"]) // 2
                 rows, _ = batch.owners.owner(waits["thread"], middle)
                 batch.count(column, middle, rows, waits["end"] - waits["start"])
-                if column == "sync_ms":
+                if waits is recording.syncs:
                     batch.count("syncs", middle, rows)
         tails = batch.owners.reductions
         batch.count("cpu_comm_ms", tails["start"], tails["row"], tails["end"] - tails["start"])

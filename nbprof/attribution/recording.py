@@ -109,6 +109,8 @@ class Recording:
     #: Waits for the GPU, and for other ranks.
     syncs: Events = field(default_factory=lambda: events(WAIT))
     collectives: Events = field(default_factory=lambda: events(WAIT))
+    #: Launch calls, as far as they waited for room in the GPU's queue.
+    queue_waits: Events = field(default_factory=lambda: events(WAIT))
     #: nbprof's own waits for the GPU, and Python's garbage collections.
     own_syncs: Events = field(default_factory=lambda: events(WAIT))
     collections: Events = field(default_factory=lambda: events(WAIT))

@@ -59,6 +59,34 @@ def test_in_a_job_the_wanted_steps_are_cut_out_even_if_the_gpu_never_finishes(gp
     assert p.summary.steps == rows(p).calls["model"] == p.details.launches[0] == 3
 
 
+@pytest.mark.parametrize("reported", [False, True])
+def test_a_full_queue_is_not_blamed_on_the_row_that_met_it(gpu, tmp_path, reported):
+    class Light(torch.optim.Optimizer):
+        def step(self):
+            for _ in range(40):
+                gpu.launch()
+
+    model, optimizer = launching(gpu, 20, 3 * MS), Light([torch.ones(1)], {})
+
+    def loop():
+        for _ in range(6):
+            model()
+            optimizer.step()
+
+    gpu.queue_size, gpu.reports_full_queue = 32, reported
+    with nbprof.profile() as p:
+        loop()
+    with torch.profiler.profile() as theirs:
+        loop()
+    theirs.export_chrome_trace(str(tmp_path / "trace.json"))
+    for profile in (p, nbprof.load(tmp_path / "trace.json")):
+        row = profile.df.join(profile.details[["syncs", "sync_ms"]]).query("kind == 'optimizer'")
+        cpu_ms, sync_ms, syncs = row[["cpu_ms", "sync_ms", "syncs"]].iloc[0]
+        assert cpu_ms > 200 and syncs == 0
+        assert 0.8 * cpu_ms < sync_ms <= cpu_ms if reported else sync_ms == 0
+        assert not {"optimizer", "synchronisation"} & {found.rule for found in profile.findings}
+
+
 @pytest.mark.parametrize("flushing", [False, True])
 def test_a_launch_belongs_to_the_thread_that_held_the_handle_then(gpu, flushing):
     layers, handles = nn.Sequential(*[launching(gpu) for _ in range(3)]), []
