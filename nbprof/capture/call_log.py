@@ -21,7 +21,8 @@ from nbprof.attribution.recording import (
 )
 from nbprof.attribution.rows import classify_range
 from nbprof.capture import clock
-from nbprof.capture.backend import loaders, torch_state
+from nbprof.capture.backend import graph, loaders, torch_state
+from nbprof.capture.gpu.watch import DeviceWatch
 from nbprof.capture.guard import came_from_signal
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.call_watch import CallWatch
@@ -75,6 +76,7 @@ class CallLog:
         self.threads = Threads()
         self.optimizers = OptimizerSizes()
         self.call_watch = CallWatch(self.tree.root)
+        self.devices = DeviceWatch()
         self.on_due = on_due
         #: Called before at least the first call of each row, and the first on each thread.
         self.on_call: Callable[[], None] = lambda: None
@@ -109,8 +111,16 @@ class CallLog:
             thread = self.local.log = ThreadLog(self.threads.claim(fresh=not engine), base, engine)
             if self.thread_logs and not engine:
                 thread.due = 0.0
+            if engine:
+                thread.wait_for_device = self.main.wait_for_device
             self.thread_logs.append(thread)
         return thread
+
+    def set_device_wait(self, wait: Callable[[bool], None] | None) -> None:
+        """Set it for the cell's thread and autograd's. A worker would wait for their work."""
+        for thread in self.thread_logs:
+            if thread is self.main or thread.is_engine:
+                thread.wait_for_device = wait
 
     def _around(self, thread: ThreadLog) -> list[LiveRow]:
         return [self.tree.rows[call[0].index] for call in thread.running()]
@@ -136,6 +146,8 @@ class CallLog:
         if row is not None:
             if row.inputs is None:
                 row.inputs = shapes.of(args, kwargs)
+                if thread is self.main:
+                    self.devices.see(module, args, kwargs)
             self.call_watch.before(row, caller, args, kwargs)
             self.on_call()
             self.tell_steps(thread, row, args, kwargs)
@@ -151,6 +163,9 @@ class CallLog:
     ) -> None:
         """Count a call that begins now towards the steps, if it is made outside any module."""
         if thread is self.main and self._remembering(top := thread.top[0]) is not top:
+            if args is not None:
+                self.devices.see(row.ref(), args, kwargs)
+            self.devices.on_outermost()
             self.steps.began(row, args, kwargs)
 
     def _ended(self, thread: ThreadLog | None, row: LiveRow, start: float = 0.0) -> None:
@@ -164,6 +179,8 @@ class CallLog:
 
     @guarded
     def end_step(self, source: str) -> None:
+        if wait := self._thread().wait_for_device:
+            wait(False)
         self.steps.end_step(source)
 
     @guarded
@@ -277,9 +294,11 @@ class CallLog:
         return self._open(thread, row.stand_in(PASS, top.opaque))
 
     @guarded
-    def see_loss(self, roots: Any) -> None:
-        """Take note of the tensors from which a backward pass starts."""
+    def see_loss(self, roots: Any, hooks: list[Any]) -> None:
+        """Take note of the tensors from which a backward pass starts. It may add to `hooks`."""
         self.call_watch.before_backward(roots)
+        if wait := self._thread().wait_for_device:
+            graph.after_each_node(roots, functools.partial(wait, True), hooks)
 
     @guarded
     def waited(self, start: float) -> None:

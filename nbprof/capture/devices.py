@@ -6,6 +6,7 @@ import functools
 import os
 import platform
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 
 from nbprof.capture.backend import accelerators
 from nbprof.capture.backend.accelerators import precision
+from nbprof.capture.backend.accelerators.base import Device
 
 
 def place_in_job() -> tuple[int, int] | None:
@@ -23,10 +25,10 @@ def place_in_job() -> tuple[int, int] | None:
     return None
 
 
-def environment() -> dict[str, Any]:
-    """The contents of `Profile.env`."""
+def environment(untraced: Iterable[Device] = ()) -> dict[str, Any]:
+    """The contents of `Profile.env`, with these devices beside the traced ones in use."""
     devices = [dict(_host())]
-    for device in accelerators.in_use():
+    for device in (*untraced, *accelerators.in_use()):
         name, memory_bytes, _ = device.accelerator.properties(device.number)
         devices.append({"device": str(device), "name": name, "memory_bytes": memory_bytes})
     return {

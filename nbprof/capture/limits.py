@@ -32,21 +32,22 @@ _RUNS, _BUDGET_S = 3, 0.05
 def measure(key: Key, env: dict[str, Any]) -> float:
     """FLOPs or bytes a second, under the settings in `env`. Each is measured once for them."""
     if control.is_running() or accelerators.capturing_graph():
-        raise ProfileError("they cannot be measured while a profiler or a CUDA graph is recording")
+        raise ProfileError("they cannot be measured while a profiler or a graph is recording")
     device_type, kind = key
     device, threads = None, torch.get_num_threads()
     if device_type == "cpu":
         threads = env.get("threads") or threads
-    elif not (device := _first_in_use(device_type, env)):
-        raise ProfileError(f"no {device_type} device of its own is in use here")
+    elif not (device := _first_device(env)):
+        raise ProfileError("it lists no device but the CPU")
     setting = env.get("matmul_precision") if kind == "float32" else None
     return _measured(device, kind, threads, setting)
 
 
-def _first_in_use(device_type: str, env: dict[str, Any]) -> Device | None:
-    listed = {entry["device"] for entry in env.get("devices", ())}
-    devices = (x for x in accelerators.in_use() if x.accelerator.type == device_type)
-    return next((device for device in devices if str(device) in listed), None)
+def _first_device(env: dict[str, Any]) -> Device | None:
+    for entry in env.get("devices", ())[1:]:
+        device_type, _, index = entry["device"].partition(":")
+        return Device(accelerators.of_type(device_type), int(index))
+    return None
 
 
 @functools.cache

@@ -46,7 +46,7 @@ def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
         notes.append(Note(text, "overhead"))
     env = {}
     with faults.contain("environment"):
-        env = devices.environment()
+        env = devices.environment(recorder.log.devices.met())
     return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
 
 
@@ -56,10 +56,12 @@ def _summary(recorder: Recorder) -> Summary:
     for reasons in recorder.channels.each(lambda source: source.missing()):
         missing |= {group: why for group, why in reasons.items() if group not in missing}
     overhead_ns = sum(recorder.channels.each(lambda source: source.overhead_ns()))
-    return Summary(
+    summary = Summary(
         missing=missing,
         overhead_ms=min(overhead_ns, recorder.totals.wall_ns) / NS_PER_MS,
         pause_ms=recorder.paused_s * 1e3,
         step_source=recorder.log.steps.counter.source,
         process=limits.THIS_PROCESS if recorder.options.ops else None,
     )
+    recorder.channels.each(lambda source: source.describe(summary))
+    return summary

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from nbprof.attribution.recording import Recording
 from nbprof.attribution.table import Table
 from nbprof.capture.clock import CellClock
+from nbprof.model.summary import Summary
 from nbprof.model.table import Columns
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ class Source:
     def fill_early(self, recording: Recording, flush: Flush) -> None:
         """As `fill`, but on a worker thread while the cell runs. See `Accumulator.add_early`."""
 
+    def catch_up(self, final: bool) -> None:
+        """A recording is about to end, the last if `final`. Wait for the work that is its own."""
+
     def stop(self) -> None:
         """The cell has ended, and the GPUs have finished. One more `fill` follows."""
 
@@ -59,6 +63,9 @@ class Source:
 
     def settle(self) -> None:
         """Give the rows their final names and kinds."""
+
+    def describe(self, summary: Summary) -> None:
+        """Put what the accumulators must know of the run into the summary, before they read it."""
 
     def missing(self) -> Mapping[str, str]:
         """Why groups of columns were not measured. Of two reasons, the earlier source's stands."""

@@ -52,6 +52,9 @@ class ThreadLog:
         self.next_reading = math.inf
         #: Does that, and returns the time.
         self.read_preemption: Callable[[], float] = clock.now
+        #: Called before each change of row or line, if a device must be waited for there. Its
+        #: argument tells whether the device's error may be raised.
+        self.wait_for_device: Callable[[bool], None] | None = None
         #: Open sections by key. They are apart from the calls, since those of tasks overlap.
         self.sections: dict[int, Call] = {}
         #: The start and end of each wait for other ranks.
@@ -76,6 +79,8 @@ class ThreadLog:
         return calls
 
     def _now(self) -> float:
+        if self.wait_for_device:
+            self.wait_for_device(False)
         now = clock.now()
         return self.read_preemption() if now > self.next_reading else now
 

@@ -108,8 +108,8 @@ def _size(name: str, unit: str, label: str, help: str) -> Column:
     return Column(name, unit, label, help, Rollup.WHOLE, Mean.WHERE_PRESENT)
 
 
-def _on_gpu(name: str, unit: str, help: str) -> Column:
-    return Column(name, unit, help=help, rollup=Rollup.SUM, needs=("cuda",))
+def _on_gpu(name: str, unit: str, help: str, *needs: str) -> Column:
+    return Column(name, unit, help=help, rollup=Rollup.SUM, needs=("cuda", *needs))
 
 
 _TABLE = (
@@ -169,9 +169,11 @@ _DETAILS = (
         )
         for device in DEVICES
     ),
-    _on_gpu("launches", "count", "Kernels, copies and memsets."),
-    _on_gpu("syncs", "count", "Calls that made the host wait for the GPU."),
-    _on_gpu("sync_ms", "ms", "The part of cpu_ms spent in those calls."),
+    _on_gpu("launches", "count", "Kernels, copies and memsets.", "kernels"),
+    _on_gpu("syncs", "count", "Calls that made the host wait for the GPU.", "kernels"),
+    _on_gpu(
+        "sync_ms", "ms", "The part of cpu_ms spent waiting for the GPU, or for room in its queue."
+    ),
     Column(
         "cpu_comm_ms",
         "ms",
@@ -179,7 +181,7 @@ _DETAILS = (
         rollup=Rollup.SUM,
         needs=("cpu",),
     ),
-    _on_gpu("cuda_comm_ms", "ms", "The part of cuda_ms spent in communication kernels."),
+    _on_gpu("cuda_comm_ms", "ms", "The part of cuda_ms spent in communication kernels.", "kernels"),
     Column(
         "preempted_ms",
         "ms",

@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 
 from nbprof.units import format_bytes, format_ms
 
+#: Values of `Summary.device_timing`: a tracer's kernels, a wait at each change of row, the time of
+#: each step's graphs, and no way at all.
+BY_KERNELS, BY_WAITS, BY_GRAPHS, UNTIMED = "kernels", "waits", "graphs", "none"
+
 
 @dataclass
 class MemoryBudget:
@@ -68,6 +72,10 @@ class Summary:
     overhead_ms: float | None = None
     #: Per GPU, such as "cuda:0", the time during which at least one kernel ran.
     gpu_busy_ms: dict[str, float] = field(default_factory=dict)
+    #: The kind of device that the `cuda_` columns are about, as in `torch.device.type`.
+    accelerator: str = "cuda"
+    #: How its time was taken.
+    device_timing: str = BY_KERNELS
     #: How many steps the table covers.
     steps: int = 0
     #: How many runs the table is the mean of.
@@ -82,7 +90,7 @@ class Summary:
     backward_incomplete: bool = False
     #: Keyed by "cpu" and "cuda", for those that were measured.
     memory: dict[str, MemoryBudget] = field(default_factory=dict)
-    #: Why a group of columns is missing, keyed by "cuda", "memory", "cuda_memory" or "flops".
+    #: Why a group of columns is missing, by a key such as "cuda", "memory" or "flops".
     #: Each sentence is also in the profile's notes.
     missing: dict[str, str] = field(default_factory=dict)
     #: What the timeline leaves out, if it is a sample. The sentence is also in the notes.
@@ -111,6 +119,10 @@ class Summary:
     limits: tuple[Limit, ...] = ()
     #: A random name of the process that recorded operators. No other measures limits for them.
     process: str | None = None
+
+    def device_name(self, device: str = "cuda") -> str:
+        """What people call the device behind the "cpu" or the "cuda" columns."""
+        return (self.accelerator if device == "cuda" else device).upper()
 
     def full_device(self) -> str:
         """The kind of device that the run found full, if it ran out of memory."""

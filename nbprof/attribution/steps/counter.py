@@ -124,6 +124,15 @@ class StepCounter:
             if trails or start < self._last:
                 self._mark(time, False)
 
+    def last_end(self) -> float | None:
+        """When the last step ended, if no model has been called since."""
+        return self._last if self._marked and not self.begun else None
+
+    def work_sent(self, time: float) -> None:
+        """A step lasts until its graph has been sent to a device that runs whole graphs."""
+        if self.source in (BY_MODEL, BY_OPTIMIZER) and not (self.begun or self._loaded):
+            self._mark(time, False)
+
     def optimizer_ended(self, row: Row, time: float) -> None:
         """An iteration lasts until one of its optimizers steps again."""
         if self.source in (BY_TRAINER, BY_HAND):

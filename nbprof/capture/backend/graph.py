@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -21,6 +21,32 @@ def version(tensor: Tensor) -> int:
         return int(tensor._version)
     except RuntimeError:  # A tensor made in inference mode has none.
         return 0
+
+
+def after_each_node(roots: Iterable[Any], action: Callable[[], None], hooks: list[Any]) -> None:
+    """Call `action` after each node of the roots' graph that is not the host's.
+
+    The host's nodes run on another thread than a device's, and at the same time. What
+    `remove_hooks` needs is added to `hooks`.
+    """
+
+    def hook(_results: Any, gradients: Any) -> None:
+        if not all(gradient is None or gradient.is_cpu for gradient in gradients):
+            action()
+
+    # A root is a tensor, or a `GradientEdge`.
+    pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            hooks.append(node.register_hook(hook))
+            pending += [operand for operand, _ in node.next_functions]
+
+
+def remove_hooks(hooks: list[Any]) -> None:
+    for handle in hooks:
+        handle.remove()
 
 
 def pairwise_sides(roots: Iterable[Any]) -> set[int]:

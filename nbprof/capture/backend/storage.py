@@ -40,24 +40,33 @@ class Placement(NamedTuple):
 
 
 def placement(tensor: Tensor) -> Placement | None:
-    """`None` for a parameter, and for all but ordinary tensors on the host or a CUDA GPU."""
+    """`None` for a parameter, and for all but ordinary tensors in a flat address space."""
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return None
-    if tensor.is_nested or not (tensor.is_cpu or tensor.is_cuda):
+    if tensor.is_nested or not _has_address(tensor):
         return None
     # The tensors of function transforms raise when they are asked for their memory.
     with suppress(RuntimeError):
         block, (address, *_) = tensor.untyped_storage(), (extent := _strided(tensor))
-        device = tensor.get_device() if tensor.is_cuda else HOST
+        device = HOST if tensor.is_cpu else tensor.get_device()
         return Placement(block.data_ptr(), block.nbytes(), address, int(size_of(extent)), device)
     return None
+
+
+def _has_address(tensor: Tensor) -> bool:
+    """On MPS `data_ptr` is a handle, so tensors would seem to overlap. XLA has none at all."""
+    return tensor.is_cpu or tensor.is_cuda or tensor.is_xpu
 
 
 def plain_address(tensor: Tensor) -> int:
     """Where an ordinary tensor's `nbytes` begin, or 0 for any other. This is the quick case."""
     if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
         return 0
-    if tensor.is_nested or tensor.is_meta or tensor.is_quantized or not tensor.is_contiguous():
+    if (
+        tensor.is_nested
+        or tensor.is_quantized
+        or not (_has_address(tensor) and tensor.is_contiguous())
+    ):
         return 0
     return tensor.data_ptr() if torch._C._has_storage(tensor) else 0
 
@@ -103,7 +112,9 @@ def _strided(tensor: Tensor) -> Extent:
                 run *= count
             elif stride and count > 1:
                 steps.append((count, stride * tensor.itemsize))
-    if is_imaginary(tensor):
+    if is_imaginary(tensor) or (
+        type(tensor) in (Tensor, nn.Parameter) and not _has_address(tensor)
+    ):
         return 0, run, tuple(steps)
     if address := tensor.data_ptr():
         return address, run, tuple(steps)

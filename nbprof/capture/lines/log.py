@@ -75,6 +75,8 @@ class Followed:
                 mark = self.outer.mark if self.outer else NO_LINE
                 stack.top = self.outer
                 if mark != self.mark:
+                    if wait := stack.thread.wait_for_device:
+                        wait(False)
                     records += _pack(mark, clock.now(), next_seq(), False)
                 if frame.f_trace == self.on_event:
                     frame.f_trace = None  # A generator or a traceback may outlive the capture.
@@ -82,6 +84,8 @@ class Followed:
                 number = number or frame.f_lineno
                 mark = function.marks.get(number) or stack.log.first_mark(function, number)
                 self.mark = mark = mark + function.home
+                if wait := stack.thread.wait_for_device:
+                    wait(False)
                 records += _pack(mark, clock.now(), next_seq(), event == "line")
                 if len(records) > CROWDED_BYTES:
                     stack.log.make_room(stack.thread)

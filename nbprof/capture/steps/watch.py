@@ -53,6 +53,12 @@ class StepWatch:
         if len(self.counter.marks) > before:
             self.on_news(True)
 
+    def work_sent(self) -> None:
+        before = len(self.counter.marks)
+        self.counter.work_sent(clock.now())
+        if len(self.counter.marks) > before:
+            self.on_news(True)
+
     def number_of(self, optimizer: Any) -> int:
         """Which of its class this optimizer is, from 1. A dead one gives its number up."""
         if optimizer is None:

@@ -7,14 +7,29 @@ from typing import Any
 
 from nbprof.capture.backend.accelerators.base import Accelerator, Device
 from nbprof.capture.backend.accelerators.cuda import Cuda
+from nbprof.capture.backend.accelerators.untraced import Mps, Untraced, backend_type
+from nbprof.capture.backend.accelerators.xla import Xla
+from nbprof.capture.backend.accelerators.xpu import Xpu
 
-CUDA = Cuda()
-ACCELERATORS: tuple[Accelerator, ...] = (CUDA,)
-DEVICE_TYPES = frozenset(accelerator.type for accelerator in ACCELERATORS)
+CUDA, XLA = Cuda(), Xla()
+#: The kinds that Kineto traces. The others count only once a model's tensors are seen on them.
+ACCELERATORS: tuple[Accelerator, ...] = (CUDA, Xpu())
+_BY_TYPE = {kind.type: kind for kind in (*ACCELERATORS, Mps(), XLA)}
+
+
+def of_type(device_type: str) -> Accelerator:
+    """The kind that a `torch.device.type` other than "cpu" and "meta" names."""
+    return _BY_TYPE.get(device_type) or _BY_TYPE.setdefault(device_type, Untraced(device_type))
+
+
+def untraced() -> list[Untraced]:
+    """The kinds without a tracer that this build of torch may have, but for XLA."""
+    kinds = map(of_type, dict.fromkeys(filter(None, ("mps", backend_type()))))
+    return [kind for kind in kinds if isinstance(kind, Untraced)]
 
 
 def in_use() -> list[Device]:
-    """The devices that this process has started."""
+    """The traced devices that this process has started."""
     return [Device(kind, index) for kind in ACCELERATORS for index in kind.indexes_in_use()]
 
 

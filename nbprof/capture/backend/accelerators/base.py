@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,7 +36,12 @@ class Accelerator(ABC):
     """
 
     #: As in `torch.device.type`.
-    type: ClassVar[str]
+    type: str
+
+    @property
+    def name(self) -> str:
+        """What people call it."""
+        return self.type.upper()
 
     @property
     def module(self) -> Any:

@@ -94,6 +94,8 @@ class Inductor:
                 return run(graph, inputs)
             stamps: list[float] = []
             outer, _stamps.take = _stamps.take, lambda: stamps.append(now())
+            if wait := self._log.local.log.wait_for_device:
+                _stamps.take = hidden_from_dynamo(lambda: wait(True) or stamps.append(now()))
             try:
                 return run(graph, inputs)
             finally:

@@ -13,6 +13,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from nbprof.capture import clock
+from nbprof.capture.backend import graph
 from nbprof.capture.backend.hooks.replace import replace
 from nbprof.capture.backend.torch_state import hidden_from_dynamo, skipped_by_dynamo
 from nbprof.capture.python_stack import local_variables
@@ -68,7 +69,7 @@ def watch_ranges(undo: ExitStack, log: CallLog) -> None:
 def watch_backward(undo: ExitStack, log: CallLog) -> None:
     run = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
     begin, close = hidden_from_dynamo(log.open_pass), hidden_from_dynamo(log.close)
-    see_loss = hidden_from_dynamo(log.see_loss)
+    see_loss, unhook = hidden_from_dynamo(log.see_loss), hidden_from_dynamo(graph.remove_hooks)
 
     @functools.wraps(run)
     @skipped_by_dynamo
@@ -76,13 +77,15 @@ def watch_backward(undo: ExitStack, log: CallLog) -> None:
         __tracebackhide__ = True
         if is_dynamo_compiling():
             return run(*args, **kwargs)
+        hooks: list[Any] = []
         token = begin()
         row = token and token.row  # noqa: F841  (`pass_of_frame` reads it)
         try:
             if token and args:
-                see_loss(args[0])
+                see_loss(args[0], hooks)
             return run(*args, **kwargs)
         finally:
+            unhook(hooks)
             close(token)
 
     replace(undo, torch.autograd, "_engine_run_backward", profiled_backward)

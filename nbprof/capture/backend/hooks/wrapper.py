@@ -59,12 +59,17 @@ def wrap(log: CallLog) -> Wrapper:
                 return module._call_impl(*args, **kwargs)
             thread, start = local.log, now()
         assert row is not None
+        if wait := thread.wait_for_device:
+            wait(True)
+            start = now()
         if start > thread.next_reading:
             start = thread.read_preemption()
         outer, seq = thread.top, next_seq()
         try:
             thread.top = (row, start, seq, outer)
             output = module._call_impl(*args, **kwargs)
+            if wait:
+                wait(True)
         finally:
             thread.top = outer
             thread.records.extend(pack(row.code, start, end := now(), seq, next_seq()))
