@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from nbprof.analysis.total_changes import total_changes
 from nbprof.model.data import ProfileData
 from nbprof.model.schema import DEVICES
 from nbprof.ui import total_memory
@@ -13,6 +14,7 @@ from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel, format_value
 from nbprof.units import format_bytes, format_interval, format_ms
 
+_MODELS_OWN = "the weights, optimizer state and inputs that the models had already"
 _OWNERS_SHOWN = 5
 _MESSAGE_LENGTH = 300
 _COUNTED = {
@@ -21,6 +23,7 @@ _COUNTED = {
     "added": "only the later side has",
     "removed": "only the earlier side has",
     "replaced": "changed class",
+    "reconfigured": "kept their class and changed their settings",
 }
 
 
@@ -139,7 +142,13 @@ def _compared_facts(model: ViewModel) -> list[Fact]:
         if earlier := before.summary.memory.get(device):
             name = f"{DEVICE_NAMES[device]} peak "
             found += _change(name, "bytes", earlier.peak_bytes, budget.peak_bytes, "Peak memory.")
-    counts = Counter(status + ["replaced"] * len(model.replaced))
+    device = "cuda" if "cuda" in after.summary.memory else "cpu"
+    for total in total_changes(before.summary, after.summary, device)[:1]:
+        name = f"{DEVICE_NAMES[device]} total " if device == "cuda" else "total "
+        older = "all older tensors" if device == "cuda" and not total.own else _MODELS_OWN
+        found += _change(name, "bytes", total.before, total.after, f"The peak, and {older}.")
+    counts = Counter(status)
+    counts.update(replaced=len(model.replaced), reconfigured=len(model.reconfigured))
     found += [
         Fact(f"{counts[word]:,} {word}", f"Rows that {help}.")
         for word, help in _COUNTED.items()

@@ -206,3 +206,80 @@ def test_a_compiled_model_pairs_with_its_eager_self():
     assert top.cpu_ms_before.notna().all() and top.cpu_ms_after.notna().all()
     assert any("only its total" in note for note in comparison.notes)
     assert comparison.df.status[comparison.df.depth == 2].tolist() == ["unknown"] * 2
+
+
+def profiled(work, *models):
+    with nbprof.profile(*models) as p:
+        work()
+    return p
+
+
+def test_a_csv_baseline_pairs_as_the_profile_does(tmp_path):
+    model = stack()
+    profiled(lambda: model(X)).to_csv(tmp_path / "base.csv")
+    model.insert(2, nn.Linear(8, 8, bias=False))
+    model.insert(3, nn.ReLU())
+    change = nbprof.compare(tmp_path / "base.csv", profiled(lambda: model(X)))
+    assert flagged(change, "added", "removed") == ["model.2", "model.3"]
+    assert "reconfigured" not in str(change)
+
+
+def test_text_in_settings_is_compared_but_neither_leaks_nor_differs_from_its_saved_form(tmp_path):
+    class Named(nn.Identity):
+        def extra_repr(self):
+            return f"key={self.key!r}, vocabulary=/home/ada/words.txt"
+
+    def with_key(key):
+        model = Named()
+        model.key = key
+        return profiled(lambda: model(X))
+
+    before, after = with_key("secret-1"), with_key("secret-2")
+    change = nbprof.compare(before, after)
+    assert "Settings changed: model (other text)." in change.notes
+    assert "secret" not in change.to_markdown() + change.to_text()
+    before.save(tmp_path / "base.nbprof")
+    assert "Settings" not in str(nbprof.compare(tmp_path / "base.nbprof", before))
+
+
+def test_a_removed_layer_whose_place_is_taken_has_one_name():
+    old, new = stack(), stack()
+    old.insert(1, nn.LayerNorm(8))
+    change = compared(old, new)
+    assert flagged(change, "removed") == ["new.1 (before)"]
+    assert "─ 1 (before)" in str(change) and "Calls changed: new.1 (before), 1 → 0." in change.notes
+
+
+def test_a_layer_whose_settings_changed_is_marked_and_named():
+    def convs(p, **settings):
+        return nn.Sequential(nn.Conv1d(2, 2, 3, **settings), nn.Conv1d(2, 2, 1), nn.Dropout(p))
+
+    old, new = convs(0.1), convs(0.2, groups=2)
+    change = compared(old, new)
+    assert "Settings changed: new.0 (groups=2), new.2 (p=0.1 → p=0.2)." in change.notes
+    text = str(change)
+    assert "0 [groups=2]" in text and "1 [" not in text and "2 reconfigured" in text
+    assert "[no groups=2]" in str(compared(new, old))
+    assert "reconfigured" not in str(compared(old, copy.deepcopy(old)))
+
+
+@pytest.mark.parametrize("swap", [False, True])
+@pytest.mark.parametrize("given", ["new", "new[1]"])
+def test_what_a_limited_side_did_not_follow_is_neither_removed_nor_added(fake_clock, given, swap):
+    old, new = (nn.Sequential(*map(fake_clock.layer, (1, ms))) for ms in (2, 4))
+    loss = fake_clock.layer(8)
+    with nbprof.profile(eval(given)) as limited:
+        loss(new(X))
+    sides = [profiled(lambda: loss(old(X))), limited]
+    change = nbprof.compare(*(sides[::-1] if swap else sides))
+    df = change.df
+    assert not flagged(change, "added", "removed") and len(df) == (4 if given == "new" else 2)
+    rises = df.cpu_self_ms_delta * (-1 if swap else 1)
+    assert rises.tolist() == pytest.approx([0] * (len(df) - 1) + [2], abs=1e-3)
+    assert any("loss" in note and "limited" in note for note in change.notes)
+
+
+def test_a_limited_model_of_another_class_pairs_with_the_model_and_not_the_loss():
+    old, new, loss = nn.Linear(8, 8), stack(), nn.MSELoss()
+    sides = profiled(lambda: loss(old(X), X)), profiled(lambda: loss(new(X), X), new)
+    assert rows(nbprof.compare(*sides)).path_before["new"] == "old"
