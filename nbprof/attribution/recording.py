@@ -29,34 +29,35 @@ HOST = -1
 PHASES = np.array(["forward", "backward"], dtype=object)
 
 
-def _fields(names: str) -> np.dtype[np.void]:
+def event_type(names: str) -> np.dtype[np.void]:
+    """Events with these fields, which are all whole numbers."""
     return np.dtype([(name, np.int64) for name in names.split()])
 
 
 #: A module call or a named range. The autograd nodes made in it have the sequence numbers from
 #: `first_seq` up to `end_seq`. With `is_pass` it is a whole `backward()` made from that row.
-CALL = _fields("thread row start end first_seq end_seq is_pass")
+CALL = event_type("thread row start end first_seq end_seq is_pass")
 #: As `is_pass`, marks a stretch of compiled code that belongs to the row but is no further call.
 PART = -1
 #: A backward node, with the thread and sequence number of the forward that made it.
-NODE = _fields("thread start end seq forward_thread")
+NODE = event_type("thread start end seq forward_thread")
 #: `type` and `device` are names. Work that is not known is negative, as work/single.py says.
-OP = _fields("thread start end name flops bytes type device")
+OP = event_type("thread start end name flops bytes type device")
 #: A kernel, copy or memset. `thread` and `launch` tell where and when it was launched.
-KERNEL = _fields("thread launch start end device stream name")
-LAUNCH = _fields("thread launch")
+KERNEL = event_type("thread launch start end device stream name")
+LAUNCH = event_type("thread launch")
 #: A positive size is an allocation. `address` is 0 where it was not recorded.
-MEMORY = _fields("thread time size address device")
+MEMORY = event_type("thread time size address device")
 #: A tensor that a model was given: the allocator's block, and the tensor's own bytes within it.
-GIVEN = _fields("time block block_size address size device")
+GIVEN = event_type("time block block_size address size device")
 #: A stretch in which a thread waited.
-WAIT = _fields("thread start end")
+WAIT = event_type("thread start end")
 #: A span in which the thread was ready to run, but had no core, for `waited` nanoseconds.
-PREEMPTION = _fields("thread start end waited")
-MOMENT = _fields("row time")
+PREEMPTION = event_type("thread start end waited")
+MOMENT = event_type("row time")
 #: A thread comes to a line, which `mark` stands for, when its next autograd node would be numbered
 #: `seq`. `hit` is 1 if the line begins there, and does not just go on. They are by thread and time.
-LINE = _fields("thread time seq mark hit")
+LINE = event_type("thread time seq mark hit")
 
 
 def events(dtype: np.dtype[np.void], values: Any = ()) -> Events:

@@ -33,10 +33,12 @@ _GROUPS = {
 class Table:
     """The finished rows. Making it completes `summary`, whose `missing` must be set by then.
 
-    Unless `sees_all_threads`, a row that ran only on worker threads has no memory or operators.
+    `unseen_on_workers` are the groups of columns that a row lacks if it ran only on worker threads.
     """
 
-    def __init__(self, totals: Totals, summary: Summary, *, sees_all_threads: bool = True) -> None:
+    def __init__(
+        self, totals: Totals, summary: Summary, unseen_on_workers: Iterable[str] = ()
+    ) -> None:
         self.totals, self.summary = totals, summary
         for group in _GROUPS.keys() & totals.faults.keys():
             summary.missing[group] = f"The {_GROUPS[group]} are missing."
@@ -49,7 +51,8 @@ class Table:
         signs = ("calls", "nodes", "launches", "cpu_fwd_ms", "cpu_bwd_ms")
         self.ran: Bools = shape.total(np.sum([self.own(name) for name in signs], axis=0)) > 0
         self.ran[RowTree.ROOT_INDEX] = True
-        elsewhere = self.total("calls_elsewhere") * (shape.depth > 0) * (not sees_all_threads)
+        elsewhere = self.total("calls_elsewhere") * (shape.depth > 0)
+        self._unseen_groups = set(unseen_on_workers)
         self._unseen: Bools = (elsewhere > 0) & (elsewhere == self.total("calls"))
 
         # The inside of a compiled module was not seen, which is not the same as not called.
@@ -108,7 +111,7 @@ class Table:
             column, values = schema.COLUMNS[name], figures.get(name)
             if values is None or not is_measured(name, self.summary.missing):
                 values = np.full(self.shape.size, None if column.type is str else np.nan)
-            if {"memory", "flops"}.intersection(column.needs):
+            if self._unseen_groups.intersection(column.needs):
                 values = np.where(self._unseen, np.nan, values)
             # Summed as whole nanoseconds, times add up exactly.
             values = values[self.order]

@@ -1,17 +1,19 @@
-"""A throwaway profile, which warms Kineto up and measures what recording costs here."""
+"""Throwaway recordings, which warm the recorder up and measure what it costs here."""
 
 from __future__ import annotations
 
 import functools
 import threading
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
 from nbprof.capture.backend.hooks.wrapper import Probe, wrap
 from nbprof.capture.backend.kineto.control import Kineto
+from nbprof.capture.backend.native.library import Library
 from nbprof.capture.backend.torch_state import without_torch_function
 from nbprof.capture.call_log import CallLog
 from nbprof.capture.modules.models import Models
@@ -25,26 +27,25 @@ COLD_FACTOR = 3.0
 _this_thread = threading.local()
 
 
-class Costs(NamedTuple):
+class CallCosts(NamedTuple):
     """Nanoseconds that the profiler adds to the cell for each of these."""
 
     call: float
-    #: A call from outside any module, which the step counter is told of.
+    #: What a call from outside any module costs more, since the step counter is told of it.
     step: float
+
+
+class EventCosts(NamedTuple):
+    """Nanoseconds that the recorder adds to the cell for each of these."""
+
     allocation: float
     range: float
 
 
-def costs() -> Costs:
-    """What recording costs. Global hooks, where they are needed, cost at least as much."""
-    _, allocation, operator = _warm_up()
-    call, step = _call_costs()
-    return Costs(*(COLD_FACTOR * max(cost, 0) for cost in (call, step, allocation, operator)))
-
-
-def kineto_thread() -> int:
-    """Kineto's id for this thread."""
-    return _warm_up()[0]
+class KinetoWarmUp(NamedTuple):
+    #: Kineto's id for the thread.
+    thread: int
+    costs: EventCosts
 
 
 def _best(action: Callable[[], object]) -> float:
@@ -57,33 +58,62 @@ def _best(action: Callable[[], object]) -> float:
     return min(times)
 
 
+def _in_a_model(cost_ns: float) -> float:
+    return COLD_FACTOR * max(cost_ns, 0)
+
+
 @functools.cache
-def _call_costs() -> tuple[float, float]:
-    """Of a call inside a row, and of what a call from outside any costs more."""
+def call_costs() -> CallCosts:
+    """Global hooks, where they are needed, cost at least as much."""
     module = Probe()
     log = CallLog(Models([module], Variables({})), Faults(), lambda thread: None)
     wrapper = wrap(log)
     outside = _best(lambda: wrapper(module))
     log.main.push(log.tree.root)
     inside = _best(lambda: wrapper(module))
-    return inside - _best(module.forward), outside - inside
+    return CallCosts(_in_a_model(inside - _best(module.forward)), _in_a_model(outside - inside))
 
 
-def _warm_up() -> tuple[int, float, float]:
-    """Once on each thread: its id, and the cost of an allocation and of an operator."""
+def _event_costs(recording: AbstractContextManager[None]) -> EventCosts:
+    with without_torch_function():
+        tensor = torch.empty(1, device="cpu")
+        actions = (lambda: torch.UntypedStorage(64, device="cpu"), tensor.zero_)
+        plain = [_best(action) for action in actions]
+        with recording:
+            pair, operator = (_best(a) - p for a, p in zip(actions, plain, strict=True))
+    return EventCosts(_in_a_model(pair / 2), _in_a_model(operator))
+
+
+@functools.cache
+def native_costs(library: Library) -> EventCosts:
+    @contextmanager
+    def recording() -> Iterator[None]:
+        library.start(memory=True, ops=True)
+        try:
+            yield
+        finally:
+            library.stop()
+
+    return _event_costs(recording())
+
+
+def warm_up_kineto() -> KinetoWarmUp:
+    """It runs once on each thread."""
+
+    @contextmanager
+    def recording() -> Iterator[None]:
+        kineto = Kineto(memory=True, ops=True)
+        # After a session with no kernel in it, CUPTI has been seen to report none again.
+        kineto.start(throwaways=1)
+        try:
+            yield
+        finally:
+            events.extend(kineto.stop().events())
+
     if not hasattr(_this_thread, "found"):
-        with without_torch_function():
-            tensor = torch.empty(1, device="cpu")
-            actions = (lambda: torch.UntypedStorage(64, device="cpu"), tensor.zero_)
-            plain = [_best(action) for action in actions]
-            kineto = Kineto(memory=True, ops=True)
-            # After a session with no kernel in it, CUPTI has been seen to report none again.
-            kineto.start(throwaways=1)
-            try:
-                pair, operator = (_best(a) - p for a, p in zip(actions, plain, strict=True))
-            finally:
-                result = kineto.stop().events
-        first = next(event for event in result.events() if event.name() == "[memory]")
-        _this_thread.found = first.start_thread_id(), pair / 2, operator
-    found: tuple[int, float, float] = _this_thread.found
+        events: list[Any] = []
+        costs = _event_costs(recording())
+        first = next(event for event in events if event.name() == "[memory]")
+        _this_thread.found = KinetoWarmUp(first.start_thread_id(), costs)
+    found: KinetoWarmUp = _this_thread.found
     return found

@@ -26,7 +26,7 @@ class CallSource(Source):
 
     def __init__(self, log: CallLog, totals: Totals, code: Sources) -> None:
         self._log, self._totals, self._code = log, totals, code
-        self._costs = calibration.costs()
+        self._costs = calibration.call_costs()
         self._has_recorded = False
         #: Counts one more (1) or one fewer (-1) reason to keep the wrapper out of module calls.
         self.vacate: Callable[[int], None] = lambda change: None
@@ -61,10 +61,7 @@ class CallSource(Source):
             self._log.models.finish()
 
     def overhead_ns(self) -> float:
-        # Reading a first call's inputs and outputs costs about as much as logging a few calls.
-        first_calls = sum(row.inputs is not None for row in self._log.tree.rows)
-        calls = self._totals.counts["calls"] + 4 * first_calls
-        marks = self._totals.counts["marks"]
+        calls, marks = self._totals.counts["calls"], self._totals.counts["marks"]
         return calls * self._costs.call + marks * self._costs.step + self._log.slow_s * 1e9
 
     def summarise(self, table: Table) -> None:

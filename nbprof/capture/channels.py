@@ -6,10 +6,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from nbprof.attribution.totals import Totals
+from nbprof.capture.backend.native import library as native
 from nbprof.capture.call_source import CallSource
 from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.compiled.source import CompiledSource
 from nbprof.capture.events.kineto import KinetoSource
+from nbprof.capture.events.native import NativeSource
+from nbprof.capture.events.source import EventSource
 from nbprof.capture.gpu.source import GpuSource
 from nbprof.capture.lines.source import LineSource
 from nbprof.capture.options import Options
@@ -32,8 +35,12 @@ class Channels:
         #: The source code that the profile carries.
         self.code = Sources()
         calls = CallSource(log, totals, self.code)
-        self.kineto = KinetoSource(log, totals, options, flush_now)
-        self.gpus = GpuSource(log, totals, options, self.kineto)
+        self.events: EventSource = (
+            NativeSource(log, totals, options, flush_now, library)
+            if (library := native.load())
+            else KinetoSource(log, totals, options, flush_now)
+        )
+        self.gpus = GpuSource(log, totals, options, self.events)
         #: They fill a recording in this order, and resume in the opposite one. So the first lie
         #: closest round the user's code, and each can read what those before it have filled in.
         self.sources: list[Source] = [
@@ -42,7 +49,7 @@ class Channels:
             StepSource(log.steps, totals, options),
             calls,
             *([LineSource(log, totals, self.code)] if options.lines else []),
-            self.kineto,
+            self.events,
             self.gpus,
             CompiledSource(log, totals, calls, self.code),
         ]

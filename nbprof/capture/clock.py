@@ -1,16 +1,31 @@
-"""The cell's own clock, which stands still while the profiler flushes events."""
+"""The cell's own clock, which stands still while the profiler does work of its own."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 import numpy as np
 
 from nbprof.attribution.intervals import IntervalSet
 from nbprof.attribution.recording import Floats, Ints
+from nbprof.capture import unix_time
 
 #: Seconds. Python makes a float in about half the time that it takes to make a long integer.
 now = time.perf_counter
+
+
+def _together(other_ns: Callable[[], int], own: Callable[[], float]) -> tuple[int, float]:
+    """A reading of each clock at one moment: the closest of a few tries."""
+    samples = [(own(), other_ns(), own()) for _ in range(5)]
+    before, other, after = min(samples, key=lambda sample: sample[2] - sample[0])
+    return other, (before + after) / 2
+
+
+def counter_lead(other_ns: Callable[[], int]) -> int:
+    """How far `time.perf_counter_ns` is ahead of another clock."""
+    other, counter = _together(other_ns, time.perf_counter_ns)
+    return int(counter) - other
 
 
 class CellClock:
@@ -18,37 +33,45 @@ class CellClock:
 
     def __init__(self) -> None:
         self.origin = now()
-        self._paused = 0
-        self._pauses: list[tuple[int, int]] = []
+        self._pauses = IntervalSet(*np.zeros((2, 0), np.int64))
 
-    def _since_origin(self, reading: float) -> int:
-        return int((reading - self.origin) * 1e9)
+    def _since_origin(self, readings: Floats) -> Ints:
+        return ((readings - self.origin) * 1e9).astype(np.int64)
 
-    def pause(self, start: float, end: float) -> None:
-        """Leave this stretch out."""
-        first, last = self._since_origin(start), self._since_origin(end)
-        self._pauses.append((first, last))
-        self._paused += last - first
+    @property
+    def paused_s(self) -> float:
+        return self._pauses.length / 1e9
+
+    def pause(self, *readings: float) -> None:
+        """Leave out the stretches whose starts and ends these are, in turn.
+
+        What lies before the end of an earlier pause stays in, since it may have been summed.
+        """
+        old = self._pauses
+        start, end = (
+            self._since_origin(np.array(readings)).clip(old.end[-1:].sum()).reshape(-1, 2).T
+        )
+        self._pauses = IntervalSet(np.append(old.start, start), np.append(old.end, end))
 
     def elapsed(self, reading: float) -> int:
-        """The cell's time at a reading taken since the last pause."""
-        return self._since_origin(reading) - self._paused
+        """The cell's time at a reading."""
+        return int(self.convert(np.array([reading]))[0])
 
     def convert(self, readings: Floats) -> Ints:
         """The cell's time at any readings."""
-        times = ((readings - self.origin) * 1e9).astype(np.int64)
-        if not self._pauses:
-            return times
-        start, end = np.array(self._pauses).T
-        return times - IntervalSet(start, end).overlap(np.zeros(1, dtype=np.int64), times)
+        return self.without_pauses(self._since_origin(readings))
+
+    def without_pauses(self, since_origin: Ints) -> Ints:
+        """The cell's time at these nanoseconds since its start."""
+        if not len(self._pauses.start):
+            return since_origin
+        return since_origin - self._pauses.overlap(np.zeros(1, dtype=np.int64), since_origin)
+
+    def zero_on(self, other_ns: Callable[[], int]) -> int:
+        """What another clock read at the cell's start, going by what it reads now."""
+        other, reading = _together(other_ns, now)
+        return other - int((reading - self.origin) * 1e9)
 
     def unix_zero(self) -> int:
-        """What to subtract from a Unix time, which Kineto uses, taken since the last pause."""
-        samples = []
-        for _ in range(5):
-            # Some systems' Unix clock ticks in milliseconds, so wait for its next tick.
-            previous = unix = time.time_ns()
-            while unix == previous:
-                before, unix, after = now(), time.time_ns(), now()
-            samples.append((after - before, unix - self.elapsed((before + after) / 2)))
-        return min(samples)[1]
+        """The Unix time, which Kineto uses, of the cell's start."""
+        return self.zero_on(time.perf_counter_ns) + unix_time.lead_ns()

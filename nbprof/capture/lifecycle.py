@@ -12,6 +12,7 @@ from nbprof.attribution.ops.calls import OpEvent, op_calls
 from nbprof.attribution.steps.counter import BY_HAND
 from nbprof.capture.backend import torch_state
 from nbprof.capture.backend.kineto import control
+from nbprof.capture.backend.native import build
 from nbprof.capture.guard import undisturbed, when_dropped
 from nbprof.capture.modules.models import GivenModels, Models
 from nbprof.capture.modules.structure import Structure
@@ -49,6 +50,7 @@ class Run:
     def start(
         self, given: GivenModels, namespace: Mapping[str, Any] | None, options: Options
     ) -> None:
+        build.finished_library()  # Ctrl-C can end the wait for it here, and not below.
         with _starting:
             for other in _running[:]:
                 other._make_way()

@@ -40,8 +40,7 @@ class Recorder:
         self._flushed = 0
         self._workers_due = 0.0
         self._deferred: Callable[[], None] | None = None
-        #: Seconds for which the cell stood still.
-        self.paused_s = 0.0
+        self._stopping_s = 0.0
         self._gate = options.steps and StepGate(options.steps, self.log.steps.counter)
         self._need = self._gate.need() if self._gate else Need.RECORD
         if self._gate:
@@ -53,6 +52,11 @@ class Recorder:
     def thread(self) -> threading.Thread:
         """The thread that started it. No other can stop Kineto."""
         return self.log.main.python_thread
+
+    @property
+    def paused_s(self) -> float:
+        """Seconds for which the cell stood still."""
+        return self._clock.paused_s + self._stopping_s
 
     def start(self) -> None:
         with self.log.lock, ExitStack() as undo:
@@ -69,10 +73,11 @@ class Recorder:
         """Flush what is left, and leave torch as it was found."""
         with self._undo, self.log.lock:
             self.log.ended = True
+            self.channels.each(lambda source: source.catch_up(final=True))
             end = self.channels.gpus.wait(can_put_off=False)
             self.channels.each(lambda source: source.stop())
             self._flush(end, final=True)
-            self.paused_s += clock.now() - end
+            self._stopping_s = clock.now() - end
 
     def leave_child(self) -> None:
         """Stop recording in a forked child, such as a DataLoader's worker."""
@@ -83,11 +88,10 @@ class Recorder:
 
     def can_pause(self) -> bool:
         """Whether it is safe to flush here."""
-        return (
-            threading.current_thread() is self.thread
-            and self.channels.kineto.can_restart()
-            and self.channels.gpus.can_wait()
-        )
+        return threading.current_thread() is self.thread and self._can_flush()
+
+    def _can_flush(self) -> bool:
+        return self.channels.events.can_flush() and self.channels.gpus.can_wait()
 
     def at_next_chance(self, action: Callable[[], None]) -> None:
         """Have the recorded thread call `action` as soon as it can pause. Any thread may ask."""
@@ -105,7 +109,8 @@ class Recorder:
             if self.can_pause():
                 self._deferred()
         elif not self._schedule.is_due(
-            thread.backlog + torch_state.next_seq() - thread.flushed_seq
+            thread.backlog + torch_state.next_seq() - thread.flushed_seq,
+            self.channels.events.backlog(),
         ):
             self._look_again()
         elif self.can_pause() and not self.channels.gpus.is_stuck:
@@ -132,34 +137,36 @@ class Recorder:
         need, channels = need or self._need, self.channels
         with undisturbed(), self.log.lock:
             recording = Need.RECORD in need | self._need
+            if recording:
+                channels.each(lambda source: source.catch_up(final=False))
             end = channels.gpus.wait(can_put_off=can_put_off) if recording else clock.now()
-            if can_put_off and channels.gpus.is_stuck and not channels.kineto.cut_short:
+            if can_put_off and channels.gpus.is_stuck and not channels.events.cut_short:
                 return
             before, events = self._flushed, 0
             if marked:
                 self.log.steps.counter.postpone(end)
-            with self._going_on_without_kineto():
+            with self._going_on_without_events():
                 events = self._flush(end, final=False)
                 self._need = need
             for source in reversed(channels.sources):
-                with self._going_on_without_kineto():
+                with self._going_on_without_events():
                     source.resume(Need.RECORD in self._need)
             seconds = (self._flushed - before) / 1e9
             self._schedule.flushed(events, seconds, self.totals.counts["kernels"] > 0)
             self._look_again()
-            self._clock.pause(end, resumed := clock.now())
-            self.paused_s += resumed - end
+            self._clock.pause(end, clock.now())
 
     @contextmanager
-    def _going_on_without_kineto(self) -> Iterator[None]:
+    def _going_on_without_events(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self.totals.faults.record("rows", error)
-            self.channels.kineto.cut_short = "Recording failed part of the way"
+            self.channels.events.cut_short = "Recording failed part of the way"
 
     def _flush(self, end: float, final: bool) -> int:
         """Add all that happened until the reading `end` to the totals, and count its events."""
+        self.log.leave_out_meetings(self._clock, end, alone=not accelerators.in_use())
         recording = Recording(self._flushed, self._clock.elapsed(end))
         flush = Flush(self._clock, end, self.log.thread_logs, final)
         self._flushed = recording.end
@@ -176,8 +183,9 @@ class Recorder:
         return sum(recording.counts().values())
 
     def _flush_workers(self) -> None:
-        """Sum the workers' calls away, which the recorded thread cannot do while it waits for them.
+        """Sum events away, which the recorded thread cannot do while it waits for its workers.
 
+        Kineto's can be taken only on its own thread, so with it that is just the workers' calls.
         On a GPU the calls must wait for the kernels that they launched.
         """
         began = clock.now()
@@ -185,7 +193,13 @@ class Recorder:
             return
         workers = self.log.workers()
         backlog = sum(worker.backlog for worker in workers)
-        if backlog > schedule.EVENTS_PER_FLUSH and not accelerators.in_use():
+        if not self.channels.events.stays_on_its_thread:
+            if (
+                self._schedule.is_crowded(backlog, self.channels.events.backlog())
+                and self._can_flush()
+            ):
+                self.pause()
+        elif backlog > schedule.EVENTS_PER_FLUSH and not accelerators.in_use():
             recording = Recording(self._flushed, self._clock.elapsed(began))
             flush = Flush(self._clock, began, workers)
             self.channels.each(lambda source: source.fill_early(recording, flush))

@@ -19,7 +19,7 @@ def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
     """Build the profile. `error` is the exception that ended the profiled code."""
     channels, totals, faults = recorder.channels, recorder.totals, recorder.totals.faults
     channels.each(lambda source: source.settle())
-    table = Table(totals, _summary(recorder), sees_all_threads=False)
+    table = Table(totals, _summary(recorder), channels.events.unseen_on_workers)
     summary = table.summary
     channels.each(lambda source: source.summarise(table))
     if error is not None and not (isinstance(error, SystemExit) and not error.code):
@@ -44,9 +44,9 @@ def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
             "and their parents look slower than they are."
         )
         notes.append(Note(text, "overhead"))
-    env = {}
+    env = {"recorder": channels.events.recorder}
     with faults.contain("environment"):
-        env = devices.environment(recorder.log.devices.met())
+        env = devices.environment(recorder.log.devices.met()) | env
     return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
 
 

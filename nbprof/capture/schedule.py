@@ -21,10 +21,12 @@ class Schedule:
         self._time = clock.now() + FIRST_FLUSH_S
         self._factor = 1
 
-    def is_due(self, backlog: int) -> bool:
-        """`backlog` counts the calls and autograd nodes since the last flush."""
-        crowded = backlog * _EVENTS_PER_CALL > EVENTS_PER_FLUSH * self._factor
-        return crowded or clock.now() >= self._time
+    def is_crowded(self, calls: int, events: int) -> bool:
+        """Given the calls and autograd nodes since the last flush, and other events if known."""
+        return max(calls * _EVENTS_PER_CALL, calls + events) > EVENTS_PER_FLUSH * self._factor
+
+    def is_due(self, calls: int, events: int) -> bool:
+        return self.is_crowded(calls, events) or clock.now() >= self._time
 
     def next_look(self) -> float:
         return min(self._time, clock.now() + LOOK_S)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
+from nbprof.capture.backend.native import build
 from nbprof.capture.tracebacks import PlainTracebacks
 from nbprof.magic.body import Body, awaits
 from nbprof.magic.options import asks_for_help, make_parser, parse
@@ -111,6 +112,7 @@ def register(shell: InteractiveShell) -> None:
     unregister(shell)
     shell.register_magics(ModprofMagics)
     shell.input_transformers_cleanup.append(_Router(shell))
+    build.start()
 
 
 def unregister(shell: InteractiveShell) -> None:

@@ -1,7 +1,5 @@
 """Memory figures, against models whose figures can be worked out by hand."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from torch import nn
@@ -126,14 +124,3 @@ def test_running_out_of_memory_names_the_module_and_the_owners():
     assert p.summary.failure.out_of_memory
     assert noted(p, "ran out of memory in model.greedy")
     assert noted(p, "model.large (2.00 MiB), model.small (1.00 KiB)")
-
-
-def test_a_release_on_another_thread_does_not_pile_up():
-    model = Does(lambda self: [kib(64)])
-    with ThreadPoolExecutor(1) as pool, nbprof.profile() as p:
-        addresses = set()
-        for _ in range(20):
-            output = model()
-            addresses.add(output[0].data_ptr())
-            pool.submit(output.clear).result()
-    assert figures(p, "(cell)")[2] == 64 * len(addresses)

@@ -96,7 +96,7 @@ def test_with_ops_flushes_wait_for_a_fast_range_that_the_code_names(flush_always
     assert not p.ops.op.str.contains("nbprof").any()
 
 
-def test_with_ops_kineto_is_not_restarted_inside_any_other_open_range(flush_always):
+def test_with_ops_kineto_is_not_restarted_inside_any_other_open_range(flush_always, kineto):
     model = mlp()
     flush_always()
     with nbprof.profile(ops=True) as p, HIDDEN_RANGE("step"):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import nbprof
-from nbprof.capture.backend.kineto import adapter, gpu_blocks
+from nbprof.capture.backend.kineto import device_work, gpu_blocks
 from nbprof.capture.gpu import source
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, mlp, noted
@@ -18,7 +18,7 @@ MIB = 2**20
 
 @pytest.fixture(autouse=True)
 def no_loss_so_far(monkeypatch):
-    monkeypatch.setattr(adapter.Adapter, "_most_lost", 0)
+    monkeypatch.setattr(device_work.DeviceWork, "_most_lost", 0)
 
 
 def launching(gpu, count=1, **options):
@@ -167,7 +167,9 @@ def test_kernels_that_outlast_the_cell_get_a_note(gpu, fake_clock):
     assert noted(p, "cover 5.00 ms, more than the 1.00 ms of wall time")
 
 
-def test_blocks_that_cannot_be_read_cost_only_cuda_memory(gpu, monkeypatch, swallowed_faults):
+def test_blocks_that_cannot_be_read_cost_only_cuda_memory(
+    gpu, kineto, monkeypatch, swallowed_faults
+):
     monkeypatch.setattr(gpu_blocks, "read", lambda result: 1 / 0)
     with nbprof.profile() as p:
         nn.ReLU()(torch.ones(4, device="cuda"))

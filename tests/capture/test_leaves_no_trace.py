@@ -185,7 +185,7 @@ print(p.df.calls.tolist())
     assert (done.returncode, done.stdout) == (0, "[1, 1]\n"), done.stderr
 
 
-def test_kineto_stays_quiet_after_torch_profiler_has_run():
+def test_kineto_stays_quiet_after_torch_profiler_has_run(either_recorder):
     # Kineto reads its log level once, so this needs a process in which nbprof did not come first.
     code = """
 import os, torch, nbprof
@@ -252,7 +252,7 @@ def test_a_fault_of_the_profiler_does_not_cost_the_cell(
         ("attribution.memory.levels.DeviceMemory.add", "cpu_peak_bytes"),
         ("attribution.ops.operators.OperatorTotals.add", "flops"),
         ("attribution.table.parameter_columns", "params"),
-        ("capture.backend.kineto.adapter.Adapter.fill", "cpu_alloc_bytes"),
+        ("capture.threads.Threads.forget_earlier_holders", "cpu_alloc_bytes"),
         ("attribution.ops.operators.OperatorTotals._columns", None),
         ("attribution.timeline.SpanSample.columns", None),
         ("capture.modules.state_sizes.OptimizerSizes.fill", None),

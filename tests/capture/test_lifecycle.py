@@ -118,10 +118,10 @@ def test_looking_at_the_exit_method_stops_nothing(model):
 @pytest.mark.parametrize(
     "place",
     [
-        "backend.kineto.control.Kineto.start",
+        "events.source.EventSource.start",
         "modules.models.Models.row_for",
         "modules.shapes._collect",
-        "backend.kineto.adapter.Adapter.fill",
+        "events.source.EventSource.fill",
     ],
 )
 def test_a_time_limit_that_runs_out_in_nbprofs_code_reaches_the_user(model, place, monkeypatch):

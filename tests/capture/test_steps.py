@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 import nbprof
 from nbprof.attribution.steps import table as step_table
+from nbprof.capture.backend.native import library
 from tests.support.checks import assert_adds_up, rows
 from tests.support.loops import Loops, Slow, assert_steps_add_up
 from tests.support.models import Does, mlp, noted
@@ -59,13 +60,13 @@ def test_only_the_wanted_steps_are_in_the_table(loops, name, wanted):
     assert noted(p, "The table covers step")
 
 
-def test_kineto_is_off_in_the_other_steps():
-    model, recording = mlp(), []
+def test_the_recorder_is_off_in_the_other_steps(either_recorder):
+    model, recording, native = mlp(), [], library.load()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with nbprof.profile(steps=slice(3, 5), ops=True) as p:
         for step in range(8):
             loss = model(torch.ones(step + 1, 8)).sum()
-            recording.append(torch.autograd._profiler_enabled())
+            recording.append(torch.autograd._profiler_enabled() or bool(native and native.backlog))
             loss.backward()
             optimizer.step()
     assert_steps_add_up(p)

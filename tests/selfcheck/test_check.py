@@ -85,7 +85,7 @@ def test_the_gpu_checks_pass(name, monkeypatch):
 def test_the_gpu_checks_fail_on_a_faulty_gpu(name, fault, value, gpu, monkeypatch):
     monkeypatch.setattr(selfcheck.gpu, "IDLE_GAPS_S", (0,))
     monkeypatch.setattr(selfcheck.gpu, "ATTEMPTS", 1)
-    monkeypatch.setattr("nbprof.capture.backend.kineto.adapter.Adapter._most_lost", 0)
+    monkeypatch.setattr("nbprof.capture.backend.kineto.device_work.DeviceWork._most_lost", 0)
     setattr(gpu, fault, value)
     outcomes = list(selfcheck.GPU_CHECKS[name]())
     assert len(failures(outcomes)) == len(outcomes) > 0 and outcomes[0].notes

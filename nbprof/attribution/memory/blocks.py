@@ -95,3 +95,23 @@ def releases(address: Ints, size: Ints) -> Ints:
     release = np.full(len(size), NEVER)
     release[this[pair]] = following[pair]
     return release
+
+
+def shows_unseen_release(memory: Events) -> bool:
+    """Whether some bytes were allocated a second time, with no release between."""
+    memory = memory.take(np.argsort(memory["time"], kind="stable"))
+    address, size = memory["address"], memory["size"]
+    release, taken = releases(address, size), np.flatnonzero(size > 0)
+    if (size[release[release != NEVER]] > 0).any():
+        return True
+    kept = taken[release[taken] == NEVER]
+    if not len(kept):
+        return False
+    # Each allocation is held against the two blocks that were never released and lie nearest.
+    kept = kept[np.argsort(address[kept])]
+    above = address[kept].searchsorted(address[taken] + size[taken])
+    near = kept[(above - np.array([[1], [2]])).clip(min=0)]
+    meets = (address[near] < address[taken] + size[taken]) & (
+        address[taken] < (address + size)[near]
+    )
+    return bool((meets & (near < taken)).any())

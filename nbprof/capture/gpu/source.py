@@ -12,7 +12,7 @@ from nbprof.attribution.totals import Totals
 from nbprof.capture import clock, devices
 from nbprof.capture.backend import accelerators, torch_state
 from nbprof.capture.call_log import CallLog, drain_waits
-from nbprof.capture.events.kineto import KinetoSource
+from nbprof.capture.events.source import EventSource
 from nbprof.capture.gpu.audit import Audit
 from nbprof.capture.options import Options
 from nbprof.capture.source import Flush, Source
@@ -26,10 +26,8 @@ JOB_PATIENCE_S = 10.0
 class GpuSource(Source):
     name = "audit"
 
-    def __init__(
-        self, log: CallLog, totals: Totals, options: Options, kineto: KinetoSource
-    ) -> None:
-        self._log, self._totals, self._options, self._kineto = log, totals, options, kineto
+    def __init__(self, log: CallLog, totals: Totals, options: Options, events: EventSource) -> None:
+        self._log, self._totals, self._options, self._events = log, totals, options, events
         self.audit = Audit()
         self._synchroniser = accelerators.Synchroniser()
         self._patience_s = PAUSE_PATIENCE_S
@@ -89,14 +87,14 @@ class GpuSource(Source):
                 "The GPU was in use but no kernel was reported, so CUDA times are missing. Another "
                 "profiler may be attached, or torch may be unable to load CUPTI."
             )
-        elif self._kineto.overflowed:
+        elif self._events.overflowed:
             missing["cuda"] = (
                 "The GPU tracer's buffers filled up and it stopped early, so CUDA times are "
                 "missing. Profile a shorter stretch."
             )
-        elif self._kineto.cut_short:
-            missing["cuda"] = f"{self._kineto.cut_short}, so CUDA times are missing."
-        explained = blocks or self._kineto.cut_short or self.audit.nothing_allocated
+        elif self._events.cut_short:
+            missing["cuda"] = f"{self._events.cut_short}, so CUDA times are missing."
+        explained = blocks or self._events.cut_short or self.audit.nothing_allocated
         if self._options.memory and not explained:
             missing.setdefault(
                 "cuda_memory",

@@ -34,7 +34,7 @@ class LineSource(Source):
         totals.include(self._totals)
         self._log = LineLog(calls, self._totals.sites, calls.on_due)
         self._tracer = tracer_for(self._log)
-        self._wrapper_ns = calibration.costs().call
+        self._wrapper_ns = calibration.call_costs().call
         calls.on_call, calls.aside = self._on_call, self._tracer.aside
         self._is_on = self._displaced = False
         self._has_traced = False
@@ -43,7 +43,8 @@ class LineSource(Source):
         undo.callback(self._switch_off)
 
     def resume(self, in_full: bool) -> None:
-        self._switch_on() if in_full else self._switch_off()
+        if threading.current_thread() is self._calls.main.python_thread:
+            self._switch_on() if in_full else self._switch_off()
 
     def _switch_on(self) -> None:
         """Trace from here on, unless another tool does. Call it on the main thread."""

@@ -6,9 +6,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbprof.attribution.recording import KERNEL, UNKNOWN, WAIT, Names, events
+from nbprof.attribution.recording import UNKNOWN, Names, Recording
 from nbprof.capture.backend.kineto import gpu_blocks
-from nbprof.capture.backend.kineto.device_events import DeviceEvents
+from nbprof.capture.backend.kineto.control import Throwaways
+from nbprof.capture.backend.kineto.device_work import DeviceWork
+from nbprof.capture.backend.kineto.flat_events import FlatEvents
+from nbprof.capture.clock import CellClock
+from nbprof.capture.threads import Threads
 from tests.support.traces import recorded
 
 ON_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset", "gpu_user_annotation", "cuda_sync")
@@ -45,8 +49,10 @@ def test_recorded_traces_as_flat_events(path, expected):
 
     raw = [event for event in raw if event.get("cat") in LISTED and event["ph"] == "X"]
     for with_category in (False, True):
-        found = DeviceEvents((flat(event, with_category) for event in raw), Names(), 0, 0)
-        kernels, syncs = events(KERNEL, found.kernels), events(WAIT, found.syncs)
+        names, recording = Names(), Recording(0, 0)
+        found = FlatEvents((flat(event, with_category) for event in raw), names).of_devices
+        DeviceWork(Threads()).fill(recording, found, names, Throwaways(), CellClock())
+        kernels, syncs = recording.kernels, recording.syncs
         assert len(kernels) == expected["device_events"]
         time_us = (kernels["end"] - kernels["start"]).sum() / 1e3
         assert time_us == pytest.approx(expected["device_time_us"])

@@ -288,7 +288,7 @@ def in_threads(count, function):
         thread.join()
 
 
-def test_a_worker_thread_has_forward_times_and_no_made_up_memory(fake_clock):
+def test_kineto_gives_a_worker_thread_forward_times_and_no_made_up_memory(fake_clock, kineto):
     model = nn.Sequential(nn.Linear(8, 8), fake_clock.layer(30))
     with nbprof.profile() as p:
         in_threads(1, lambda: model(X))

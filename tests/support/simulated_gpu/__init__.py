@@ -189,7 +189,7 @@ def _patch_kineto():
 
     def enable_host(config, wanted, *rest):
         gpu.begin_session(traced=activity.CUDA in wanted)
-        enable(config, {activity.CPU}, *rest)
+        enable(config, {activity.CPU} if activity.CPU in wanted else wanted, *rest)
 
     autograd._prepare_profiler = lambda config, _, *rest: prepare(config, {activity.CPU}, *rest)
     autograd._enable_profiler = enable_host

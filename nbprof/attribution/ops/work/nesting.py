@@ -14,7 +14,7 @@ import numpy as np
 
 from nbprof.attribution.ops.work.operands import Arguments, Operand
 from nbprof.attribution.ops.work.single import HIDDEN, Kind, Work, kind_of, work_of
-from nbprof.attribution.recording import OP, Events, Names, from_columns
+from nbprof.attribution.recording import OP, Events, Ints, Names, from_columns
 
 #: Gives the arguments of the operator at a position, with lists of numbers if asked for them.
 Inputs = Callable[[int, bool], Arguments]
@@ -27,6 +27,8 @@ _MODE, _SUBCLASS = "PythonDispatchMode", "PythonSubclass"
 _TANGENT = ("aten::_fw_primal", "aten::_efficientzerotensor")
 _SIGNS = (_MODE, _SUBCLASS, *_TANGENT)
 _MAX_DEPTH = 64
+#: An odd number with well-mixed bits: 2**64 divided by the golden ratio.
+_ODD = np.uint64(0x9E3779B97F4A7C15)
 
 _Counted = list[tuple[int, Work]]
 
@@ -50,19 +52,53 @@ class _Open:
     in_subclass: bool = False
 
 
-def count(ops: Events, names: Names, inputs: Inputs | None) -> Events:
-    """`OP` events from `SPAN` events. With no `inputs`, they have no work."""
-    counted = [] if inputs is None else _Counter(inputs).run(ops, list(names))
+def count(
+    ops: Events, names: Names, inputs: Inputs | None, signatures: Ints | None = None
+) -> Events:
+    """`OP` events from `SPAN` events. With no `inputs`, they have no work.
+
+    Operators with the same number in `signatures` have the same name and arguments, so a call
+    that repeats an earlier one, with all that is inside it, is not worked out again.
+    """
     columns = {name: ops[name] for name in SPAN.names or ()}
-    ops = from_columns(OP, **columns, flops=0, bytes=0, type=names[""], device=names[""])
-    if counted:
-        positions = [position for position, _ in counted]
-        figures = [(w.flops, w.size, names[w.dtype], names[w.device]) for _, w in counted]
+    counted = from_columns(OP, **columns, flops=0, bytes=0, type=names[""], device=names[""])
+    if inputs is None or not len(ops):
+        return counted
+    known = list(names)
+    tells = np.array([bool(kind_of(name)) or name in _SIGNS for name in known])
+    order = np.flatnonzero(tells[ops["name"]])
+    order = order[np.lexsort((-ops["end"][order], ops["start"][order], ops["thread"][order]))]
+    like = order if signatures is None else order[_first_alike(ops[order], signatures[order])]
+    if found := _Counter(inputs).run(ops, order[like == order], known):
+        positions = [position for position, _ in found]
+        figures = [(w.flops, w.size, names[w.dtype], names[w.device]) for _, w in found]
         for field, values in zip(
             ("flops", "bytes", "type", "device"), np.array(figures).T, strict=True
         ):
-            ops[field][positions] = values
-    return ops
+            counted[field][positions] = values
+            counted[field][order] = counted[field][like]
+    return counted
+
+
+def _first_alike(ops: Events, signatures: Ints) -> Ints:
+    """For each operator, its twin in the first outermost call that is like the one that holds it.
+
+    They are given by thread and start. Calls are told apart by a 64-bit hash.
+    """
+    if not len(ops):
+        return signatures
+    base = ops["thread"] * (int(ops["end"].max()) + 1)
+    start, end, index = base + ops["start"], base + ops["end"], np.arange(len(ops))
+    is_outermost = np.append(True, start[1:] >= np.maximum.accumulate(end)[:-1])
+    heads, call = np.flatnonzero(is_outermost), is_outermost.cumsum() - 1
+    place, inner = index - heads[call], start.searchsorted(end) - index
+    mixed = np.zeros(len(ops), np.uint64)
+    for part in (signatures, place, inner):
+        mixed = (mixed + part.astype(np.uint64) + np.uint64(1)) * _ODD
+        mixed ^= mixed >> np.uint64(32)
+    _, first, kind = np.unique(np.add.reduceat(mixed, heads), True, True)
+    twins: Ints = heads[first][kind][call] + place
+    return twins
 
 
 class _Counter:
@@ -70,11 +106,8 @@ class _Counter:
         self._inputs = inputs
         self._counted: _Counted = []
 
-    def run(self, ops: Events, names: list[str]) -> _Counted:
-        kinds = {code: kind_of(names[code]) for code in np.unique(ops["name"]).tolist()}
-        telling = [code for code, kind in kinds.items() if kind or names[code] in _SIGNS]
-        order = np.lexsort((-ops["end"], ops["start"], ops["thread"]))
-        order = order[np.isin(ops["name"][order], telling)]
+    def run(self, ops: Events, order: Ints, names: list[str]) -> _Counted:
+        """Count the operators at these positions, which are by thread and start."""
         stack: list[_Open] = []
         for position, (thread, start, end, code) in zip(
             order.tolist(), ops[order].tolist(), strict=True
@@ -85,7 +118,7 @@ class _Counter:
             if name in _SIGNS:
                 if outer:
                     self._take_sign(outer, name)
-            elif (kind := kinds[code]) and len(stack) < _MAX_DEPTH:
+            elif (kind := kind_of(name)) and len(stack) < _MAX_DEPTH:
                 origin = position
                 if outer and outer.name == name:
                     outer.calls_itself, origin = True, outer.origin

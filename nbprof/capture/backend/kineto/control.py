@@ -36,22 +36,21 @@ def gave_up() -> bool:
     return bool(getattr(_autograd, "_is_kineto_stopped", bool)())
 
 
-class Result(NamedTuple):
-    """What one session of Kineto recorded."""
+class Throwaways(NamedTuple):
+    """A session's first kernels, which nbprof launched."""
 
-    #: torch's `_ProfilerResult`.
-    events: Any
-    #: How many of the first kernels were nbprof's own, and the reading of
-    #: `time.perf_counter_ns` by which it had launched them.
-    throwaways: int
-    ready_ns: int
+    number: int = 0
+    #: The reading of `time.perf_counter_ns` by which it had launched them.
+    ready_ns: int = 0
 
 
 class Kineto:
-    """Records backward nodes, kernels and, on request, allocations and operators."""
+    """Records kernels and, with `host`, backward nodes and any allocations and operators."""
 
-    def __init__(self, *, memory: bool, ops: bool) -> None:
+    def __init__(self, *, host: bool = True, memory: bool = False, ops: bool = False) -> None:
         self.running = False
+        #: Those of the last session.
+        self.throwaways = Throwaways()
         self._config = _profiler.ProfilerConfig(
             _profiler.ProfilerState.KINETO,
             ops,  # input shapes
@@ -62,8 +61,11 @@ class Kineto:
             _profiler._ExperimentalConfig(),
         )
         scope = _profiler.RecordScope
-        self._activities = {_profiler.ProfilerActivity.CPU, *accelerators.kineto_activities()}
-        self._throwaways, self._ready_ns = 0, 0
+        self._activities = accelerators.kineto_activities()
+        if host:
+            self._activities.add(_profiler.ProfilerActivity.CPU)
+        #: Whether there is anything for it to record.
+        self.has_work = bool(self._activities)
         self._scopes = {scope.BACKWARD_FUNCTION, *([scope.FUNCTION] if ops else [])}
 
     def start(self, throwaways: int = 0) -> None:
@@ -72,18 +74,23 @@ class Kineto:
             _autograd._prepare_profiler(self._config, self._activities)
             _autograd._enable_profiler(self._config, self._activities, self._scopes)
         self.running = True
-        self._throwaways = accelerators.launch_throwaways(throwaways)
-        self._ready_ns = time.perf_counter_ns()
+        launched = accelerators.launch_throwaways(throwaways)
+        self.throwaways = Throwaways(launched, time.perf_counter_ns())
 
     def mark(self) -> None:
         """Record an empty operator. Whatever the result shows round it is still open."""
         with _profiler._RecordFunctionFast(MARK):
             pass
 
-    def stop(self) -> Result:
+    def stop(self) -> Any:
+        """Returns torch's `_ProfilerResult`."""
+        return self.stop_with(_autograd._disable_profiler)
+
+    def stop_with(self, disable: Callable[[], Any]) -> Any:
+        """Stop by a call that does what torch's `_disable_profiler` does, and give its result."""
         self.running = False
         with silenced():
-            return Result(_autograd._disable_profiler(), self._throwaways, self._ready_ns)
+            return disable()
 
     def take_over(self) -> None:
         """End a session whose thread has ended. Its events went with the thread.

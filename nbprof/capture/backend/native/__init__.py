@@ -1,0 +1,1 @@
+"""The recorder in C++, which is compiled once for the installed torch."""
