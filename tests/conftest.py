@@ -65,7 +65,7 @@ def gpu():
 def fake_clock(monkeypatch):
     """Stands in for nbprof's clock. Kineto keeps its own, so backward needs real time."""
     monkeypatch.setattr(clock, "now", fake := FakeClock())
-    monkeypatch.setattr(preemption, "_waited_ns", lambda _: round(fake.waited_ms * 1e6))
+    monkeypatch.setattr(preemption, "_waited_ns", fake.waited_ns)
     return fake
 
 

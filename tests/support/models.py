@@ -38,6 +38,9 @@ class FakeClock:
         self.waited_ms += ms
         self.spend(ms)
 
+    def waited_ns(self, _file):
+        return round(self.waited_ms * 1e6)
+
     def layer(self, ms):
         """A module whose forward takes exactly this long."""
         return Does(lambda _, x: self.spend(ms) or x)
