@@ -129,7 +129,7 @@ def compare(
     if steps is not None:
         raise ProfileError(
             "steps= applies only to functions. To compare some steps of two profiles, give "
-            "p.select(steps=...) for each."
+            "the select(steps=...) of each."
         )
     return Comparison(_as_profile(before, "before"), _as_profile(after, "after"))
 

@@ -107,7 +107,8 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
             "Python with MALLOC_MMAP_THRESHOLD_=131072, or it may keep what checkpointing frees."
         )
     # Rounded down, so that the forecast for this very factor is within the budget.
-    batch = batch if batch == 1 else batch * (1 - 1e-12)
+    # A smaller batch gets more room, since scalars such as the loss do not shrink with it.
+    batch = batch if batch == 1 else batch * (1 - (1e-12 if batch > 1 else 1e-4))
     return Fit(size, batch, found.checkpoint if peak <= limit else None, found, tuple(notes))
 
 

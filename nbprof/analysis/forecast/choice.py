@@ -29,7 +29,7 @@ class Chooser:
             np.arange(len(parents)) + with_children(np.ones(len(parents)), parents)
         ).astype(int)
         self._sealed = np.zeros(len(parents), dtype=bool)
-        for row in np.flatnonzero(self._df["kind"].isin(("compiled", "scripted"))):
+        for row in np.flatnonzero(self._df["kind"].isin(("compiled", "scripted"))).tolist():
             self._sealed[row : self.ends[row]] = True
         self._checkpointed = np.zeros(len(parents), dtype=bool)
         #: By row that cannot be checkpointed, the row to blame and its obstacle.

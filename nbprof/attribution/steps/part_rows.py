@@ -104,7 +104,7 @@ class Levels:
 
         passes = part[segments.at(blocks.backward_times)]
         fullest = np.sort(highest(blocks.level[blocks.backward_moments - blocks.older], passes))
-        for done, held in blocks.held_at_passes(shape, fullest):
+        for some, held in blocks.held_at_passes(shape, fullest):
             rows, which = held.nonzero()
-            found.append(("held_bytes", passes[done][which], rows, held[rows, which]))
+            found.append(("held_bytes", passes[some][which], rows, held[rows, which]))
         return [(f"{device}_{name}", *rest) for name, *rest in found]  # type: ignore[misc]

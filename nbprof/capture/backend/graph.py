@@ -52,7 +52,8 @@ def remove_hooks(hooks: list[Any]) -> None:
 def pairwise_sides(roots: Iterable[Any]) -> set[int]:
     """Each n for which the loss multiplies two activations into a matrix of n by n."""
     pending = deque(root.grad_fn for root in roots if type(root) is Tensor)
-    seen, sides = set(), set()
+    seen: set[Any] = set()
+    sides = set()
     while pending and len(seen) < _LOSS_NODES:
         node = pending.popleft()
         if node is None or node in seen:

@@ -95,9 +95,11 @@ def settle(rows: list[Any]) -> None:
     for space, held in spaces.items():
         shared = shared_pieces([weight[2] for _, weight in held])
         for at, (row, (identity, elements, extent, device, _)) in enumerate(held):
+            # Either is NaN where it is not known.
+            count: Any = elements
             own_bytes: Any = 0 if at in shared else size_of(extent)
             row.params += (
-                Parameter((space, identity), elements, own_bytes, device),
+                Parameter((space, identity), count, own_bytes, device),
                 *(
                     Parameter((space, "at", start), 0, size, device)
                     for start, size in shared.get(at, ())
