@@ -13,7 +13,8 @@ from nbprof.attribution.steps.counter import BY_HAND
 from nbprof.capture.backend import torch_state
 from nbprof.capture.backend.kineto import control
 from nbprof.capture.backend.native import build
-from nbprof.capture.guard import undisturbed, when_dropped
+from nbprof.capture.finalizer import when_dropped
+from nbprof.capture.guard import undisturbed
 from nbprof.capture.modules.models import GivenModels, Models
 from nbprof.capture.modules.structure import Structure
 from nbprof.capture.modules.variables import Variables

@@ -59,7 +59,7 @@ def watch(undo: ExitStack, log: CompiledLog, vacate: Callable[[int], None]) -> N
 
         @skipped_by_dynamo
         def profiled_from_stance(callback: Any) -> Any:
-            wanted = from_stance(callback)  # type: ignore[misc]
+            wanted = from_stance(callback)
             if callback is None and state.region:
                 disabling(sys._getframe(1), wanted)
             return wanted
