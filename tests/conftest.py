@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nbprof.capture import clock, preemption, schedule
+from nbprof.capture.backend.native import build
 from tests.support.models import FakeClock
 
 SIMULATED = sys.modules.get("tests.support.simulated_gpu")
@@ -26,6 +27,12 @@ def pytest_runtest_setup(item):
 def ctrl_c_interrupts():
     """A shell's background job ignores SIGINT, and so would the processes that tests start."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def recorder_is_built():
+    """Otherwise the first test to profile would wait for it, and find a line on that in stderr."""
+    build.finished_library()
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +66,17 @@ def gpu():
     yield SIMULATED.gpu
     SIMULATED.gpu.peer_has_sent.set()
     SIMULATED.gpu.reset()
+
+
+@pytest.fixture
+def kineto(monkeypatch):
+    """Has Kineto record everything, as it does without a compiler."""
+    monkeypatch.setenv("NBPROF_NATIVE", "0")
+
+
+@pytest.fixture(params=["native", "kineto"])
+def either_recorder(request, monkeypatch):
+    monkeypatch.setenv("NBPROF_NATIVE", str(int(request.param == "native")))
 
 
 @pytest.fixture

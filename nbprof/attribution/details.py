@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ def row_facts(rows: list[Row]) -> dict[str, Any]:
     """The columns that describe the rows, by row index."""
 
     def halves(field: str) -> list[Any]:
-        pairs = (getattr(row, field) or (None, None) for row in rows)
+        pairs = [pair or (None, None) for pair in map(attrgetter(field), rows)]
         return [objects(half) for half in zip(*pairs, strict=True)]
 
     columns = {

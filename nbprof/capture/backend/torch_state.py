@@ -6,7 +6,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
@@ -62,18 +62,20 @@ def hidden_from_dynamo(function: F) -> F:
     return hidden  # type: ignore[return-value]
 
 
-@contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved() -> AbstractContextManager[Any]:
     """Hide reads of tensors' sizes from subclasses, from modes and from `torch.jit.trace`."""
     tracing = jit_tracing()
-    if tracing:
-        _native._set_tracing_state(None)
+    return _untraced(tracing) if tracing else without_torch_function()
+
+
+@contextmanager
+def _untraced(tracing: Any) -> Iterator[None]:
+    _native._set_tracing_state(None)
     try:
         with without_torch_function():
             yield
     finally:
-        if tracing:
-            _native._set_tracing_state(tracing)
+        _native._set_tracing_state(tracing)
 
 
 def in_backward() -> bool:

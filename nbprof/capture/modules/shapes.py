@@ -32,6 +32,8 @@ _MAX_ITEMS = 16
 _MAX_DEPTH = 4
 #: The most members that are looked at in each container, where every tensor is wanted.
 _MAX_MEMBERS = 256
+# By `id`, since a class of the user's may not be hashable.
+_SCALARS = frozenset(map(id, (bool, int, float, str, type(None))))
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -75,18 +77,36 @@ def _collect(found: list[Any], label: str | None, members: Iterable[Any], depth:
 
 def tensors_in(value: Any, depth: int = _MAX_DEPTH + 1) -> list[Tensor]:
     """The tensors in lists, dicts and the like. No code of the user's is run to find them."""
-    if (cls := type(value)) is Tensor or issubclass(cls, Tensor):
-        return [value]
-    if not depth or (lister := _plain_lister(cls)) is None:
-        return []
-    members = list(islice(lister(value), _MAX_MEMBERS))
-    return [tensor for _, member in members for tensor in tensors_in(member, depth - 1)]
+    found: list[Tensor] = []
+    _gather(found, (value,), depth)
+    return found
+
+
+def _gather(found: list[Tensor], values: Iterable[Any], depth: int) -> None:
+    for value in values:
+        if (cls := type(value)) is Tensor:
+            found.append(value)
+        elif id(cls) in _SCALARS:
+            continue
+        elif cls is tuple or cls is list or cls is dict:
+            if depth and value:
+                members = islice(value.values() if cls is dict else value, _MAX_MEMBERS)
+                _gather(found, list(members), depth - 1)
+        elif issubclass(cls, Tensor):
+            found.append(value)
+        elif depth and (lister := _plain_lister(cls)):
+            pairs = list(islice(lister(value), _MAX_MEMBERS))
+            _gather(found, [member for _, member in pairs], depth - 1)
 
 
 def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
-    """The module's attributes, without those that every module has."""
+    """The module's attributes that may hold tensors, without those that every module has."""
     attributes = vars(module)
-    return [(name, attributes.get(name)) for name in sorted(attributes.keys() - _MODULE_INTERNALS)]
+    return [
+        (name, value)
+        for name in sorted(attributes.keys() - _MODULE_INTERNALS)
+        if id(type(value := attributes.get(name))) not in _SCALARS
+    ]
 
 
 def attribute_tensors(module: nn.Module) -> list[Tensor]:

@@ -241,7 +241,8 @@ class Structure:
             return row.obstacle
         if is_checkpointed(module):
             return Obstacle.CHECKPOINTED
-        if sum(twin.inputs is not None for twin in self.rows_of(module)) > 1:
+        has_twins = row.twin or self._latest.get(row.module_id) is not row
+        if has_twins and sum(twin.inputs is not None for twin in self.rows_of(module)) > 1:
             return row.obstacle or Obstacle.SHARED
         return row.obstacle
 
