@@ -243,9 +243,9 @@ class Series:
             failure = Failure(type(error).__name__, "")
         if not self._rounds:
             if cut_short and (self.label or len(self._sides) > 1):
-                side = f" of {self._names[self._side]}" * (len(self._sides) > 1)
+                whose = f" of {self._names[self._side]}" * (len(self._sides) > 1)
                 cut_short.notes.insert(
-                    0, f"This is {self.label or 'the run'}{side} alone, which did not finish."
+                    0, f"This is {self.label or 'the run'}{whose} alone, which did not finish."
                 )
                 cut_short.summary.failure = failure
             return [cut_short] if cut_short else []

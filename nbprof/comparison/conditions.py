@@ -49,8 +49,8 @@ def differing_work(rows: pd.DataFrame, old: Side, new: Side) -> list[str]:
         ]
         if side.left_out:
             notes.append(
-                f"The other side was limited to some models, so {listed(side.left_out)} from "
-                f"{role} counts for {schema.ROOT} itself, as it would there."
+                f"One side was limited to the given models, so on both sides the work of "
+                f"{listed(side.left_out)} counts for {schema.ROOT} itself."
             )
     for side in (old, new):
         if len(closed := np.flatnonzero(closed_rows(rows, side))):
