@@ -28,7 +28,7 @@ from nbprof.capture.modules import shapes
 from nbprof.capture.modules.call_watch import CallWatch
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.state_sizes import OptimizerSizes
-from nbprof.capture.modules.structure import PASS, LiveRow
+from nbprof.capture.modules.structure import PASS, LiveRow, Structure
 from nbprof.capture.steps.watch import StepWatch
 from nbprof.capture.thread_log import Call, ThreadLog
 from nbprof.capture.threads import Threads
@@ -77,6 +77,8 @@ class CallLog:
         self.optimizers = OptimizerSizes()
         self.call_watch = CallWatch(self.tree.root)
         self.devices = DeviceWatch()
+        #: The rows of an earlier run of the same code, whose first calls need no second look.
+        self.earlier: Structure | None = None
         self.on_due = on_due
         #: Called before at least the first call of each row, and the first on each thread.
         self.on_call: Callable[[], None] = lambda: None
@@ -148,6 +150,8 @@ class CallLog:
                 row.inputs = shapes.of(args, kwargs)
                 if thread is self.main:
                     self.devices.see(module, args, kwargs)
+                if self.earlier and caller is self._outside:
+                    self.models.structure.recall(row, self.earlier)
             self.call_watch.before(row, caller, args, kwargs)
             self.on_call()
             self.tell_steps(thread, row, args, kwargs)

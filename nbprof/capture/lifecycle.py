@@ -40,6 +40,10 @@ class Run:
         self.profile = Profile()
         self.op_calls: dict[str, list[list[OpEvent]]] = {}
         self.structure = Structure()
+        #: That of an earlier run of the same code.
+        self.earlier: Structure | None = None
+        #: Whether a repeat can do without first calls, at which lines and some devices are found.
+        self.can_be_recalled = False
         self.recorder: Recorder | None = None
         self._abandoned = False
         self._finalizers: list[weakref.ref[Any]] = []
@@ -73,6 +77,7 @@ class Run:
         try:
             models = Models(given, Variables(namespace))
             recorder = Recorder(models, options)
+            recorder.log.earlier, self.earlier = self.earlier, None
             recorder.start()
         except Exception as error:
             raise ProfileError(f"nbprof could not start recording: {error}") from error
@@ -117,6 +122,7 @@ class Run:
             self._finalizers.clear()
             try:
                 recorder.stop()
+                self.can_be_recalled = not (recorder.options.lines or recorder.log.devices.met())
                 result = report(recorder, error)
                 if recorder.only_batch is not None:
                     self.op_calls = op_calls(*recorder.only_batch, recorder.totals.tree.paths())

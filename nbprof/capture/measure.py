@@ -183,6 +183,7 @@ class Series:
 
     def __iter__(self) -> Iterator[tuple[int, Capture]]:
         shown, pauses = -_UPDATE_INTERVAL_S, random.Random(0)
+        earlier: dict[int, Capture] = {}
         for number in range(-self._warmup, self._repeat):
             if number < 0:
                 self.label = f"warm-up {number + self._warmup + 1} of {self._warmup}"
@@ -200,6 +201,9 @@ class Series:
                 if self._averaged:
                     _settle(pauses)
                 self._side, self.capture = side, self._sides[side]()
+                if side in earlier:
+                    self.capture.repeat(earlier[side])
+                earlier[side] = self.capture
                 yield side, self.capture
                 profiles[side], self.capture = self.capture.profile, None
             if number >= 0:

@@ -105,6 +105,11 @@ class Capture:
         """For each path, the operators of each forward call, children's included."""
         return self._run.op_calls
 
+    def repeat(self, earlier: Capture) -> None:
+        """Say that this capture will see the same code as one that has ended."""
+        if earlier._run.can_be_recalled:
+            self._run.earlier = earlier._run.structure
+
     def _end_with(self, handle: object) -> None:
         if self._given is not None:
             self._run.end_with(handle)

@@ -179,6 +179,20 @@ class Structure:
             for gone in replaced.subtree():
                 gone.weights = gone.params = ()
 
+    def recall(self, model: LiveRow, earlier: Structure) -> None:
+        """Take over what an earlier run's first calls showed, if the model had the same inputs.
+
+        The modules inside it are then logged as cheaply at their first call as at any other.
+        """
+        before = next(iter(earlier.rows_of(model.ref())), None)
+        if before is None or before.inputs != model.inputs:
+            return
+        for row, old in zip(model.subtree(), before.subtree(), strict=False):
+            if row.ref() is not old.ref():
+                return
+            if row is not model and old.outputs is not None and not (row.sealed or row.lazy):
+                row.inputs, row.outputs, row.obstacle = old.inputs, old.outputs, old.obstacle
+
     def _take_role(self, row: LiveRow, module: nn.Module, facts: ClassFacts) -> None:
         row.lazy = facts.is_lazy
         if facts.is_reducer:

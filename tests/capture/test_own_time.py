@@ -1,0 +1,54 @@
+"""The time that nbprof spends on a row's first call is in no module's row."""
+
+import threading
+
+import pytest
+import torch
+from torch import nn
+
+import nbprof
+from nbprof.capture.modules import shapes
+from tests.support.checks import assert_adds_up, rows
+
+
+@pytest.fixture
+def looks(fake_clock, monkeypatch):
+    """Each look at a call's inputs or outputs takes 5 ms, and is listed."""
+    seen, look = [], shapes.of
+    monkeypatch.setattr(shapes, "of", lambda *args: seen.append(fake_clock.spend(5)) or look(*args))
+    return seen
+
+
+def test_it_is_left_out_as_a_pause_is(fake_clock, looks):
+    model = nn.Sequential(nn.Sequential(fake_clock.layer(1), fake_clock.layer(2)))
+    with nbprof.profile() as p:
+        model(torch.ones(2))
+    assert_adds_up(p)
+    assert p.df.cpu_ms.tolist() == pytest.approx([3, 3, 3, 1, 2])
+    assert p.summary.pause_ms >= 5 * 2 * 4
+
+
+def test_beside_another_thread_it_is_the_cells_own_time(fake_clock, looks):
+    model, other = nn.Sequential(fake_clock.layer(1), fake_clock.layer(2)), nn.Identity()
+    with nbprof.profile() as p:
+        worker = threading.Thread(target=other, args=[1])
+        worker.start()
+        worker.join()
+        model(torch.ones(2))
+    assert_adds_up(p)
+    assert rows(p).cpu_ms["model"] == pytest.approx(3)
+    assert p.summary.wall_ms >= 3 + 5 * 2 * 3
+
+
+def test_repeats_look_again_only_when_the_models_inputs_change(looks):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
+    sizes, counts = iter([2, 2, 2, 3]), []
+
+    def run():
+        looks.clear()
+        model(torch.ones(next(sizes), 4))
+        counts.append(len(looks))
+
+    p = nbprof.measure(run, repeat=3, progress=False)
+    assert [count > 40 for count in counts] == [True, False, False, True]
+    assert rows(p).output_shapes["model.7"] == "[2, 4]"
