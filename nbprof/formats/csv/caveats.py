@@ -6,6 +6,7 @@ reason.
 
 from __future__ import annotations
 
+import numpy as np
 import pandas as pd
 
 from nbprof.model import schema
@@ -26,7 +27,7 @@ def with_caveats(df: pd.DataFrame, result: ProfileData | ComparisonData) -> pd.D
     if not text or "path" not in (*df.columns, *df.index.names):
         return df
     paths = df["path"] if "path" in df else df.index.get_level_values("path")
-    return df.assign(**{heading: [text if path == schema.ROOT else None for path in paths]})
+    return df.assign(**{heading: np.where(paths == schema.ROOT, text, "")})
 
 
 def read_caveats(df: pd.DataFrame, summary: Summary) -> list[str]:
