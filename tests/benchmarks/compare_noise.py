@@ -1,10 +1,10 @@
 """How often `nbprof.compare` finds a slower layer, and how often it blames another.
 
-    python -m tests.benchmarks.compare_noise [--trials 20] [--spinners N] [--threads 1] [--size 64]
+    python -m tests.benchmarks.compare_noise [--trials 4] [--slowed 5] [--spinners 0 3]
 
-Each trial runs two copies of ResNet-18 in turn, with one convolution of the second made 30% slower.
-The convolutions come in a random order, so 20 trials try each once. The trials are made twice: as
-the machine is, and beside spinning processes, by default one for each core.
+Each trial runs two copies of ResNet-18 in turn, with some convolutions of the second made 30%
+slower. They come in a random order, and by default each of the 20 is tried once. The trials are
+made beside each number of spinning processes.
 """
 
 import argparse
@@ -42,29 +42,28 @@ def slow_down(module, share):
 
 
 @torch.no_grad()
-def trial(model, image, target):
+def trial(model, image, targets):
     old, new = copy.deepcopy(model), copy.deepcopy(model)
-    slow_down(new.get_submodule(target), 0.3)
-    change = nbprof.compare(lambda: old(image), lambda: new(image), progress=False)
+    for target in targets:
+        slow_down(new.get_submodule(target), 0.3)
+    return nbprof.compare(lambda: old(image), lambda: new(image), memory=False, progress=False)
+
+
+def score(change, targets):
     leaves = change.df[~change.df.path.isin(change.df.parent)].set_index("path").status
-    try:
-        change.check(time=0.10)
-    except AssertionError:
-        failed = True
-    else:
-        failed = False
+    slowed = leaves.index.isin([f"new.{target}" for target in targets])
     return {
-        "Found": leaves.pop(f"new.{target}") == "slower",
-        "False leaves": leaves.isin(["slower", "faster"]).sum(),
-        # No convolution is a third of the total, so this limit should hold.
-        "Failed time=0.10": failed,
+        "Planted": len(targets),
+        "Found": (leaves[slowed] == "slower").sum(),
+        "False leaves": leaves[~slowed].isin(["slower", "faster"]).sum(),
     }
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=20)
-    parser.add_argument("--spinners", type=int, nargs="+", default=[0, os.cpu_count()])
+    parser.add_argument("--trials", type=int, default=4)
+    parser.add_argument("--slowed", type=int, default=5, help="convolutions in each trial")
+    parser.add_argument("--spinners", type=int, nargs="+", default=[0, 3])
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--size", type=int, default=64, help="the image's side")
     options = parser.parse_args()
@@ -74,10 +73,13 @@ def main():
     targets = [name for name, part in model.named_modules() if isinstance(part, nn.Conv2d)]
     random.Random(0).shuffle(targets)
 
+    names = cycle(targets)
+    groups = [list(islice(names, options.slowed)) for _ in range(options.trials)]
+
     results = []
     for count in options.spinners:
         with spinning(count):
-            trials = [trial(model, image, name) for name in islice(cycle(targets), options.trials)]
+            trials = [score(trial(model, image, group), group) for group in groups]
             load = round(os.getloadavg()[0], 1)
         results.append({"Spinners": count, "Load average": load, **pd.DataFrame(trials).sum()})
     print(f"{options.trials} trials, {options.threads} thread(s), torch {torch.__version__}")
