@@ -22,7 +22,9 @@ class OpInputs:
         event = self._events[position]
         args = tuple(map(_argument, event.extra_fields.inputs))
         if with_lists and (flat := self._flat_events.get(event.correlation_id)):
-            lists = (tuple(x) if type(x) is list else None for x in flat.concrete_inputs())
+            lists = (
+                tuple(map(_number, x)) if type(x) is list else None for x in flat.concrete_inputs()
+            )
             return tuple(b if a is None else a for a, b in zip(args, lists, strict=False))
         return args
 
@@ -48,7 +50,14 @@ def _argument(value: Any) -> Any:
     if kind is list:
         return tuple(map(_argument, value))
     # No count depends on a float's value, and a learning rate would differ at every step.
-    return 0 if kind is float or kind is complex else value
+    if kind is float or kind is complex:
+        return 0
+    return _number(value)
+
+
+def _number(value: Any) -> Any:
+    """While torch.compile traces, a size may be a symbol, which cannot be hashed."""
+    return value if type(value) in (int, bool, float) else None
 
 
 @lru_cache(maxsize=4096)
