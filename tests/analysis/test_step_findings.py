@@ -108,6 +108,19 @@ def test_an_extra_call_of_the_model_does_not_hide_a_stall(fake_clock, where):
     assert found(stalled)["slow_step"].step == 9
 
 
+def test_closing_the_loader_is_no_slow_step(fake_clock):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield from torch.ones(8, 1)
+            fake_clock.spend(500)
+
+    model = fake_clock.layer(30)
+    with nbprof.profile() as p:
+        for batch in DataLoader(Stream()):
+            model(batch)
+    assert p.steps.cpu_ms.iloc[-1] > 500 and "slow_step" not in found(p)
+
+
 def test_a_stall_in_the_cells_own_code_is_said_once(fake_clock):
     p = train(fake_clock, root=lambda step: 3000 * (step == 9))
     assert [finding.rule for finding in p.findings] == ["slow_step"]

@@ -66,7 +66,8 @@ class _Rules(StepFigures):
         if spans.empty:  # Nothing tells the step's own time from what follows it.
             return _AfterLoop(float(step["cpu_ms"]), known(step["other_ms"]))
         ends = spans["start_ms"] + spans["duration_ms"]
-        end = ends.max()
+        # The fetch that finds the loader empty shuts its workers down, and is no part of a step.
+        end = spans["start_ms"].where(spans["kind"] == "data", ends).max()
         if self.summary.step_source == "optimizer" and (spans["kind"] == "optimizer").any():
             end = ends[spans["kind"] == "optimizer"].max()
             # A loop over a loader goes on until it asks for one more batch.
