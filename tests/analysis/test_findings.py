@@ -111,7 +111,8 @@ def test_workers_are_not_advised_blindly(fake_clock):
         def __iter__(self):
             return iter(range(8))
 
-    assert "get_worker_info" in loader_finding(fake_clock, Stream(), 8).action
+    for cores in (1, 8):
+        assert "get_worker_info" in loader_finding(fake_clock, Stream(), cores).action
     model = fake_clock.layer(0.5)
     with nbprof.profile() as p:
         for batch in DataLoader(range(40), collate_fn=lambda _: fake_clock.spend(0.5)):

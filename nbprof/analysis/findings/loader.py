@@ -15,6 +15,10 @@ SHARE = 0.20
 #: About what it costs to fetch a batch from a worker. A cheaper batch gains nothing from one.
 HANDOVER_MS = 1.0
 _SLICE = "Keep them in one tensor, and slice each batch out of it."
+_SPLIT = (
+    "Each worker would repeat this IterableDataset's samples, so first make sure that it splits "
+    "them by get_worker_info(). "
+)
 _CHEAPER = "Make a sample cheaper, as by decoding or tokenizing it once, before the loop."
 
 
@@ -83,20 +87,17 @@ def _advice(profile: ProfileData, figures: Figures, loader: Any) -> _Advice:
             "Few steps wait. If they begin an epoch, set persistent_workers=True, so that the "
             "workers are not started again."
         )
+    caution = _SPLIT if "iterable=True" in settings else ""
     if figures.is_busy or (cores and workers is not None and max(workers, 1) >= cores):
         return _Advice(
             "Every core is in use, so more workers help only if they wait for a disk or a "
-            f"network. {_CHEAPER}",
+            f"network. {caution}{_CHEAPER}",
             saves=False,
         )
     limit = f" from {workers} to at most {cores}" if cores and workers is not None else ""
-    text = f"Raise num_workers{limit}, so that batches are ready before they are needed."
-    if "iterable=True" in settings:
-        text = (
-            "Each worker would repeat this IterableDataset's samples, so first make sure that it "
-            f"splits them by get_worker_info(). {text}"
-        )
-    return _Advice(text)
+    return _Advice(
+        f"{caution}Raise num_workers{limit}, so that batches are ready before they are needed."
+    )
 
 
 def _waits_rarely(profile: ProfileData, workers: int) -> bool:

@@ -34,6 +34,10 @@ def _in_memory(job, _):
     return {"data": "ready"} if job.data == "memory" else {}
 
 
+def _if_they_wait(job, _):
+    return {"workers": job.workers + 2} if job.data in ("files", "stream") else {}
+
+
 def _prepared_before(job, _):
     return {"data": "ready"} if job.data in ("generator", "encoded") else {}
 
@@ -46,6 +50,7 @@ def _steps(_, match):
 #: followed by its words alone, so the right rule with the wrong advice does not help.
 REMEDIES = {
     r"Raise num_workers from \d+ to at most (\d+)": lambda _, m: {"workers": min(int(m[1]), 4)},
+    r"more workers help only if they wait": _if_they_wait,
     r"get_worker_info": {"sharded": True},
     r"persistent_workers=True": {"persistent": True},
     r"slice each batch": _in_memory,
