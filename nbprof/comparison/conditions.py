@@ -89,7 +89,8 @@ def _conditions(profile: ProfileData) -> dict[str, Any]:
         "torch version": env.get("torch"),
         "CUDA version": env.get("cuda"),
         "number of ranks": (profile.summary.world_size or 1) if live else None,
-        # Both add to the profiler's own cost.
+        # These change the profiler's own cost.
+        "recorder": env.get("recorder"),
         "memory tracking": ("on" if measured else "off") if live else None,
         "operator recording": ("on" if df["flops"].notna().any() else "off") if live else None,
     }

@@ -80,9 +80,14 @@ def profiled(run, profiler, table):
     return body, time.perf_counter() - start
 
 
+def recorded(native=True, **options):
+    os.environ["NBPROF_NATIVE"] = str(int(native))
+    return nbprof.profile(**options)
+
+
 def contenders(run, peers):
     def ours(**options):
-        return partial(profiled, run, partial(nbprof.profile, **options), lambda p: p.df)
+        return partial(profiled, run, partial(recorded, **options), lambda p: p.df)
 
     def theirs(**options):
         profiler = partial(torch.profiler.profile, profile_memory=True, **options)
@@ -91,11 +96,13 @@ def contenders(run, peers):
     light = {
         "plain": partial(plain, run),
         "nbprof": ours(),
-        "nbprof, memory=False": ours(memory=False),
+        "nbprof, ops=True": ours(ops=True),
+        "nbprof on Kineto": ours(native=False),
     }
     heavy = {
         "plain": partial(plain, run),
         "nbprof, ops=True": ours(ops=True),
+        "nbprof on Kineto, ops=True": ours(native=False, ops=True),
         "torch.profiler": theirs(),
         STACKS: theirs(with_stack=True),
     }
@@ -104,9 +111,10 @@ def contenders(run, peers):
 
 def estimated(run):
     """The ratio to plain that the header's estimate of the overhead implies."""
-    with nbprof.profile() as p:
+    with recorded() as p:
         run()
-    return p.summary.wall_ms / max(p.summary.wall_ms - p.summary.overhead_ms, 1e-9)
+    summary = p.summary
+    return (summary.wall_ms + summary.pause_ms) / max(summary.wall_ms - summary.overhead_ms, 1e-9)
 
 
 def main():

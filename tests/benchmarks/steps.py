@@ -10,8 +10,7 @@ from functools import partial
 
 import torch
 
-import nbprof
-from tests.benchmarks.overhead import train
+from tests.benchmarks.overhead import recorded, train
 from tests.benchmarks.timing import interleaved, ratios
 
 
@@ -21,7 +20,7 @@ def timed(loop, **options):
     if not options:
         loop()
         return time.perf_counter() - start, 1.0
-    with nbprof.profile(**options) as p:
+    with recorded(**options) as p:
         loop()
     whole, summary = p.steps.cpu_ms.sum(), p.summary
     return time.perf_counter() - start, (whole + summary.pause_ms) / (whole - summary.overhead_ms)
@@ -38,6 +37,7 @@ def main():
     contenders = {
         "plain": run,
         "every step": partial(run, steps=None),
+        "on Kineto": partial(run, native=False),
         "steps ::50": partial(run, steps=slice(None, None, 50)),
     }
     results = interleaved(contenders, arguments.rounds)

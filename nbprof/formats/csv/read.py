@@ -17,11 +17,10 @@ from nbprof.formats import limits
 from nbprof.formats.csv import caveats
 from nbprof.formats.csv.cells import Grid, quoted, read_grid
 from nbprof.formats.csv.write import unguard
-from nbprof.formats.order import tree_order
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
 from nbprof.model.summary import MemoryBudget, Summary
-from nbprof.model.tree import parent_positions, with_children, without_children
+from nbprof.model.tree import parent_positions, tree_order, with_children, without_children
 
 _TABLE = (*schema.TABLE, *schema.SPREAD_COLUMNS)
 HEADINGS = (*_TABLE, *caveats.HEADINGS)
