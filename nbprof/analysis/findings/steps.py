@@ -90,10 +90,11 @@ class _Rules(StepFigures):
     def _usual(self) -> pd.Series[float]:
         """For each step, the median of its like: recording makes a step longer."""
         groups = self.time.groupby(self.time.index.isin(self.steps.index))
-        usual = groups.transform("median").where(groups.transform("size") >= MIN_STEPS - 1)
-        return usual.fillna(self.time.median()).clip(
-            lower=known(self.steps["cuda_ms"].dropna().median())
+        usual: pd.Series[float] = groups.transform("median").where(
+            groups.transform("size") >= MIN_STEPS - 1
         )
+        usual = usual.fillna(self.time.median())
+        return usual.clip(lower=known(self.steps["cuda_ms"].dropna().median()))
 
     def _expected(self, usual: pd.Series[float]) -> pd.Series[float]:
         """What each step should take. More calls of the models, as in validation, are more work."""
@@ -127,11 +128,14 @@ class _Rules(StepFigures):
         workers = max((num_workers(row) or 1 for _, row in loaders.iterrows()), default=1)
         waits = self.timed_steps["data_ms"]
         longest = waits.quantile(1 - 1 / (2 * workers), interpolation="lower")
-        return (waits.clip(upper=longest) - waits.median()).clip(lower=0)[self.time.index].fillna(0)
+        allowed: pd.Series[float] = waits.clip(upper=longest) - waits.median()
+        return allowed.clip(lower=0).reindex(self.time.index).fillna(0)
 
     def slow_step(self) -> Iterator[Finding]:
         def is_slow(expected: pd.Series[float]) -> pd.Series[bool]:
-            return (self.time >= expected + SLOW_MS) & (self.time >= SLOW_FACTOR * expected)
+            slow: pd.Series[bool] = self.time >= expected + SLOW_MS
+            slow &= self.time >= SLOW_FACTOR * expected
+            return slow
 
         if len(self.time) < MIN_STEPS - 1 or not is_slow(usual := self._usual()).any():
             return
@@ -194,7 +198,7 @@ class _Rules(StepFigures):
             )
         if own["gc_ms"] >= enough:
             return _Cause(
-                f", where garbage collection took {format_ms(own['gc_ms'])}",
+                f", where garbage collection took {format_ms(steps['gc_ms'][step])}",
                 "Call gc.freeze() before the loop, so that older objects are not searched again.",
             )
         if own["data_ms"] - steps["data_ms"].median() >= enough:
