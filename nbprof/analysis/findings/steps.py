@@ -133,8 +133,8 @@ class _Rules(StepFigures):
 
     def slow_step(self) -> Iterator[Finding]:
         def is_slow(expected: pd.Series[float]) -> pd.Series[bool]:
-            slow: pd.Series[bool] = self.time >= expected + SLOW_MS
-            slow &= self.time >= SLOW_FACTOR * expected
+            least: pd.Series[float] = (expected + SLOW_MS).clip(lower=SLOW_FACTOR * expected)
+            slow: pd.Series[bool] = self.time >= least
             return slow
 
         if len(self.time) < MIN_STEPS - 1 or not is_slow(usual := self._usual()).any():
