@@ -6,6 +6,7 @@ plus `NS_PER_FLOP` for a matrix product, while the host works out its result. `g
 compare with, and the faults that can be staged. It needs Linux, g++ and a CUDA build of torch.
 """
 
+import os
 import time
 import warnings
 import weakref
@@ -22,23 +23,25 @@ from tests.support.simulated_gpu.device import Device
 NS_PER_FLOP = 0.05
 #: How many times as fast a float32 product is where TF32 is allowed.
 TF32_SPEEDUP = 8
+#: Without it, other_devices.py says what kind of device this is.
+AS_CUDA = not os.environ.get("SIMULATE_WITHOUT_CUDA")
 aten = torch.ops.aten
 
 _setup_privateuseone_for_python_backend(rename="simulated")
 torch.simulated.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
-_tracer = tracer.load()
-_tracer.install()
-gpu = Device(_tracer)
+library = tracer.load()
+library.install()
+gpu = Device(library)
 _storages = set()
 
 
 @contextmanager
 def _unprofiled():
-    _tracer.swap_profiler_state()
+    library.swap_profiler_state()
     try:
         yield
     finally:
-        _tracer.swap_profiler_state()
+        library.swap_profiler_state()
 
 
 def _release(key, block):
@@ -50,7 +53,7 @@ class GpuTensor(torch.Tensor):
     """Python takes it for a CUDA tensor, and autograd gives it a device thread."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
-    device, is_cuda = torch.device("cuda", 0), True
+    device, is_cuda = torch.device("cuda" if AS_CUDA else "simulated", 0), AS_CUDA
 
     def __new__(cls, values):
         storage = values.untyped_storage()
@@ -95,7 +98,7 @@ class GpuTensor(torch.Tensor):
         return tree_map_only(torch.Tensor, cls, result)
 
 
-class _Event:
+class Event:
     def __init__(self, enable_timing=False):
         self._time = None
 
@@ -128,12 +131,12 @@ def _made_on_host(tensor):
     return make
 
 
-def _statistics(device=None):
+def statistics(device=None):
     figures = {"allocated_bytes.all.current": gpu.allocated, "allocated_bytes.all.peak": gpu.peak}
     return figures | {"allocation.all.allocated": gpu.allocations}
 
 
-def _properties(device=None):
+def properties(device=None):
     return SimpleNamespace(
         name="Simulated GPU", total_memory=2**34, major=9, minor=0, L2_cache_size=gpu.cache_bytes
     )
@@ -149,37 +152,39 @@ def _patch_cuda():
         "is_initialized": lambda: gpu.initialised,
         "is_available": lambda: True,
         "device_count": lambda: 1,
-        "Event": _Event,
+        "Event": Event,
     }
     calls = {
         "current_device": lambda: 0,
         "device": nullcontext,
-        "get_device_properties": _properties,
+        "get_device_properties": properties,
         "is_current_stream_capturing": lambda: False,
         "is_bf16_supported": lambda *args, **options: True,
         "get_rng_state": lambda device=None: torch.zeros(1, dtype=torch.uint8),
         "set_rng_state": lambda state, device=None: None,
         "synchronize": lambda device=None: gpu.call("cudaDeviceSynchronize", gpu.drain),
         "_sleep": lambda cycles: gpu.launch("spin_kernel", 1_000 + cycles),
-        "memory_stats": _statistics,
+        "memory_stats": statistics,
         "reset_peak_memory_stats": lambda device=None: setattr(gpu, "peak", gpu.allocated),
     }
     answers |= {name: _unless_failed(answer) for name, answer in calls.items()}
     for name, answer in answers.items():
         setattr(torch.cuda, name, answer)
-    torch.tensor = _made_on_host(torch.tensor)
     torch.cuda.memory.memory_stats = torch.cuda.memory_stats
     torch._C._cuda_hasPrimaryContext = lambda device: gpu.initialised
 
-    library = torch.library.Library("aten", "IMPL")
+
+def _register_factories():
+    torch.tensor = _made_on_host(torch.tensor)
+    kernels = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It warns that the kernels of CUDA are overridden.
         # Other factories fill one of the empty ones, but `arange` would resize it.
         ranges = aten.arange.default, aten.arange.start, aten.arange.start_step
         for op in (aten.empty.memory_format, aten.empty_strided.default, *ranges):
-            for key in ("CUDA", "PrivateUse1"):
-                library.impl(op, _allocating(op), key)
-    return library
+            for key in ("PrivateUse1", *(["CUDA"] if AS_CUDA else ["MPS", "XPU"])):
+                kernels.impl(op, _allocating(op), key)
+    return kernels
 
 
 def _patch_kineto():
@@ -188,12 +193,14 @@ def _patch_kineto():
     prepare, enable = autograd._prepare_profiler, autograd._enable_profiler
 
     def enable_host(config, wanted, *rest):
-        gpu.begin_session(traced=activity.CUDA in wanted)
-        enable(config, {activity.CPU} if activity.CPU in wanted else wanted, *rest)
+        gpu.begin_session(traced=(activity.CUDA if AS_CUDA else activity.XPU) in wanted)
+        enable(config, {activity.CPU} if activity.CPU in wanted else {activity.CUDA}, *rest)
 
     autograd._prepare_profiler = lambda config, _, *rest: prepare(config, {activity.CPU}, *rest)
     autograd._enable_profiler = enable_host
 
 
-_library = _patch_cuda()
+if AS_CUDA:
+    _patch_cuda()
+_kernels = _register_factories()
 _patch_kineto()

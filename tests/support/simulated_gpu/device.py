@@ -1,6 +1,7 @@
 """The simulated device: one stream and a caching allocator, with the true counts of both."""
 
 import itertools
+import math
 import threading
 from collections import defaultdict, deque
 from time import sleep, time_ns
@@ -44,6 +45,10 @@ class Device:
         self._pending_ends = deque()
         #: Set, it makes every call raise, as after a device-side assert.
         self.failed = False
+        #: Other names for the runtime's calls and the copies, by CUDA's.
+        self.names = {}
+        #: An allocation that would take the level past this raises.
+        self.capacity = math.inf
         self.cache_bytes = 4 * 2**20
         self.peak = self.allocated
 
@@ -64,7 +69,7 @@ class Device:
         while (end := time_ns()) < start + 3_000:
             pass
         if self._traced:
-            self._tracer.report_call(name.encode(), start, end, correlation)
+            self._tracer.report_call(self.names.get(name, name).encode(), start, end, correlation)
         return correlation
 
     def launch(self, name="kernel", ns=1_000, call="cudaLaunchKernel", lost=False, wait=None):
@@ -77,7 +82,9 @@ class Device:
         self.launched.append((name, ns))
         self._to_lose -= 1
         if self._traced and self._to_lose < 0 and not lost:
-            self._tracer.report_work(name.encode(), start, start + ns, correlation)
+            self._tracer.report_work(
+                self.names.get(name, name).encode(), start, start + ns, correlation
+            )
 
     def _wait_for_room(self):
         if len(self._pending_ends) == self.queue_size:
@@ -93,6 +100,8 @@ class Device:
     def allocate(self, size):
         """Returns the block, as its address and its rounded size."""
         size = -(-size // BLOCK) * BLOCK
+        if self.allocated + size > self.capacity:
+            raise RuntimeError(f"Simulated backend out of memory. Tried to allocate {size} bytes.")
         address = self._cache[size].pop() if self._cache[size] else next(self._addresses) << 32
         self.allocations += 1
         self._change(address, size)
