@@ -21,7 +21,12 @@ _STEPS = "a step such as 17, or a slice such as 100:110 or ::50, with no negativ
 
 
 def add_view_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--view", choices=schema.VIEWS, help="the figures to show first")
+    parser.add_argument(
+        "--view",
+        type=lambda view: schema.VIEW_ALIASES.get(view, view),
+        choices=schema.VIEWS,
+        help="the figures to show first",
+    )
     parser.add_argument("--depth", metavar="N", type=at_least(0), help="open the tree to depth N")
 
 

@@ -95,12 +95,12 @@ def _figure(profile: ProfileData, name: str, device: str) -> tuple[str, float]:
         # The host does not wait for kernels that are still queued when the code ends.
         kernels = max(profile.summary.gpu_busy_ms.values(), default=root["cuda_ms"])
         if device == "cuda" and not kernels <= root["cpu_ms"]:
-            return "CUDA time", float(kernels)
+            return f"{profile.summary.device_name()} time", float(kernels)
         return "time", float(root["cpu_ms"])
 
-    label, peak = f"{device.upper()} {name} memory", f"{device}_peak_bytes"
+    label, peak = f"{profile.summary.device_name(device)} {name} memory", f"{device}_peak_bytes"
     memory = profile.summary.memory.get(device)
-    mean = root[peak] if name == "peak" else memory and memory.total_bytes
+    mean = root[peak] if name == "peak" else memory.total_bytes if memory else None
     if mean is None:
         return label, math.nan
     excess = {"": 0.0}

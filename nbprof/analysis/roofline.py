@@ -17,6 +17,7 @@ from nbprof.attribution.recording import Floats
 from nbprof.errors import ProfileError
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
+from nbprof.model.summary import BY_WAITS
 from nbprof.model.tree import parent_positions
 
 COLUMNS = ["path", "flops", "bytes", "intensity", "flops_per_s", "efficiency", "bound"]
@@ -171,17 +172,26 @@ class Roofline:
         time = np.nan_to_num(profile.df["cuda_self_ms"].to_numpy(float))
         kernels = self._kernels
         launches = self._by_row(kernels["calls"])
+        of_counted = self._by_row(ops["kernel_ms"].fillna(0), counted)
+        if profile.summary.device_timing == BY_WAITS:
+            # Only a row's whole time is known, so it counts if all of its operators do.
+            on_device = ops["device"] == "cuda"
+            launches = self._by_row(ops["calls"], on_device & (ops["bytes"] > 0))
+            of_counted = time * (self._by_row(ops["calls"], ~counted) == 0)
         # A copy to or from the host is bound by the bus.
-        on_bus = self._by_row(kernels["cuda_ms"], kernels["op"].str.contains("HtoD|DtoH"))
+        on_bus = self._by_row(
+            kernels["cuda_ms"], kernels["op"].str.contains("HtoD|DtoH|[MH]2D|D2[MH]")
+        )
         # The host's time holds a row back only as far as the GPU was left idle.
         busy, wall = max(profile.summary.gpu_busy_ms.values(), default=0), profile.summary.wall_ms
         idle = max(1 - busy / wall, 0) if wall else 0
+        idle *= profile.summary.device_timing != BY_WAITS  # There, nbprof left it idle.
         waiting = idle * (profile.df["cpu_self_ms"].to_numpy(float) - time).clip(min=0)
         return {
             "time": time,
             "inside": time,
             "calls": launches,
-            "uncounted": time + on_bus - self._by_row(ops["kernel_ms"].fillna(0), counted),
+            "uncounted": time + on_bus - of_counted,
             "overhead": np.maximum(KERNEL_MS * launches, waiting),
         }
 

@@ -27,6 +27,7 @@ from nbprof.model import schema
 from nbprof.model.data import ProfileData
 from nbprof.model.frame_spec import Select
 from nbprof.model.notes import Note, kind_of
+from nbprof.model.summary import BY_GRAPHS
 from nbprof.units import format_steps
 
 Steps = int | slice | Iterable[int] | None
@@ -68,6 +69,9 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
     elif not (parts["step"] == OTHER_STEPS).any():
         frames["steps"] = _steps_of(parts)
     summary = result.summary
+    if summary.device_timing == BY_GRAPHS:  # Only whole steps have a time on the device.
+        times = frames["steps"]["cuda_ms"].dropna() if section is None else ()
+        summary.gpu_busy_ms = {summary.accelerator: float(sum(times))} if len(times) else {}
     summary.steps = len(chosen) if section is None else len(frames.get("steps", ()))
     replayed = carry_over(profile, summary) if section is None else {}
     # They may be of other steps too, with rows that this table lacks.

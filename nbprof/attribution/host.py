@@ -104,8 +104,11 @@ class WaitTotals(Accumulator):
 
     def add(self, batch: Batch) -> None:
         recording = batch.recording
+        # A runtime's wait may be reported again as its driver's, inside it.
+        syncs = np.sort(recording.syncs, order=["thread", "start"])
+        syncs = syncs[_rises(np.maximum.accumulate(batch.owners.extent(syncs)[1]))]
         for column, waits in (
-            ("sync_ms", recording.syncs),
+            ("sync_ms", syncs),
             ("sync_ms", recording.queue_waits),
             ("cpu_comm_ms", recording.collectives),
             ("own_sync_ms", recording.own_syncs),
@@ -115,7 +118,7 @@ class WaitTotals(Accumulator):
                 middle = (waits["start"] + waits["end"]) // 2
                 rows, _ = batch.owners.owner(waits["thread"], middle)
                 batch.count(column, middle, rows, waits["end"] - waits["start"])
-                if waits is recording.syncs:
+                if waits is syncs:
                     batch.count("syncs", middle, rows)
         tails = batch.owners.reductions
         batch.count("cpu_comm_ms", tails["start"], tails["row"], tails["end"] - tails["start"])

@@ -135,11 +135,16 @@ class Recording:
 #: Marks the range around a backward node and its hooks. Recorded only along with operators.
 NODE_PREFIX = "autograd::engine::evaluate_function: "
 #: Runtime calls in which the host waits for the GPU.
-SYNC_CALL = re.compile(r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(WithStream)?$)")
+SYNC_CALL = re.compile(
+    r"(cuda|cu|hip)((Device|Stream|Event|Ctx)Synchronize|Memcpy(WithStream)?$)"
+    r"|ur(QueueFinish|EventWait)$|ze(CommandQueue|(CommandList|Event|Fence)Host)Synchronize"
+)
 #: In the name of a runtime call that replays a CUDA graph.
 GRAPH_LAUNCH = "GraphLaunch"
 #: In the name of a copy whose call waits for the GPU, even if that call is `cudaMemcpyAsync`.
 BLOCKING_COPY = "Device -> Pageable"
-#: torch's numbers for CUDA and HIP, in a trace's memory events.
-GPU_DEVICE_TYPES = (1, 6)
-COMMUNICATION_KERNEL = re.compile(r"nccl|rccl|msccl|all_?reduce|all_?gather|reduce_?scatter", re.I)
+#: torch's numbers for CUDA, HIP and XPU, in a trace's memory events.
+GPU_DEVICE_TYPES = (1, 6, 12)
+COMMUNICATION_KERNEL = re.compile(
+    r"nccl|rccl|xccl|msccl|all_?reduce|all_?gather|reduce_?scatter", re.I
+)

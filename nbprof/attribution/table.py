@@ -21,9 +21,9 @@ from nbprof.units import NS_PER_MS
 
 #: The accumulators whose faults cost whole columns.
 _GROUPS = {
-    "cuda": "CUDA times",
+    "cuda": "{} times",
     "cpu_memory": "CPU memory figures",
-    "cuda_memory": "CUDA memory figures",
+    "cuda_memory": "{} memory figures",
     "flops": "operators and FLOPs",
     "steps": "steps",
     "preemption": "waits for a core",
@@ -41,7 +41,7 @@ class Table:
     ) -> None:
         self.totals, self.summary = totals, summary
         for group in _GROUPS.keys() & totals.faults.keys():
-            summary.missing[group] = f"The {_GROUPS[group]} are missing."
+            summary.missing[group] = f"The {self._what(group)} are missing."
         self.shape = shape = Hierarchy(totals.tree)
         paths = totals.tree.paths()
         #: By row index, like the three arrays below.
@@ -67,6 +67,10 @@ class Table:
 
         summary.wall_ms = None if "cpu" in summary.missing else totals.wall_ns / NS_PER_MS
         totals.each(lambda accumulator: accumulator.summarise(self))
+
+    def _what(self, fault: str) -> str:
+        """What a fault under this name costs."""
+        return _GROUPS[fault].format(self.summary.device_name()) if fault in _GROUPS else fault
 
     def own(self, name: str) -> Floats:
         """One of the sums, without children, by row index. Times are nanoseconds."""
@@ -122,7 +126,7 @@ class Table:
         """The faults, the accumulators' notes and why columns are missing. Call it last."""
         found = self.totals.each(lambda accumulator: list(accumulator.notes(self)))
         faults = [
-            f"nbprof hit a fault of its own, so the {_GROUPS.get(name, name)} "
+            f"nbprof hit a fault of its own, so the {self._what(name)} "
             f"{'are missing' if name in _GROUPS else 'may be incomplete'}: {fault}."
             for name, fault in self.totals.faults.items()
         ]

@@ -13,7 +13,9 @@ from nbprof.capture.compiled.source import CompiledSource
 from nbprof.capture.events.kineto import KinetoSource
 from nbprof.capture.events.native import NativeSource
 from nbprof.capture.events.source import EventSource
+from nbprof.capture.gpu.sampled import SampledSource
 from nbprof.capture.gpu.source import GpuSource
+from nbprof.capture.gpu.xla import XlaSource
 from nbprof.capture.lines.source import LineSource
 from nbprof.capture.options import Options
 from nbprof.capture.page_faults import PageFaultSource
@@ -51,7 +53,9 @@ class Channels:
             *([LineSource(log, totals, self.code)] if options.lines else []),
             self.events,
             self.gpus,
+            SampledSource(log, options),
             CompiledSource(log, totals, calls, self.code),
+            XlaSource(log),
         ]
 
     def each(self, action: Callable[[Source], T], fault: str | None = None) -> list[T]:

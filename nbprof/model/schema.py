@@ -15,7 +15,16 @@ ROOT = "(cell)"
 UNATTRIBUTED = "(unattributed)"
 
 VIEWS = ("cpu", "cuda", "memory")
+#: The view of any accelerator is "cuda", and can also be asked for by the name on its button.
+VIEW_ALIASES = {"mps": "cuda", "xpu": "cuda", "xla": "cuda"}
+#: The host, and whichever accelerator was used.
 DEVICES = ("cpu", "cuda")
+
+
+def device_of(device_type: str) -> str:
+    """The one of `DEVICES` that stands for a `torch.device.type`. "meta" stays as it is."""
+    return device_type if device_type in ("cpu", "meta") else "cuda"
+
 
 MODULE_KINDS = ("module", "container", "uncalled", "compiled", "scripted", "fused")
 KINDS = ("root", *MODULE_KINDS, "optimizer", "data", "section", "unattributed")

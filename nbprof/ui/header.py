@@ -10,7 +10,6 @@ from nbprof.analysis.total_changes import total_changes
 from nbprof.model.data import ProfileData
 from nbprof.model.schema import DEVICES
 from nbprof.ui import total_memory
-from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel, format_value
 from nbprof.units import format_bytes, format_interval, format_ms
 
@@ -67,8 +66,9 @@ def facts(model: ViewModel) -> list[Fact]:
     profile, summary = model.profile, model.profile.summary
     wall = _wall_ms(profile)
     found = [Fact(format_ms(wall), "Wall time of the profiled code.", True)] if wall else []
+    has_device = "cuda" in summary.memory or summary.accelerator != "cuda"
     for device, budget in sorted(summary.memory.items(), reverse=True):
-        name = f"{DEVICE_NAMES[device]} " if "cuda" in summary.memory else ""
+        name = f"{model.device_name(device)} " if has_device else ""
         explanation = "The highest rise in tensor memory above its level at the start."
         found.append(Fact(f"{name}peak {format_bytes(budget.peak_bytes)}", explanation, True))
     if wall and summary.gpu_busy_ms:
@@ -78,7 +78,8 @@ def facts(model: ViewModel) -> list[Fact]:
             for device, busy in summary.gpu_busy_ms.items()
         )
         explanation = "The share of wall time during which at least one kernel ran."
-        found.append(Fact(f"GPU busy {shares}", explanation, True))
+        name = "GPU" if summary.accelerator == "cuda" else model.device_name()
+        found.append(Fact(f"{name} busy {shares}", explanation, True))
     if summary.runs > 1:
         found.append(Fact(f"mean of {summary.runs:,} runs", "Every figure is per run."))
     if model.ranks:
@@ -140,11 +141,11 @@ def _compared_facts(model: ViewModel) -> list[Fact]:
     found, status = _time_changes(model), model.texts("status")
     for device, budget in after.summary.memory.items():
         if earlier := before.summary.memory.get(device):
-            name = f"{DEVICE_NAMES[device]} peak "
+            name = f"{model.device_name(device)} peak "
             found += _change(name, "bytes", earlier.peak_bytes, budget.peak_bytes, "Peak memory.")
     device = "cuda" if "cuda" in after.summary.memory else "cpu"
     for total in total_changes(before.summary, after.summary, device)[:1]:
-        name = f"{DEVICE_NAMES[device]} total " if device == "cuda" else "total "
+        name = f"{model.device_name(device)} total " if device == "cuda" else "total "
         older = "all older tensors" if device == "cuda" and not total.own else _MODELS_OWN
         found += _change(name, "bytes", total.before, total.after, f"The peak, and {older}.")
     counts = Counter(status)
@@ -218,8 +219,8 @@ def notes(model: ViewModel, view: str) -> list[str]:
     routine = {*summary.missing.values(), summary.timeline_note}
     found = [note for note in model.result.notes if note not in routine]
     if model.metrics(view):
-        on_gpu = bool(model.metrics("cuda"))
-        applies = {"cuda": ["cuda"], "memory": ["memory", "cuda_memory"][: 1 + on_gpu]}
+        on_gpu = bool(model.metrics("cuda")) or summary.accelerator != "cuda"
+        applies = {"cuda": ["cuda"], "memory": ["memory", *["cuda_memory", "owners"] * on_gpu]}
         found += [summary.missing[key] for key in applies.get(view, []) if key in summary.missing]
     return list(dict.fromkeys(found))
 

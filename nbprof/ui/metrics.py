@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 
 from nbprof.model import schema
 
-DEVICE_NAMES = {"cpu": "CPU", "cuda": "CUDA"}
-
 
 @dataclass(frozen=True)
 class Heading:
@@ -60,11 +58,12 @@ _STATUS = Heading(
 _MEMORY_SPARE = {"At peak": 1, "Held": 1, "Allocated": 3, "Peak": 2}
 
 
-def time_metrics(device: str) -> list[Metric]:
+def time_metrics(device: str, name: str) -> list[Metric]:
+    """`name` is what people call the device, here and below."""
     total, own = _heading(f"{device}_ms"), _heading(f"{device}_self_ms")
     phases = _heading(f"{device}_fwd_ms", spare=4), _heading(f"{device}_bwd_ms", spare=4)
     first = CLASS, _heading("calls", spare=3)
-    name, parts = DEVICE_NAMES[device], tuple(phase.key for phase in phases)
+    parts = tuple(phase.key for phase in phases)
     columns = (*first, total, own, *phases)
     both = Metric(device, device, "Both", f"{name} time", "ms", total.key, own.key, columns, parts)
 
@@ -82,11 +81,11 @@ def time_metrics(device: str) -> list[Metric]:
     return [both, *map(narrowed, phases)]
 
 
-def memory_metrics(device: str) -> list[Metric]:
+def memory_metrics(device: str, name: str) -> list[Metric]:
     headings = {
-        name: _heading(name, _MEMORY_SPARE.get(schema.COLUMNS[name].label, 4))
-        for name in schema.MEMORY_COLUMNS
-        if name.startswith(device)
+        key: _heading(key, _MEMORY_SPARE.get(schema.COLUMNS[key].label, 4))
+        for key in schema.MEMORY_COLUMNS
+        if key.startswith(device)
     }
     params = _heading("param_bytes", spare=4)
 
@@ -95,7 +94,7 @@ def memory_metrics(device: str) -> list[Metric]:
         explanation = f"{total.label}, without children: what the row's own code allocated."
         own = Heading(_own(total.key), f"Self {word}", "bytes", explanation)
         columns = (CLASS, *(replace(h, spare=0) if h is total else h for h in headings.values()))
-        title = f"{DEVICE_NAMES[device]} memory {word}"
+        title = f"{name} memory {word}"
         return Metric(
             "memory",
             device,

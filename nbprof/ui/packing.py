@@ -28,6 +28,7 @@ def table(model: ViewModel) -> dict[str, Any]:
                 }
                 for metric in metrics
             ],
+            "label": "Memory" if view == "memory" else model.device_name(view),
             "whyEmpty": None if metrics else model.why_empty(view),
             "notes": header.notes(model, view),
             "hotPath": np.flatnonzero(model.opened(view, None)).tolist(),

@@ -18,7 +18,7 @@ from nbprof.attribution.recording import Bools, Floats
 from nbprof.errors import ProfileError
 from nbprof.model import schema
 from nbprof.model.data import ComparisonData, ProfileData
-from nbprof.model.summary import Finding
+from nbprof.model.summary import Finding, Summary
 from nbprof.model.tree import without_children
 from nbprof.ui import colours, metrics
 from nbprof.ui.layer_settings import Settings, changed_settings
@@ -30,15 +30,15 @@ Result = ProfileData | ComparisonData
 _CHANGES_REVEALED = 5
 _UNMEASURED = {
     "cpu": "This profile has no CPU times.",
-    "cuda": "This profile has no CUDA times.",
+    "cuda": "This profile has no {} times.",
     "memory": "This profile has no memory figures.",
 }
 
 
 def check_view(view: str) -> str:
-    if view not in schema.VIEWS:
+    if view not in (*schema.VIEWS, *schema.VIEW_ALIASES):
         raise ProfileError(f"view must be one of {', '.join(schema.VIEWS)}, not {view!r}.")
-    return view
+    return schema.VIEW_ALIASES.get(view, view)
 
 
 def format_value(value: float, unit: str, *, signed: bool = False) -> str:
@@ -177,19 +177,31 @@ class ViewModel:
         prefix = f"{metric.device}_"
         return any(self._measured(c.key) for c in metric.columns if c.key.startswith(prefix))
 
+    @property
+    def device_summary(self) -> Summary:
+        """The summary that names the accelerator. A side that used none has CUDA's name."""
+        summaries = [profile.summary for profile in self.profiles]
+        return next((found for found in summaries if found.accelerator != "cuda"), summaries[0])
+
+    def device_name(self, device: str = "cuda") -> str:
+        """What people call the device behind the "cpu" or the "cuda" columns."""
+        used = (p.summary for p in self.profiles if "cuda" not in p.summary.missing)
+        names = dict.fromkeys(summary.device_name(device) for summary in used)
+        return " / ".join(reversed(names)) or self.device_summary.device_name(device)
+
     def metrics(self, view: str) -> list[Metric]:
         """The metrics of `view` that have figures, the default first. Empty if there are none."""
         if check_view(view) == "memory":
             gpu_first = self._nonzero("cuda_alloc_bytes") or self._nonzero("cuda_peak_bytes")
             devices = ("cuda", "cpu") if gpu_first else ("cpu", "cuda")
-            found = [metric for device in devices for metric in metrics.memory_metrics(device)]
+            found = [x for d in devices for x in metrics.memory_metrics(d, self.device_name(d))]
             found = [metric for metric in found if self._has_figures(metric)]
             found = [metric for metric in found if self._nonzero(metric.measure)] or found[:1]
             if len({metric.device for metric in found}) > 1:
-                names = metrics.DEVICE_NAMES
-                found = [replace(x, label=f"{names[x.device]} {x.label.lower()}") for x in found]
+                name = self.device_name
+                found = [replace(x, label=f"{name(x.device)} {x.label.lower()}") for x in found]
         else:
-            both, *phases = metrics.time_metrics(view)
+            both, *phases = metrics.time_metrics(view, self.device_name(view))
             found = [both] if self._has_figures(both) else []
             found += [metric for metric in phases if found and self._measured(metric.measure)]
             if found and not self._nonzero(f"{view}_bwd_ms"):
@@ -212,7 +224,7 @@ class ViewModel:
 
     def why_empty(self, view: str) -> str:
         reasons = (profile.summary.missing.get(view) for profile in self.profiles)
-        return next(filter(None, reasons), _UNMEASURED[view])
+        return next(filter(None, reasons), _UNMEASURED[view].format(self.device_name()))
 
     def why_no_classes(self) -> str:
         if self.profile.summary.source == "trace":

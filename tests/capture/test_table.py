@@ -182,7 +182,8 @@ def test_a_model_on_a_device_that_reports_nothing(device, monkeypatch):
     with nbprof.profile() as p:
         mlp()(torch.ones(8))
     assert p.df.filter(like="cuda").isna().all().all()
-    assert noted(p, "no kernel was reported" if device == "cuda" else f"on {device.upper()}")
+    assert noted(p, "no kernel was reported" if device != "mps" else "on MPS")
+    assert noted(p, device.upper())
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a process that has not started CUDA")

@@ -95,6 +95,10 @@ def _assert_is_a_tree(df):
 
 def _assert_times_add_up(profile, device):
     df, busy_ms = profile.df, profile.summary.gpu_busy_ms
+    if profile.summary.device_timing == "graphs":  # Only the steps have the device's time.
+        recorded = profile.steps.cuda_ms[profile.steps.other_ms.notna()]
+        np.testing.assert_allclose(recorded.sum(), sum(busy_ms.values()), **ROUNDING)
+        busy_ms = {}
     total, own, forward, backward = (
         df[f"{device}{part}_ms"] for part in ("", "_self", "_fwd", "_bwd")
     )

@@ -11,13 +11,14 @@ from nbprof.analysis.findings import (
     roofline,
     rules,
     steps,
+    xla,
 )
 from nbprof.analysis.findings.figures import Figures
 from nbprof.analysis.findings.step_figures import CAUSE_SHARE
 from nbprof.analysis.ranks import stragglers
 from nbprof.model.data import ProfileData
 from nbprof.model.schema import ROOT
-from nbprof.model.summary import Finding
+from nbprof.model.summary import BY_GRAPHS, UNTIMED, Finding
 
 MAX_FINDINGS = 5
 _FAMILIES = (
@@ -31,11 +32,14 @@ _FAMILIES = (
     stragglers,
     lines.find,
 )
+#: Where rows' device times are not known, their host times and the host's memory would mislead.
+_WITHOUT_ROW_TIMES = {BY_GRAPHS: (loader.find, xla.find), UNTIMED: (compiles.find,)}
 
 
 def find(profile: ProfileData) -> list[Finding]:
     """The findings, ranked by the share of the cell's time or peak memory that each is about."""
-    found = [finding for family in _FAMILIES for finding in family(profile)]
+    families = _WITHOUT_ROW_TIMES.get(profile.summary.device_timing, _FAMILIES)
+    found = [finding for family in families for finding in family(profile)]
     found = [finding for finding in found if not _is_explained(finding, found)]
     return sorted(found, key=Figures(profile).share, reverse=True)[:MAX_FINDINGS]
 

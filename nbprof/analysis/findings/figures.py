@@ -10,7 +10,7 @@ import pandas as pd
 from nbprof.analysis.busy import is_busy, running_table
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
-from nbprof.model.summary import Finding
+from nbprof.model.summary import BY_WAITS, Finding
 from nbprof.model.tree import parent_positions, without_children
 from nbprof.units import format_ms
 
@@ -61,6 +61,9 @@ class Figures:
         busy = max(summary.gpu_busy_ms.values(), default=None)
         #: The most that removing a host-side delay can save.
         self.gpu_idle = max(self.wall - (busy or 0.0), 0.0)
+        if summary.device_timing == BY_WAITS:
+            # Left alone, the host would have worked while the device did.
+            self.gpu_idle = max(self.gpu_idle - (busy or 0.0), 0.0)
         self.called = rows[rows["kind"].isin(schema.MODULE_KINDS) & (rows["calls"] > 0)]
         inside: set[str] = set()
         called = set(self.called.index)

@@ -81,12 +81,14 @@ class _Memory:
 
     def _finding(self, leaked: Any, is_regrown: Any, rate: float, steps: int) -> Finding:
         row, its_rate = self.figures.owner(leaked)
+        whose = f" Of that, {row['path']} allocated {format_bytes(min(its_rate, rate))}."
+        if "owners" in self.figures.summary.missing:
+            row, whose = self.figures.root, ""
         return Finding(
             "memory_growth",
             row["path"],
             f"{'GPU memory' if self.device == 'cuda' else 'Memory'} grows with every step",
-            f"{format_bytes(rate)} more stays alive per step. Of that, {row['path']} allocated "
-            f"{format_bytes(min(its_rate, rate))}.",
+            f"{format_bytes(rate)} more stays alive per step.{whose}",
             "It makes a larger tensor in each step, as torch.cat does onto one that is kept. Keep "
             "only the latest entries, or a running sum."
             if leaked[is_regrown].sum() > leaked.sum() / 2

@@ -16,6 +16,7 @@ from nbprof.attribution.intervals import NEVER, next_at_or_after
 from nbprof.attribution.memory.peak_steps import BACKWARD, FORWARD, RECOMPUTED, KeptStep, is_unrun
 from nbprof.attribution.recording import Bools, Events, Ints
 from nbprof.attribution.rows import Row, RowTree
+from nbprof.model import schema
 from nbprof.model.schema import MODULE_KINDS
 
 ROLES = ("other", "parameters", "gradients", "optimizer", "activations")
@@ -167,7 +168,9 @@ class Roles:
         )
         return [
             Counter(
-                self._rounded(param.bytes) for param in params if param.device_type == self._device
+                self._rounded(param.bytes)
+                for param in params
+                if schema.device_of(param.device_type) == self._device
             )
             for params in models
         ]

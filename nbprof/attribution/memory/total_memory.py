@@ -25,7 +25,7 @@ from nbprof.attribution.memory.step_frames import SortedStep
 from nbprof.attribution.recording import GIVEN, Floats, Recording, events
 from nbprof.attribution.rows import RowTree
 from nbprof.model import schema
-from nbprof.model.summary import MemoryBudget, Summary
+from nbprof.model.summary import BY_KERNELS, MemoryBudget, Summary
 from nbprof.model.table import Columns
 
 if TYPE_CHECKING:
@@ -119,17 +119,18 @@ class TotalMemory:
                 "The parameters or inputs are meta or fake tensors, which allocate nothing. "
                 "Profile a step on a real device, with a small batch if need be."
             )
-        if others := sorted(places.difference(schema.DEVICES)):
+        traced = summary.accelerator if summary.device_timing == BY_KERNELS else "cuda"
+        if others := sorted(places - {"cpu", traced}):
             return (
-                f"Memory is not measured on {others[0].upper()}. Profile a step on the CPU or on "
-                "a CUDA GPU."
+                f"{others[0].upper()} does not tell whose each block of memory is. Forecast from a "
+                "dry run (--dry), or from a step on the CPU."
             )
         if self.has_replays:
             return (
                 "A CUDA graph was replayed, which uses memory without allocating it. Profile a "
                 'step without CUDA graphs, and so without mode="reduce-overhead" or "max-autotune".'
             )
-        if ("cuda" in places or summary.gpu_busy_ms) and not _has_gpu_peak(summary):
+        if (traced in places or summary.gpu_busy_ms) and not _has_gpu_peak(summary):
             return (
                 "The work ran on a GPU, where no allocation was seen. Profile a full step, with "
                 "torch's native allocator."

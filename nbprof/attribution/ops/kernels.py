@@ -56,7 +56,8 @@ class KernelTotals(Accumulator):
     def summarise(self, table: Table) -> None:
         if "cuda" not in table.summary.missing:
             busy = sorted(self._busy_ns.items())
-            table.summary.gpu_busy_ms = {f"cuda:{gpu}": time / NS_PER_MS for gpu, time in busy}
+            kind = table.summary.accelerator
+            table.summary.gpu_busy_ms = {f"{kind}:{gpu}": time / NS_PER_MS for gpu, time in busy}
 
     def notes(self, table: Table) -> Iterator[str]:
         if "cuda" not in table.summary.missing and table.own("lost").any():
@@ -77,6 +78,6 @@ def _lost_note(table: Table) -> str:
     count, reported = int(lost.sum()), int(table.own("launches").sum())
     return (
         f"{count:,} of {count + reported:,} launched kernels {'was' if count == 1 else 'were'} "
-        f"never reported: {', '.join(places)}. Their time is lost, so the CUDA times of those "
-        "rows are too low."
+        f"never reported: {', '.join(places)}. Their time is lost, so the "
+        f"{table.summary.device_name()} times of those rows are too low."
     )

@@ -96,7 +96,7 @@ class EventSource(Source):
         missing = {}
         if self.cut_short:
             reason = (
-                f"{self.cut_short}. Memory, CUDA times and FLOPs are missing, and from then on "
+                f"{self.cut_short}. Memory, GPU times and FLOPs are missing, and from then on "
                 "backward time is charged to the caller of backward() instead of to modules."
             )
             missing = dict.fromkeys(("memory", "flops"), reason)

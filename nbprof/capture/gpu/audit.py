@@ -84,8 +84,8 @@ class Audit:
                 for before, after in self._pairs
             )
             advice = (
-                "Blocks were missed, as those of other threads are, so the CUDA memory figures "
-                "are off."
+                "Blocks were missed, as those of other threads are, so the "
+                f"{summary.device_name()} memory figures are off."
             )
             if change != memory.level:
                 yield (
@@ -103,5 +103,6 @@ class Audit:
             if summary.wall_ms and busy_ms > summary.wall_ms * _CLOCK_FACTOR + _CLOCK_MS:
                 yield (
                     f"The kernels of {gpu} cover {format_ms(busy_ms)}, more than the "
-                    f"{format_ms(summary.wall_ms)} of wall time, so the CUDA times are too high."
+                    f"{format_ms(summary.wall_ms)} of wall time, so the "
+                    f"{summary.device_name()} times are too high."
                 )

@@ -11,11 +11,13 @@ from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
 from nbprof.capture import clock, devices
 from nbprof.capture.backend import accelerators, torch_state
+from nbprof.capture.backend.accelerators.traced import Traced
 from nbprof.capture.call_log import CallLog, drain_waits
 from nbprof.capture.events.source import EventSource
 from nbprof.capture.gpu.audit import Audit
 from nbprof.capture.options import Options
 from nbprof.capture.source import Flush, Source
+from nbprof.model.summary import UNTIMED, Summary
 
 #: How long the first pause waits for the GPUs. Each wait that runs out doubles it.
 PAUSE_PATIENCE_S = 1.0
@@ -72,46 +74,58 @@ class GpuSource(Source):
         is_own = IntervalSet(waits["start"], waits["end"]).holds(recording.syncs["start"])
         recording.syncs = recording.syncs[~is_own]
 
-    def _device_types(self) -> set[str]:
-        return {param.device_type for row in self._totals.tree.rows for param in row.params}
+    def _device_type(self) -> str | None:
+        """The kind of device that the models' tensors are on, or else the one that worked."""
+        tree, counts = self._totals.tree, self._totals.counts
+        found = {param.device_type for row in tree.rows for param in row.params}
+        if counts["kernels"] or counts["lost"] or self._totals.memory["cuda"].events:
+            found.add(next((x.accelerator.type for x in accelerators.in_use()), "cuda"))
+        return min(found - {"cpu", "meta"}, default=None)
 
     def missing(self) -> dict[str, str]:
-        missing, counts = {}, self._totals.counts
-        blocks = self._totals.memory["cuda"].events
-        if not ("cuda" in self._device_types() or blocks or counts["kernels"] or counts["lost"]):
-            missing["cuda"] = missing["cuda_memory"] = (
-                "No CUDA GPU was used, so the CUDA columns are missing."
+        if self._log.devices.accelerator:
+            return {}  # Another source measures it.
+        both = "cuda", "cuda_memory"
+        if (device_type := self._device_type()) is None:
+            return dict.fromkeys(both, "No CUDA GPU was used, so the CUDA columns are missing.")
+        kind, missing = accelerators.of_type(device_type), {}
+        if not isinstance(kind, Traced):
+            return dict.fromkeys(
+                both,
+                f"No module ran on {kind.name} on the profile's own thread, so its time and memory "
+                "are missing.",
             )
-        elif not counts["kernels"]:
+        if not self._totals.counts["kernels"]:
             missing["cuda"] = (
-                "The GPU was in use but no kernel was reported, so CUDA times are missing. Another "
-                "profiler may be attached, or torch may be unable to load CUPTI."
+                f"The GPU was in use but no kernel was reported, so {kind.name} times are missing. "
+                f"Another profiler may be attached, or torch may be unable to load {kind.tracer}."
             )
         elif self._events.overflowed:
             missing["cuda"] = (
-                "The GPU tracer's buffers filled up and it stopped early, so CUDA times are "
-                "missing. Profile a shorter stretch."
+                f"The GPU tracer's buffers filled up and it stopped early, so {kind.name} times "
+                "are missing. Profile a shorter stretch."
             )
         elif self._events.cut_short:
-            missing["cuda"] = f"{self._events.cut_short}, so CUDA times are missing."
+            missing["cuda"] = f"{self._events.cut_short}, so {kind.name} times are missing."
+        blocks = self._totals.memory["cuda"].events
         explained = blocks or self._events.cut_short or self.audit.nothing_allocated
         if self._options.memory and not explained:
-            missing.setdefault(
-                "cuda_memory",
-                "The GPU's allocator reported no blocks, so CUDA memory is missing. Only torch's "
-                "native allocator reports them: not cudaMallocAsync, nor one that was plugged in.",
+            missing["cuda_memory"] = (
+                f"The GPU's allocator reported no blocks, so {kind.name} memory is missing. "
+                f"{kind.why_no_blocks}"
             )
         return missing
+
+    def describe(self, summary: Summary) -> None:
+        if not self._log.devices.accelerator and (device_type := self._device_type()):
+            summary.accelerator = device_type
+            if not isinstance(accelerators.of_type(device_type), Traced):
+                summary.device_timing = UNTIMED
 
     def summarise(self, table: Table) -> None:
         table.summary.rank, table.summary.world_size = self._place or (None, None)
         self._totals.memory["cuda"].start_bytes = self.audit.start_bytes()
 
     def notes(self, table: Table) -> Iterator[str]:
-        for device in sorted(self._device_types() - {"cpu", "cuda", "meta"}):
-            yield (
-                f"Device time and memory are not measured on {device.upper()}. The CPU times show "
-                "how long the host took to queue the work or wait for it."
-            )
-        if self._options.steps is None:
+        if self._options.steps is None and not self._log.devices.accelerator:
             yield from self.audit.notes(self._totals, table.summary)

@@ -15,6 +15,7 @@ from nbprof.capture.backend.extents import Extent, total_size
 from nbprof.capture.classes import container_lister
 from nbprof.capture.modules.weights import parameters_of
 from nbprof.capture.weak_map import WeakMap
+from nbprof.model.schema import device_of
 from nbprof.model.summary import MemoryBudget
 
 #: Bytes by kind of device. NaN where some tensor's size cannot be told.
@@ -27,9 +28,9 @@ def _bytes(tensors: Iterable[Any]) -> Sizes:
     with torch_state.unobserved():
         for tensor in {id(t): t for t in tensors if t is not None}.values():
             if address := storage.plain_address(tensor):
-                extents[tensor.device.type].append((address, tensor.nbytes, ()))
+                extents[device_of(tensor.device.type)].append((address, tensor.nbytes, ()))
             elif not storage.is_imaginary(tensor):
-                extents[tensor.device.type] += storage.extents(tensor)
+                extents[device_of(tensor.device.type)] += storage.extents(tensor)
     return {device: total_size(found) for device, found in extents.items()}
 
 
@@ -95,7 +96,7 @@ class OptimizerSizes:
         self._measure_state()
         parameters: Sizes = defaultdict(float)
         for _, _, size, device in {param for row in rows for param in row.params}:
-            parameters[device] += size
+            parameters[device_of(device)] += size
         gradients, state = self._gradients, self._state
         if trained and not gradients:
             held = [(row.ref(), bool(row.facts.sealed_kind)) for row in rows if row.params]

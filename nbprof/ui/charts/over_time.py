@@ -11,7 +11,6 @@ import pandas as pd
 from nbprof.ui import colours
 from nbprof.ui.charts.base import Spec, axis, blank, figure, plain, tail, wrapped
 from nbprof.ui.charts.spans import nest_backward, stack
-from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel
 from nbprof.units import format_bytes, format_ms
 
@@ -128,7 +127,7 @@ def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
         reason = missing.get("memory")
         if device == "cuda":
             reason = reason or missing.get("cuda_memory") or missing.get("cuda")
-        return blank(reason or f"This profile has no {DEVICE_NAMES[device]} memory over time.")
+        return blank(reason or f"This profile has no {model.device_name(device)} memory over time.")
 
     peak = points.iloc[int(points["bytes"].to_numpy().argmax())]
     end = max(float(curve["time_ms"].max()) for curve in curves if not curve.empty)
@@ -172,7 +171,7 @@ def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
     label = {"text": text, "align": "left", "showarrow": False, "yshift": -20, **corner}
     at = float(peak["time_ms"] / time_size)
     mark = {"type": "line", "x0": at, "x1": at, "y0": 0, "y1": float(peak["bytes"] / size)}
-    title = f"{DEVICE_NAMES[device]} tensor memory above its starting level"
+    title = f"{model.device_name(device)} tensor memory above its starting level"
     if len(shown) < len(points):
         title += f": {len(shown):,} of {len(points):,} points"
     return figure(

@@ -10,7 +10,6 @@ import pandas as pd
 from nbprof.model import schema
 from nbprof.ui import colours
 from nbprof.ui.charts.base import Spec, axis, blank, figure, plain
-from nbprof.ui.metrics import DEVICE_NAMES
 from nbprof.ui.view_model import ViewModel
 from nbprof.units import format_bytes, format_ms
 
@@ -31,10 +30,10 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
     steps = model.profile.steps
     if steps.empty:
         return blank("This profile has no steps.")
-    if view == "cuda" and not model.metrics(view):
+    if view == "cuda" and not (model.metrics(view) or steps["cuda_ms"].notna().any()):
         return blank(model.why_empty(view))
     device = "cuda" if view == "cuda" else "cpu"
-    title = f"{DEVICE_NAMES[device]} time by step{' after the change' * model.is_comparison}"
+    title = f"{model.device_name(device)} time by step{' after the change' * model.is_comparison}"
     each = steps[f"{device}_ms"] / steps["steps"]
     stride = -(-len(steps) // limit)
     if stride > 1:
@@ -45,7 +44,7 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
     times = dict(
         zip(schema.STEP_PHASES, (shown[c] for c in schema.step_phases(device)), strict=True)
     )
-    times["only timed"] = shown[f"{device}_ms"].where(shown["other_ms"].isna())
+    times["only timed"] = shown[f"{device}_ms"].where(times["other"].isna())
     times = {name: time / shown["steps"] for name, time in times.items() if (time > 0).any()}
     traces = [
         _bars(name, shown["step"], time / size, 0.85 * stride) for name, time in times.items()

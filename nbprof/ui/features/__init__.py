@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from nbprof.ui import header
 from nbprof.ui.feature import Feature, Listing, Mark
-from nbprof.ui.features import busy, compiled, forecast, lines, roofline, settings, steps
+from nbprof.ui.features import busy, compiled, device, forecast, lines, roofline, settings, steps
 from nbprof.ui.view_model import ViewModel
 
 FEATURES: tuple[Feature, ...] = (
+    device.FEATURE,
     steps.FEATURE,
     compiled.FEATURE,
     forecast.FEATURE,

@@ -23,7 +23,7 @@ _SPANS = 1000
 
 def _facts(model: ViewModel) -> list[header.Fact]:
     device = total_memory.main_device(model)
-    name = "CUDA " * (device == "cuda")
+    name = f"{model.device_name()} " * (device == "cuda")
     return [
         header.Fact(
             f"{name}total {format_bytes(total.bytes)}",

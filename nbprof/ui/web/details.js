@@ -40,7 +40,8 @@ export function detailsPanel(store) {
 function describe(store, node) {
   const isRow = Boolean(node.path) && !node.members;
   const extra = recordOf(store.data.details, node.path);
-  const figures = store.data.isComparison ? changeFacts(node) : figureFacts(node);
+  const gpu = store.table.views.cuda.label;
+  const figures = store.data.isComparison ? changeFacts(node, gpu) : figureFacts(node, gpu);
   // Their figures are those of the whole run.
   const features = store.part ? [] : store.features;
   const facts = [
@@ -49,7 +50,7 @@ function describe(store, node) {
     ...figures,
     ["Fused", extra.fused_into && node.text("kind") !== "fused" && fusedInto(store, extra)],
     ...features.flatMap((feature) => feature.facts?.(store, node) ?? []),
-    ...(isRow && !store.part ? [...callFacts(node, extra), ...rankFacts(store, node)] : []),
+    ...(isRow && !store.part ? [...callFacts(node, extra, gpu), ...rankFacts(store, node)] : []),
     ...(node.members ? spreadFacts(store, node) : []),
   ].filter(([, value]) => value);
   const lists = [
@@ -114,7 +115,7 @@ function identityFacts(node, extra) {
   ];
 }
 
-function figureFacts(node) {
+function figureFacts(node, gpu) {
   const labelled = (label, key, format) =>
     node.value(key) > 0 && `${label} ${format(node.value(key))}`;
   const time = (device) =>
@@ -149,9 +150,9 @@ function figureFacts(node) {
       params >= 0 && joined(formatCount(params), params && asSize(node.value("param_bytes"))),
     ],
     ["CPU time", time("cpu")],
-    ["CUDA time", time("cuda")],
+    [`${gpu} time`, time("cuda")],
     ["CPU memory", memory("cpu")],
-    ["CUDA memory", memory("cuda")],
+    [`${gpu} memory`, memory("cuda")],
     [
       "Compute",
       flops > 0 && joined(inFlops(flops, "FLOP"), seconds && inFlops(flops / seconds, "FLOP/s")),
@@ -159,13 +160,13 @@ function figureFacts(node) {
   ];
 }
 
-function changeFacts(node) {
+function changeFacts(node, gpu) {
   const figures = [
     ["Calls", "calls", "calls"],
     ["Parameters", "params", "count"],
     ...[
       ["CPU", "cpu"],
-      ["CUDA", "cuda"],
+      [gpu, "cuda"],
     ].flatMap(([name, device]) => [
       [`${name} time`, `${device}_ms`, "ms"],
       [`${name} self`, `${device}_self_ms`, "ms"],
@@ -185,7 +186,7 @@ function changeFacts(node) {
   });
 }
 
-function callFacts(node, extra) {
+function callFacts(node, extra, gpu) {
   const { first_call_ms: first, later_call_ms: later, launches, syncs } = extra;
   const calls = node.value("calls");
   const communication = (name, value) => value > 0 && `${name} ${asTime(value)}`;
@@ -207,7 +208,7 @@ function callFacts(node, extra) {
     ["Waits for GPU", syncs > 0 && joined(formatCount(syncs), asTime(extra.sync_ms))],
     [
       "Communication",
-      joined(communication("CPU", extra.cpu_comm_ms), communication("CUDA", extra.cuda_comm_ms)),
+      joined(communication("CPU", extra.cpu_comm_ms), communication(gpu, extra.cuda_comm_ms)),
     ],
   ];
 }

@@ -4,7 +4,6 @@ import { fill, h, watch } from "./dom.js";
 import { downloadButton } from "./download.js";
 import { repeatsIn } from "./repeats.js";
 
-const VIEW_NAMES = { cpu: "CPU", cuda: "CUDA", memory: "Memory" };
 // Looking through a larger table would delay its first paint, so it always gets the Fold button.
 const SEARCHED_FOR_REPEATS = 2000;
 
@@ -59,7 +58,7 @@ function toggleButton(store, label, isOn, set) {
 
 /** @param {Store} store */
 function viewButtons(store) {
-  const buttons = Object.entries(VIEW_NAMES).map(([view, label]) => {
+  const buttons = Object.entries(store.table.views).map(([view, { label }]) => {
     const button = toggleButton(
       store,
       label,

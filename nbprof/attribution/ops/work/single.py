@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nbprof.attribution.ops.work import flops, traffic
 from nbprof.attribution.ops.work.operands import Arguments, read, tensors
+from nbprof.model.schema import device_of
 
 #: In place of FLOPs: the operator has no formula, so the totals leave it out.
 NO_FORMULA = -1
@@ -73,6 +74,8 @@ def work_of(name: str, args: Arguments) -> Work:
     if kind.formula and len(inputs[0].shape) > 1:
         main = inputs[0]
     device = next((tensor.device for tensor in inputs if tensor.device != "cpu"), "cpu")
+    # On XLA an operator only adds to a graph, so it must not pass for work on a device.
+    device = device if device == "xla" else device_of(device)
     wrapped = any(tensor.is_wrapper for tensor in inputs)
     return Work(count, size, main.dtype, device, wrapped, kind.is_helper, bool(kind.formula))
 

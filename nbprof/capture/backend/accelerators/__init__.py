@@ -28,6 +28,11 @@ def untraced() -> list[Untraced]:
     return [kind for kind in kinds if isinstance(kind, Untraced)]
 
 
+def present() -> Accelerator | None:
+    """The kind that this machine has. Asking may start its runtime."""
+    return next((kind for kind in (*ACCELERATORS, *untraced(), XLA) if kind.is_available()), None)
+
+
 def in_use() -> list[Device]:
     """The traced devices that this process has started."""
     return [Device(kind, index) for kind in ACCELERATORS for index in kind.indexes_in_use()]

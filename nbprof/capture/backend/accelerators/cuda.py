@@ -10,12 +10,15 @@ from torch.profiler import ProfilerActivity
 
 from nbprof.capture.backend.accelerators.traced import Traced
 
-_BUSY_CYCLES = 500_000_000
-
 
 class Cuda(Traced):
     type = "cuda"
     cache_property = "L2_cache_size"
+    tracer = "CUPTI"
+    why_no_blocks = (
+        "Only torch's native allocator reports them: not cudaMallocAsync, nor one that was plugged "
+        "in."
+    )
 
     def indexes_in_use(self) -> list[int]:
         if not torch.cuda.is_initialized():
@@ -38,9 +41,6 @@ class Cuda(Traced):
                 torch.cuda._sleep(0)  # It takes no memory or random number, and no mode sees it.
                 launched += 1
         return launched
-
-    def keep_busy(self) -> None:
-        torch.cuda._sleep(_BUSY_CYCLES)
 
     def has_failed(self, index: int) -> bool:
         try:

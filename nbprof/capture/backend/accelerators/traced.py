@@ -8,12 +8,18 @@ from typing import ClassVar
 
 from nbprof.capture.backend.accelerators.base import Accelerator, AllocatorStatistics, Properties
 
+_BUSY_CYCLES = 500_000_000
+
 
 class Traced(Accelerator):
     """After a device-side assert, any call of the runtime raises `RuntimeError` for good."""
 
     #: The device property that gives the size of the largest cache.
     cache_property: ClassVar[str]
+    #: The library that Kineto traces it with.
+    tracer: ClassVar[str]
+    #: The likely reason, if its allocator reports no blocks.
+    why_no_blocks: ClassVar[str]
 
     def __init__(self) -> None:
         self._properties: dict[int, Properties] = {}
@@ -54,6 +60,10 @@ class Traced(Accelerator):
             end.record()
             end.synchronize()
             return float(start.elapsed_time(end)) / 1e3
+
+    def keep_busy(self) -> None:
+        if sleep := getattr(self.module, "_sleep", None):  # Older torch has none for XPU.
+            sleep(_BUSY_CYCLES)
 
     def is_capturing_graph(self) -> bool:
         is_capturing = getattr(self.module, "is_current_stream_capturing", bool)

@@ -13,6 +13,10 @@ from nbprof.capture.backend.accelerators.traced import Traced
 class Xpu(Traced):
     type = "xpu"
     cache_property = "last_level_cache_size"
+    tracer = "PTI"
+    why_no_blocks = (
+        "Older versions of torch report none, nor does an allocator that was plugged in."
+    )
 
     def indexes_in_use(self) -> list[int]:
         """torch starts all devices at once, so those count whose allocators have handed out any."""

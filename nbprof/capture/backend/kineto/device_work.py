@@ -37,7 +37,8 @@ KINETO_EVENT = event_type("name on_device start end correlation device resource"
 SPARE_THROWAWAYS, MAX_THROWAWAYS = 32, 1024
 #: Kineto's clock and Python's agree to within this many nanoseconds.
 _CLOCK_NS = 1_000_000
-_KERNEL_LAUNCH = re.compile(r"Launch(Cooperative)?Kernel|^ur.*KernelLaunch")
+# On an XPU, the driver's call (ze) lies inside the runtime's (ur), and is not a second launch.
+_KERNEL_LAUNCH = re.compile(r"^(?!ze).*Launch(Cooperative)?Kernel|^ur.*KernelLaunch")
 #: Kineto lists these beside the calls and the work, but they are neither.
 NOT_WORK = (
     *("Context Sync", "Stream Sync", "Event Sync", "Stream Wait Event"),

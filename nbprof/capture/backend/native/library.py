@@ -113,7 +113,7 @@ class Library:
     ) -> Operand:
         device_type = self._c.nbprof_device_name(device).decode()
         # Other devices' tensors need not have any memory that torch can see.
-        expects_memory = layout == _STRIDED and device_type in ("cpu", "cuda") and all(shape)
+        expects_memory = layout == _STRIDED and device_type in ("cpu", "cuda", "xpu") and all(shape)
         return Operand(
             *(shape, self._c.nbprof_dtype_name(dtype).decode(), itemsize, strides, device_type),
             is_sparse=layout in _SPARSE_LAYOUTS,
