@@ -173,3 +173,35 @@ def test_the_overlapping_ranges_of_tasks_share_a_row(tmp_path):
     p = trace.load(tmp_path)
     assert_adds_up(p)
     assert dict(zip(p.df.path, p.df.calls, strict=True)) == {"(cell)": 1, "request": 1000}
+
+
+@pytest.mark.parametrize(
+    ("category", "name"), [("mtia_ccp_events", "MTIA"), ("hpu_op", "HPU"), ("npu_task", "NPU")]
+)
+def test_the_work_of_a_device_that_is_not_read_is_named_and_counted(tmp_path, category, name):
+    trace = Builder()
+    trace.module("Net_0", 0, 100_000)
+    trace.span("mtia_runtime" if name == "MTIA" else "my_own", "launch", 5, 2)
+    for start in (10, 5_000):
+        trace.span(category, "job", start, 1_500)
+        trace.events[-1]["pid"] = 0
+    p = trace.load(tmp_path)
+    assert f"The work of {name} is left out: 2 device events, 3.00 ms in all." in " ".join(p.notes)
+    assert f"{name} not measured" in str(p) and "no GPU kernels" not in " ".join(p.notes)
+    assert p.df.cuda_ms.isna().all()
+
+
+def test_an_xpus_driver_calls_inside_its_runtimes_count_once(tmp_path):
+    trace = Builder()
+    trace.module("Net_0", 0, 100)
+    trace.kernel(None, 30, 40)
+    trace.span("xpu_runtime", "urEnqueueKernelLaunch", 10, 8, correlation=1)
+    trace.span("xpu_driver", "zeCommandListAppendLaunchKernel", 12, 4, correlation=1)
+    trace.span("xpu_runtime", "urEventWait", 20, 55, correlation=2)
+    trace.span("xpu_driver", "zeEventHostSynchronize", 21, 52, correlation=3)
+    trace.memory(5, 512, 0xA000)
+    trace.events[-1]["args"]["Device Type"] = 12
+    p = trace.load(tmp_path, deviceProperties=[{"id": 0, "name": "Arc"}])
+    assert p.df.loc[1, ["cuda_ms", "cuda_peak_bytes"]].tolist() == [0.04, 512]
+    assert p.details.loc[1, ["launches", "syncs", "sync_ms"]].tolist() == [1, 1, 0.055]
+    assert p.env["devices"][0]["device"] == "xpu:0" and "XPU busy" in str(p)

@@ -30,6 +30,7 @@ from nbprof.attribution.recording import (
     Recording,
     from_columns,
 )
+from nbprof.formats.trace import other_devices
 from nbprof.formats.trace.document import Event
 from nbprof.formats.trace.op_inputs import OpInputs
 
@@ -41,6 +42,7 @@ _GROUPS = {
     ),
     **dict.fromkeys(["cuda_runtime", "cuda_driver", "Runtime"], "runtime"),
     **dict.fromkeys(["xpu_runtime", "xpu_driver"], "runtime"),
+    **dict.fromkeys(["privateuse1_runtime", "privateuse1_driver"], "runtime"),
     "user_annotation": "ranges",
     "python_function": "python",
     "Trace": "whole",
@@ -63,7 +65,8 @@ class TraceEvents:
         self.is_empty = not any(groups[g] for g in ("ops", "kernels", "ranges", "memory"))
         if self.is_empty:
             return
-        timed = [e for name, group in groups.items() if name != "flows" for e in group]
+        self.device = other_devices.find(groups)
+        timed = [e for name in groups.keys() - {"flows", "unread"} for e in groups[name]]
         self._origin = min(e.ts for e in timed)
         self._threads = Names()
         self._threads[self._main_thread()]
@@ -227,6 +230,8 @@ def _grouped(events: list[Event]) -> dict[str, list[Event]]:
                 groups[group].append(event)
             elif event.name == launch_queue.QUEUE_FULL:
                 groups["queue_full"].append(event)
+            else:
+                groups["unread"].append(event)
         elif event.name == "[memory]":
             groups["memory"].append(event)
         elif event.cat in ("fwdbwd", "forward_backward"):

@@ -21,7 +21,7 @@ from nbprof.formats.trace.events import MODULE_PREFIX, TraceEvents
 from nbprof.formats.trace.steps import mark_steps
 from nbprof.formats.trace.write import is_export
 from nbprof.model.data import ProfileData
-from nbprof.model.summary import Summary
+from nbprof.model.summary import UNTIMED, Summary
 
 
 def read_trace(path: Path) -> ProfileData:
@@ -37,6 +37,10 @@ def read_trace(path: Path) -> ProfileData:
     totals.add(recording)
 
     summary = Summary(source="trace", missing=_missing(parts), step_source=source)
+    if not (parts.device.left_out and len(recording.kernels)):
+        summary.accelerator = parts.device.device_type
+    if summary.accelerator != "cuda" and not len(recording.kernels):
+        summary.device_timing = UNTIMED
     if trace.job:
         summary.rank, summary.world_size = trace.job.rank, trace.job.world_size
     table = Table(totals, summary)
@@ -50,7 +54,9 @@ def read_trace(path: Path) -> ProfileData:
         )
     if not totals.memory.has_owners:
         notes.append("This trace has no memory addresses, so at-peak and held bytes are missing.")
-    env = _environment(trace, recording)
+    if parts.device.left_out and len(recording.kernels):
+        notes.insert(0, parts.device.left_out)
+    env = _environment(trace, recording, summary.accelerator)
     return ProfileData(notes=notes + table.notes(), env=env, summary=summary, **frames)
 
 
@@ -154,7 +160,9 @@ def _missing(parts: TraceEvents) -> dict[str, str]:
             "record_shapes=True."
         )
     if not len(recording.kernels):
-        missing["cuda"] = "This trace has no GPU kernels, so CUDA times are missing."
+        name = parts.device.device_type.upper()
+        none = f"This trace has no GPU kernels, so {name} times are missing."
+        missing["cuda"] = parts.device.left_out or none
     if not len(recording.memory):
         missing["memory"] = (
             "This trace has no memory events, so the memory columns are missing. To get them, "
@@ -167,7 +175,7 @@ def _missing(parts: TraceEvents) -> dict[str, str]:
     return missing
 
 
-def _environment(trace: document.Trace, recording: Recording) -> dict[str, Any]:
+def _environment(trace: document.Trace, recording: Recording, kind: str) -> dict[str, Any]:
     used = {*recording.kernels["device"].tolist(), *recording.memory["device"].tolist()}
     version = trace.cuda_runtime_version
     number = int(version) if version and re.fullmatch(r"\d{1,9}", str(version)) else 0
@@ -177,7 +185,7 @@ def _environment(trace: document.Trace, recording: Recording) -> dict[str, Any]:
         "cuda": f"{number // 1000}.{number % 1000 // 10}" if number else None,
         "threads": None,
         "devices": [
-            {"device": f"cuda:{gpu.id}", "name": gpu.name or None, "memory_bytes": gpu.memory}
+            {"device": f"{kind}:{gpu.id}", "name": gpu.name or None, "memory_bytes": gpu.memory}
             for gpu in trace.devices or ()
             if gpu.id in used
         ],

@@ -25,7 +25,8 @@ def write_trace(profile: ProfileData, path: StrPath) -> None:
     events = list(_spans(profile))
     curve = profile.memory_timeline
     for device, time, size in zip(curve["device"], curve["time_ms"], curve["bytes"], strict=True):
-        counter = {"ph": "C", "name": f"{device} memory", "pid": _PROCESSES[device][0]}
+        name = profile.summary.device_name(device).lower()
+        counter = {"ph": "C", "name": f"{name} memory", "pid": _PROCESSES[device][0]}
         events.append(counter | {"ts": time * 1e3, "args": {"bytes": size}})
     trace = {"traceEvents": events, "displayTimeUnit": "ms", "otherData": {"notes": profile.notes}}
     data = to_json(trace)
