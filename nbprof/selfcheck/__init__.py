@@ -14,11 +14,15 @@ import torch
 
 from nbprof._version import __version__
 from nbprof.capture import devices
-from nbprof.capture.backend.accelerators import CUDA
-from nbprof.selfcheck import any_device, compiled, gpu, host
+from nbprof.capture.backend import accelerators
+from nbprof.capture.backend.accelerators.base import Accelerator, Device
+from nbprof.capture.backend.accelerators.untraced import Untraced
+from nbprof.capture.backend.accelerators.xla import Xla
+from nbprof.selfcheck import any_device, compiled, gpu, host, untraced
 from nbprof.selfcheck.outcome import Outcome
 
 Check = Callable[[], Iterator[Outcome]]
+_NO_OTHER = "Nor is MPS, XPU, XLA or another accelerator."
 
 #: Each check, by what it covers.
 HOST_CHECKS: dict[str, Check] = {
@@ -27,14 +31,32 @@ HOST_CHECKS: dict[str, Check] = {
     "Host results": partial(any_device.same_results, "cpu"),
     "Host overhead": partial(any_device.overhead, "cpu"),
 }
-GPU_CHECKS: dict[str, Check] = {
-    "Kernel times": partial(gpu.kernel_times, CUDA),
-    "GPU memory": partial(gpu.memory, CUDA),
-    "Launch counts": partial(gpu.launch_counts, CUDA),
-    "GPU results": partial(any_device.same_results, "cuda"),
-    "GPU overhead": partial(any_device.overhead, "cuda"),
-    "Compiled kernels": partial(compiled.kernels, "cuda"),
-}
+
+
+def device_checks(kind: Accelerator) -> dict[str, Check]:
+    """The checks that suit this kind of device."""
+    label = any_device.label(kind.type)
+    results = {f"{label} results": partial(any_device.same_results, kind.type)}
+    if isinstance(kind, Xla):
+        return {"XLA steps": partial(untraced.xla_steps, kind), **results}
+    results[f"{label} overhead"] = partial(any_device.overhead, kind.type)
+    if isinstance(kind, Untraced):
+        return {
+            f"{label} times": partial(untraced.row_times, kind),
+            f"{label} memory": partial(untraced.memory, kind),
+            **results,
+        }
+    return {
+        "Kernel times": partial(gpu.kernel_times, kind),
+        f"{label} memory": partial(gpu.memory, kind),
+        "Launch counts": partial(gpu.launch_counts, kind),
+        **results,
+        "Compiled kernels": partial(compiled.kernels, kind.type),
+    }
+
+
+#: CUDA's, which are also those that are listed as skipped where there is no device.
+GPU_CHECKS = device_checks(accelerators.CUDA)
 
 
 @dataclass(repr=False)
@@ -70,14 +92,25 @@ class Report:
 def check() -> Report:
     """Prove nbprof on this machine, and print a report that is fit for a bug report.
 
-    It takes about a minute. On a GPU it uses the current device, and resets its peak statistics.
+    It takes about a minute. It uses the current device of whichever accelerator is present, and
+    on CUDA and XPU resets its peak statistics.
     """
-    has_gpu = CUDA.is_available()
+    kind = accelerators.present()
+    checks = device_checks(kind) if kind and kind is not accelerators.CUDA else GPU_CHECKS
     outcomes = [outcome for named in HOST_CHECKS.items() for outcome in _run(*named)]
-    for name, function in GPU_CHECKS.items():
-        skipped = Outcome(name, "-", "-", "skipped", ("No CUDA or ROCm GPU is available.",))
-        outcomes += _run(name, function) if has_gpu else [skipped]
-    report = Report(_versions(), outcomes)
+    for name, function in checks.items():
+        skipped = Outcome(
+            name,
+            "-",
+            "-",
+            "skipped",
+            (
+                "No CUDA or ROCm GPU is available.",
+                _NO_OTHER,
+            ),
+        )
+        outcomes += _run(name, function) if kind else [skipped]
+    report = Report(_versions(kind), outcomes)
     # A terminal that is not UTF-8 has no sign for micro.
     print(str(report).replace("µ", "u"))
     return report
@@ -93,8 +126,8 @@ def _run(name: str, function: Check) -> Iterator[Outcome]:
         yield Outcome(name, "no error", cause, "FAIL", (f"{name}: {cause}: {error}",))
 
 
-def _versions() -> dict[str, str]:
-    env = devices.environment()
+def _versions(kind: Accelerator | None) -> dict[str, str]:
+    env = devices.environment([Device(kind, 0)] if isinstance(kind, Untraced) else ())
     return {
         "nbprof": __version__,
         "Python": f"{env['python']} ({sys.implementation.name}) on {platform.platform()}",

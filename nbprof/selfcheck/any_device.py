@@ -10,17 +10,25 @@ import torch
 from torch import nn
 
 from nbprof.capture.backend import accelerators
+from nbprof.capture.backend.accelerators.base import Device
 from nbprof.capture.session import Capture
 from nbprof.selfcheck.outcome import Outcome, judged
 
 #: A step of large products may take this many times as long under nbprof.
 MAX_SLOWDOWN = 1.25
 _ROUNDS = 7
-_NAMES = {"cpu": "Host", "cuda": "GPU"}
+
+
+def label(device: str) -> str:
+    """What the report calls a type of device."""
+    return {"cpu": "Host", "cuda": "GPU"}.get(device, device.upper())
 
 
 def _seconds(action: Callable[[], object], device: str) -> float:
-    devices = [x for x in accelerators.in_use() if x.accelerator.type == device]
+    devices = []
+    if device != "cpu":
+        kind = accelerators.of_type(device)
+        devices = [Device(kind, index) for index in kind.indexes_in_use()]
     accelerators.synchronise(devices)
     start = time.perf_counter()
     action()
@@ -53,7 +61,7 @@ def same_results(device: str) -> Iterator[Outcome]:
         profiled = step()
     same = all(map(torch.equal, plain, profiled))
     got = "identical" if same else "different"
-    yield judged(f"{_NAMES[device]} outputs and gradients", "identical", got, same, p)
+    yield judged(f"{label(device)} outputs and gradients", "identical", got, same, p)
 
 
 def overhead(device: str) -> Iterator[Outcome]:
@@ -68,5 +76,5 @@ def overhead(device: str) -> Iterator[Outcome]:
         ratio = min(profiled) / min(plain)
         if number + 1 >= _ROUNDS and ratio <= MAX_SLOWDOWN:
             break
-    name, expected = f"{_NAMES[device]} overhead, training step", f"at most {MAX_SLOWDOWN}x"
+    name, expected = f"{label(device)} overhead, training step", f"at most {MAX_SLOWDOWN}x"
     yield judged(name, expected, f"{ratio:.2f}x", ratio <= MAX_SLOWDOWN, None)

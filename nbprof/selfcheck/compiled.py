@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from nbprof.capture.session import Capture
+from nbprof.model.schema import device_of
 from nbprof.selfcheck.outcome import Outcome, judged
 
 _NAME = "Compiled"
@@ -42,11 +43,12 @@ def kernels(device: str) -> Iterator[Outcome]:
     if "model.0" not in rows.index:
         yield Outcome(f"{_NAME} kernels", "-", "-", "skipped", tuple(p.notes[:1]))
         return
+    column = device_of(device)
     timed = int(
-        (rows.loc[rows["depth"] == 2, [f"{device}_fwd_ms", f"{device}_bwd_ms"]] > 0).sum().sum()
+        (rows.loc[rows["depth"] == 2, [f"{column}_fwd_ms", f"{column}_bwd_ms"]] > 0).sum().sum()
     )
     yield judged(f"{_NAME} layers, both passes", "6 timed", f"{timed} timed", timed == 6, p)
-    time = "cuda_ms" if device == "cuda" else "cpu_self_ms"
+    time = "cuda_ms" if column == "cuda" else "cpu_self_ms"
     paths = ops["path"][ops["op"].str.contains("fused.*gelu") & (ops[time] > 0)].tolist()
     passed = paths == ["model.1"] * 2
     got = ", ".join(paths) or "none"

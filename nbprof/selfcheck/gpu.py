@@ -1,4 +1,4 @@
-"""The GPU's figures, against CUDA events, the allocator's statistics and known launch counts."""
+"""The GPU's figures, against its events, the allocator's statistics and known launch counts."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from nbprof.capture.backend.accelerators.base import Accelerator
 from nbprof.capture.session import Capture
-from nbprof.selfcheck.any_device import heavy_model
+from nbprof.selfcheck.any_device import heavy_model, label
 from nbprof.selfcheck.outcome import ATTEMPTS, Outcome, all_pass, close, exact
 
 #: Idle seconds before each profile of launches. CUPTI loses kernels after 15.
@@ -76,7 +76,7 @@ def memory(kind: Accelerator) -> Iterator[Outcome]:
                 loss.backward()
             del loss
         rise = kind.module.max_memory_allocated() - before
-        yield exact(f"GPU peak, {name}", rise, p.df["cuda_peak_bytes"][0], "B", p)
+        yield exact(f"{label(kind.type)} peak, {name}", rise, p.df["cuda_peak_bytes"][0], "B", p)
 
 
 def launch_counts(kind: Accelerator) -> Iterator[Outcome]:
