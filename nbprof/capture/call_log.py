@@ -22,10 +22,10 @@ from nbprof.attribution.recording import (
 from nbprof.attribution.rows import classify_range
 from nbprof.capture import clock
 from nbprof.capture.backend import graph, loaders, torch_state
-from nbprof.capture.gpu.watch import DeviceWatch
 from nbprof.capture.guard import came_from_signal
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.call_watch import CallWatch
+from nbprof.capture.modules.device_watch import DeviceWatch
 from nbprof.capture.modules.models import Models
 from nbprof.capture.modules.state_sizes import OptimizerSizes
 from nbprof.capture.modules.structure import PASS, LiveRow, Structure

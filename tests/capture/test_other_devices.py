@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import nbprof
 from nbprof import selfcheck
 from nbprof.capture.backend import accelerators
+from nbprof.ui import packing
+from nbprof.ui.view_model import ViewModel
 from tests.support.checks import assert_adds_up, rows
 from tests.support.models import Does, mlp, noted
 
@@ -93,6 +95,7 @@ def test_each_layers_time_lands_on_its_row(device, options, tmp_path):
         assert device.upper() in text and "CUDA" not in text
         assert ("overlap lost, peaks sampled" in text) == (device != "xpu")
     assert list(p.summary.gpu_busy_ms) == [f"{device}:0"] and "CUDA" not in " ".join(p.notes)
+    assert packing.table(ViewModel(p._data()))["views"]["cuda"]["label"] == device.upper()
     assert p.env["devices"][1]["device"] == f"{device}:0"
 
 
@@ -292,6 +295,7 @@ def test_an_xpu_has_all_that_cuda_has_live_and_in_a_trace(device, tmp_path):
     assert rows(p).cuda_held_bytes["model.1"] == MIB and noted(p, "1 in (cell)")
     assert p.summary.memory["cuda"].parameter_bytes == 72 * 4
     assert p.forecast(batch=2).peak_bytes == pytest.approx(2 * peak, rel=0.01)
+    assert "XPU's context" in str(p.fit()) and "16.0 GiB" in str(p.fit())
 
 
 @pytest.mark.parametrize("device", ["mps", "xpu"], indirect=True)

@@ -100,7 +100,10 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
             "budget is for the peak alone."
         )
     elif replay.device == "cuda":
-        notes.append("Leave room for CUDA's context and the allocator's cache: neither is counted.")
+        notes.append(
+            f"Leave room for {profile.summary.device_name()}'s context and the allocator's cache: "
+            "neither is counted."
+        )
     else:
         notes.append(
             "Only tensors are counted, so leave room for Python and for malloc. On Linux, start "
@@ -152,7 +155,8 @@ def forecast_of(replay: Replay, rows: list[int]) -> Forecast:
 
 def _capacity(replay: Replay) -> float:
     devices = replay.profile.env.get("devices") or ()
-    sizes = [d.get("memory_bytes") for d in devices if d["device"].startswith(replay.device)]
+    kind = replay.profile.summary.accelerator if replay.device == "cuda" else "cpu"
+    sizes = [d.get("memory_bytes") for d in devices if d["device"].startswith(kind)]
     if not sizes or not all(sizes):
         raise ProfileError("This profile does not tell the device's size. Give a budget in bytes.")
     return float(sum(sizes))

@@ -35,8 +35,8 @@ def after_each_node(roots: Iterable[Any], action: Callable[[], None], hooks: lis
             action()
 
     # A root is a tensor, or a `GradientEdge`.
-    pending = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-    seen = {None}
+    pending: list[Any] = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
+    seen: set[Any] = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)

@@ -42,7 +42,7 @@ _IDLE_WAITS = 5
 
 class _Wait(NamedTuple):
     thread: int
-    index: int
+    device: int
     start: float
     end: float
     #: The change in the device's allocated bytes since the wait before.

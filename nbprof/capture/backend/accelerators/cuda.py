@@ -23,7 +23,8 @@ class Cuda(Traced):
     def indexes_in_use(self) -> list[int]:
         if not torch.cuda.is_initialized():
             return []
-        return list(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
+        native: Any = torch._C
+        return list(filter(native._cuda_hasPrimaryContext, range(torch.cuda.device_count())))
 
     def versions(self) -> dict[str, str | None]:
         return {"cuda": torch.version.cuda or torch.version.hip}

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from types import CodeType, FrameType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -72,6 +73,13 @@ def _generated_call(graph: Any) -> FunctionType:
     raise UnreadableError("its kernels are launched by a C++ wrapper" if is_cpp else _UNKNOWN)
 
 
+@hidden_from_dynamo
+def _stamp_after(wait: Callable[[bool], None], stamps: list[float]) -> None:
+    """For a device that is waited for at each change of row."""
+    wait(True)
+    stamps.append(clock.now())
+
+
 class Inductor:
     def __init__(self, undo: ExitStack, log: CompiledLog) -> None:
         self._undo, self._log = undo, log
@@ -95,7 +103,7 @@ class Inductor:
             stamps: list[float] = []
             outer, _stamps.take = _stamps.take, lambda: stamps.append(now())
             if wait := self._log.local.log.wait_for_device:
-                _stamps.take = hidden_from_dynamo(lambda: wait(True) or stamps.append(now()))
+                _stamps.take = partial(_stamp_after, wait, stamps)
             try:
                 return run(graph, inputs)
             finally:

@@ -70,7 +70,9 @@ def _operand(
     has_memory: bool,
 ) -> Operand:
     # Other devices' tensors need not have any memory that torch can see.
-    expects_memory = layout is torch.strided and device.type in ("cpu", "cuda") and all(shape)
+    expects_memory = (
+        layout is torch.strided and device.type in ("cpu", "cuda", "xpu") and all(shape)
+    )
     return Operand(
         shape,
         str(dtype).removeprefix("torch."),

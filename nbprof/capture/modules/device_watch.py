@@ -21,7 +21,7 @@ class DeviceWatch:
         #: Each is called with a device's kind and index, when it is first met.
         self.on_device: list[Callable[[Untraced, int], None]] = []
         #: Called before a model, a loader or a section begins outside any module.
-        self.on_outermost: Callable[[], None] = lambda: None
+        self.on_outermost: Callable[[], object] = lambda: None
 
     def met(self) -> list[Device]:
         return [Device(self.accelerator, index) for index in self.indexes if self.accelerator]
