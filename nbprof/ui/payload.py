@@ -47,6 +47,7 @@ def main(model: ViewModel, depth: int | None) -> bytes:
             "ops": _ops(model),
             "whyNoClasses": model.why_no_classes(),
             "moduleKinds": schema.MODULE_KINDS,
+            "namesKernels": "kernels" not in profile.summary.missing,
             "whyNoOps": profile.summary.missing.get("flops"),
             "chartStyle": {
                 "layout": base.figure("", [])["layout"],

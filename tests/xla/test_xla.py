@@ -9,6 +9,8 @@ from torch import nn
 import nbprof
 from nbprof import selfcheck
 from nbprof.capture.backend import accelerators
+from nbprof.ui.charts import steps
+from nbprof.ui.view_model import ViewModel
 from tests.support.checks import assert_adds_up
 from tests.support.models import mlp, noted
 
@@ -78,6 +80,9 @@ def test_the_host_is_not_blamed_for_the_devices_time():
     with nbprof.profile() as p:
         training.run([4096] * 6, prepare_s=0.002)
     assert not p.findings and "XLA busy" in str(p)
+    drawn = steps.chart(ViewModel(p._data()), "cpu")["data"]
+    (line,) = (trace["y"] for trace in drawn if trace.get("name") == "on XLA")
+    assert line == pytest.approx(p.steps.cuda_ms.tolist())
 
 
 def test_a_result_that_is_read_back_counts_for_its_own_step():

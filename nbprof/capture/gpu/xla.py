@@ -127,8 +127,8 @@ class XlaSource(Source):
         if not self._is_active:
             return {}
         return {
-            "cuda": "XLA runs a step as one graph, so rows have no XLA time. Each step's is "
-            "`cuda_ms` in `steps`.",
+            "cuda": "XLA runs a step as one graph, so rows have no XLA time. Each step's is in "
+            "p.steps.cuda_ms, and in the CPU view's Steps chart.",
             "cuda_memory": "XLA's memory is not measured. A dry run (--dry) gives the tensors'.",
         }
 

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from nbprof.model import schema
+from nbprof.model.summary import BY_GRAPHS
 from nbprof.ui import colours
 from nbprof.ui.charts.base import Spec, axis, blank, figure, plain
 from nbprof.ui.view_model import ViewModel
@@ -49,6 +50,15 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
     traces = [
         _bars(name, shown["step"], time / size, 0.85 * stride) for name, time in times.items()
     ]
+    if device == "cpu" and model.profile.summary.device_timing == BY_GRAPHS:
+        # The device has no view of its own, as rows have no time on it.
+        name = f"on {model.device_name()}"
+        times[name] = shown["cuda_ms"] / shown["steps"]
+        points = {"x": shown["step"].tolist(), "y": (times[name] / size).tolist()}
+        line = {"color": colours.INK, "width": 1.5}
+        traces.append(
+            {"type": "scatter", "name": name, "line": line, "hoverinfo": "skip", **points}
+        )
     texts = [_summary(shown.loc[at], each[at], times, at) for at in shown.index]
     # One unseen point on each bar takes the pointer, so that a low bar is as easy to hit as any.
     tops = {"x": shown["step"].tolist(), "y": (each[shown.index].fillna(0) / size).tolist()}

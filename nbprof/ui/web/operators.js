@@ -34,7 +34,7 @@ export function operatorList(store, node) {
   const phase = { Forward: "forward", Backward: "backward" }[store.metric.label];
   const kinds = [
     ["cpu_self_ms", "Top operators"],
-    ["cuda_ms", "Top kernels"],
+    ...(store.data.namesKernels ? [["cuda_ms", "Top kernels"]] : []),
   ];
   if (store.metric.device === "cuda") kinds.reverse();
   for (const [key, title] of kinds) {
