@@ -149,15 +149,20 @@ class Profile(ProfileData, Views):
         return find(self._data())
 
     def select(
-        self, steps: int | slice | Iterable[int] | None = None, section: str | None = None
+        self,
+        steps: int | slice | Iterable[int] | None = None,
+        section: str | None = None,
+        phase: str | None = None,
     ) -> Profile:
-        """The profile of some steps, of the time in a section, or of both.
+        """The profile of some steps, of the time in a section or of a phase, in any combination.
 
-        `section` is a name or a path. Raises `ProfileError` for a part that was not kept.
+        `steps` is a number, a slice or a list. `section` is a name or a path. `phase` is "train"
+        or "eval", and the two add up to the cell. Raises `ProfileError` for steps that were not
+        kept.
         """
         from nbprof.analysis.selection import select
 
-        return Profile._of(select(self._data(), steps, section))
+        return Profile._of(select(self._data(), steps, section, phase))
 
     def forecast(self, checkpoint: str | Iterable[str] | None = (), batch: float = 1.0) -> Forecast:
         """The peak with these paths or classes checkpointed, and `batch` times the batch size."""

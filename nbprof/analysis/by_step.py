@@ -8,12 +8,31 @@ import numpy as np
 import pandas as pd
 
 from nbprof.attribution.steps.part_rows import FIGURES, combined
+from nbprof.model import schema
 from nbprof.model.data import ProfileData
 
 
-def rows_by_step(profile: ProfileData) -> pd.DataFrame:
+def training_ms(steps: pd.DataFrame, device: str = "cpu") -> pd.Series[float]:
+    """Each step's time without the evaluation that follows it."""
+    time: pd.Series[float] = steps[f"{device}_ms"] - steps[schema.eval_column(device)].fillna(0)
+    return time
+
+
+def peak_phase(profile: ProfileData, device: str) -> str | None:
+    """Which of `schema.LOOP_PHASES` set the peak, if the profile has both and knows."""
+    steps = profile.steps
+    train, evaluation = (steps[f"{device}_{name}_bytes"].max() for name in ("peak", "eval_peak"))
+    if not (train > 0 and evaluation > 0):
+        return None
+    return schema.EVAL if evaluation > train else schema.TRAIN
+
+
+def rows_by_step(profile: ProfileData, *, training_alone: bool = False) -> pd.DataFrame:
     """`Profile.part_rows` for whole steps, as the mean of any runs. `row` is a position in `df`."""
     parts, lines = profile.parts, profile.part_rows
+    if training_alone:
+        parts = parts[parts["loop_phase"] != schema.EVAL].reset_index(drop=True)
+        lines = lines[lines["part"].isin(parts["part"])]
     columns = {name: lines[name].to_numpy(float) for name in FIGURES}
     columns["part"] = pd.Index(parts["part"]).get_indexer(pd.Index(lines["part"]))
     columns["row"] = pd.Index(profile.df["path"]).get_indexer(pd.Index(lines["path"])).clip(min=0)

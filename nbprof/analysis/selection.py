@@ -1,4 +1,4 @@
-"""The profile of some steps or of a section, put together from a profile's parts."""
+"""The profile of some steps, a section or a phase, put together from a profile's parts."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from nbprof.analysis.ranks import mean_of_ranks
 from nbprof.analysis.repeats import mean_of_runs
 from nbprof.analysis.step_set import StepSet
 from nbprof.attribution.steps.parts import OTHER_STEPS
-from nbprof.attribution.steps.table import joined
+from nbprof.attribution.steps.table import TRAINING_ALONE, joined, set_apart, with_evaluation
 from nbprof.errors import ProfileError
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
@@ -35,10 +35,14 @@ _SECTIONS_NAMED = 12
 _NO_LINES = "Lines are kept for the whole run. For those of some steps, add --steps to --lines."
 
 
-def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileData:
+def select(
+    profile: ProfileData, steps: Steps, section: str | None, phase: str | None = None
+) -> ProfileData:
     """Steps count as they do in `profile.steps`, and negative numbers from its end."""
-    if steps is None and section is None:
-        raise ProfileError("select needs steps, a section or both, as in select(steps=3).")
+    if steps is None and section is None and phase is None:
+        raise ProfileError("select needs steps, a section or a phase, as in select(steps=3).")
+    if not isinstance(phase, str | None) or phase not in (None, *schema.LOOP_PHASES):
+        raise ProfileError(f'phase must be "train" or "eval", not {reprlib.repr(phase)}.')
     if not isinstance(section, str | None):
         raise ProfileError(f"section must be a name or a path, not {reprlib.repr(section)}.")
     if profile.steps.empty:
@@ -47,6 +51,8 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
             "profile that an earlier nbprof made: record it again."
         )
     parts, names = profile.parts, []
+    if steps is None and phase is not None and profile.summary.covers:
+        names.append(profile.summary.covers)
     if steps is not None:
         chosen = _chosen(profile.steps, steps)
         names.append(str(chosen))
@@ -57,23 +63,27 @@ def select(profile: ProfileData, steps: Steps, section: str | None) -> ProfileDa
         parts = parts[[not paths.isdisjoint(json.loads(text)) for text in parts["sections"]]]
         if (parts := parts[parts["duration_ms"] > 0]).empty:
             raise ProfileError(f"Section {section!r} did not run in {names[0]}.")
+    if phase is not None:
+        parts = _of_phase(profile, parts, phase, names)
+        names.append(schema.LOOP_PHASE_NAMES[phase])
     if parts.empty:  # The run is one part.
         return copy.deepcopy(profile)
 
     result = _mean(profile, parts)
     frames = {name: getattr(result, name) for name in ("df", "details", "ops", "runs", "ranks")}
-    frames |= _filtered(profile, parts, paths if section is not None else None)
+    frames |= _filtered(profile, parts, paths if section is not None else None, phase)
     listed = profile.steps
     if section is None:
-        frames["steps"] = listed[chosen.holds(listed["step"])].reset_index(drop=True)
+        listed = listed if steps is None else listed[chosen.holds(listed["step"])]
+        frames["steps"] = _in_phase(listed, phase).reset_index(drop=True)
     elif not (parts["step"] == OTHER_STEPS).any():
         frames["steps"] = _steps_of(parts)
     summary = result.summary
     if summary.device_timing == BY_GRAPHS:  # Only whole steps have a time on the device.
         times = frames["steps"]["cuda_ms"].dropna() if section is None else ()
         summary.gpu_busy_ms = {summary.accelerator: float(sum(times))} if len(times) else {}
-    summary.steps = len(chosen) if section is None else len(frames.get("steps", ()))
-    replayed = carry_over(profile, summary) if section is None else {}
+    summary.steps = len(_recorded(frames["steps"])) if "steps" in frames else 0
+    replayed = carry_over(profile, summary, phase) if section is None else {}
     # They may be of other steps too, with rows that this table lacks.
     if all(frame["path"].isin(result.df["path"]).all() for frame in replayed.values()):
         frames |= replayed
@@ -156,6 +166,37 @@ def _of_steps(profile: ProfileData, chosen: StepSet) -> pd.DataFrame:
     return parts[wanted]
 
 
+def _of_phase(
+    profile: ProfileData, parts: pd.DataFrame, phase: str, within: list[str]
+) -> pd.DataFrame:
+    if profile.steps["eval_ms"].isna().all():
+        raise ProfileError("This profile is too old to have phases: record it again.")
+    own = parts[(parts["loop_phase"] == phase) & (parts["duration_ms"] > 0)]
+    if own.empty and (phase == schema.EVAL or len(parts)):
+        where = " in ".join(reversed(within)) or "this profile"
+        hint = " It is found between training steps: call model.eval() for it." * (
+            phase == schema.EVAL
+        )
+        raise ProfileError(f"There is no {schema.LOOP_PHASE_NAMES[phase]} in {where}.{hint}")
+    return own
+
+
+def _in_phase(steps: pd.DataFrame, phase: str | None) -> pd.DataFrame:
+    """These rows of `Profile.steps`, with only what they have of the phase."""
+    if phase is None:
+        return steps
+    steps, evaluated = steps.copy(), steps["eval_ms"] > 0
+    totals = [f"{device}_ms" for device in schema.DEVICES]
+    times = list(map(schema.eval_column, schema.DEVICES))
+    if phase == schema.TRAIN:
+        steps[totals] -= steps[times].fillna(0).to_numpy()
+        steps[[name for name in schema.STEP_FIGURES if name not in schema.PART_FIGURES]] *= 0
+        return steps
+    steps[totals] = steps[times].to_numpy()
+    steps[[name for name in TRAINING_ALONE if name in schema.STEP_FIGURES]] *= 0
+    return steps.assign(input_shapes=None, skipped_updates=0.0)[evaluated]
+
+
 def _section_paths(profile: ProfileData, section: str) -> set[str]:
     """The section with this path, or else all those with this name."""
     sections = profile.df[profile.df["kind"] == "section"]
@@ -184,16 +225,20 @@ def _mean(profile: ProfileData, parts: pd.DataFrame) -> ProfileData:
 
 def _steps_of(parts: pd.DataFrame) -> pd.DataFrame:
     """The steps, as far as they lie in these parts."""
-    names = [name for name in schema.STEPS if name != "steps"]
-    runs = [
-        pd.DataFrame(joined({name: run[name].to_numpy() for name in names}, run["step"].to_numpy()))
-        for _, run in parts.groupby(["rank", "run"])
-    ]
-    return mean_steps([run.assign(steps=1) for run in runs])
+    runs = []
+    for _, run in parts.groupby(["rank", "run"]):
+        own = {name: run[name].to_numpy() for name in schema.STEPS if name in schema.PARTS}
+        own = set_apart(own, (run["loop_phase"] == schema.EVAL).to_numpy(bool))
+        steps = pd.DataFrame(with_evaluation(joined(own, own["step"])))
+        for device in schema.DEVICES:  # What training lacks, evaluation lacks too.
+            steps[schema.eval_column(device)] += 0 * steps[f"{device}_ms"]
+            steps[f"{device}_eval_peak_bytes"] += 0 * steps[f"{device}_live_bytes"]
+        runs.append(steps.assign(steps=1)[list(schema.STEPS)])
+    return mean_steps(runs)
 
 
 def _filtered(
-    profile: ProfileData, parts: pd.DataFrame, sections: set[str] | None
+    profile: ProfileData, parts: pd.DataFrame, sections: set[str] | None, phase: str | None
 ) -> dict[str, pd.DataFrame]:
     """What the frames that are not rebuilt have of these parts, each by its own rule."""
     # Only the run that the timelines show has start times.
@@ -211,6 +256,9 @@ def _filtered(
         wanted = np.isin(step, parts["step"])
         if sections is not None:
             wanted &= _window_of(times, windows["start_ms"], windows["duration_ms"]) >= 0
+        if phase is not None:
+            start, length = profile.evaluations["start_ms"], profile.evaluations["duration_ms"]
+            wanted &= (_window_of(times, start, length) >= 0) == (phase == schema.EVAL)
         return wanted
 
     frames = {}

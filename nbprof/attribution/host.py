@@ -11,7 +11,7 @@ import numpy as np
 from nbprof.attribution.accumulator import Accumulator, Batch
 from nbprof.attribution.backward_owners import BackwardOwners
 from nbprof.attribution.ownership import Ownership
-from nbprof.attribution.recording import MAIN_THREAD, OPEN, PART, Bools, Events, Ints
+from nbprof.attribution.recording import MAIN_THREAD, OPEN, UNCOUNTED, Bools, Events, Ints
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.timeline import SpanSample
 from nbprof.model.table import Columns
@@ -51,7 +51,7 @@ class HostTotals(Accumulator):
         if len(owners.nodes):
             self.last_node_row = int(owners.nodes["row"][owners.nodes["start"].argmax()])
 
-        rows, ended = spans["row"], closed & owners.is_call & (spans["is_pass"] != PART)
+        rows, ended = spans["row"], closed & owners.is_call & (spans["is_pass"] != UNCOUNTED)
         batch.count("calls", spans["end"][ended] - 1, rows[ended])
         sums.add("calls_elsewhere", rows[ended & (spans["thread"] != MAIN_THREAD)])
         sums.add("nodes", owners.nodes["row"])
@@ -63,7 +63,7 @@ class HostTotals(Accumulator):
         batch.count(
             "span_ms", start, calls["row"], (end - start) * ((calls["end"] != OPEN) | (not early))
         )
-        calls = calls.compress((calls["end"] != OPEN) & (calls["is_pass"] != PART))
+        calls = calls.compress((calls["end"] != OPEN) & (calls["is_pass"] != UNCOUNTED))
         calls = calls.take(np.lexsort((calls["start"], calls["row"])))
         rows, duration = calls["row"], calls["end"] - calls["start"]
         first = _rises(rows) & (sums.own("timed_calls", batch.shape.size)[rows] == 0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +38,7 @@ def event_type(names: str) -> np.dtype[np.void]:
 #: `first_seq` up to `end_seq`. With `is_pass` it is a whole `backward()` made from that row.
 CALL = event_type("thread row start end first_seq end_seq is_pass")
 #: As `is_pass`, marks a stretch of compiled code that belongs to the row but is no further call.
-PART = -1
+UNCOUNTED = -1
 #: A backward node, with the thread and sequence number of the forward that made it.
 NODE = event_type("thread start end seq forward_thread")
 #: `type` and `device` are names. Work that is not known is negative, as work/single.py says.
@@ -88,9 +88,29 @@ class Names(dict[Any, int]):
         return number
 
 
+#: As `Mark.step`, whichever step the next mark with a number is in.
+NEXT_STEP = 2**62
+
+
+class Mark(NamedTuple):
+    """Closes the stretch of time since the mark before it, and gives that to a step."""
+
+    time: float
+    step: int
+    #: Of the first call of the step's largest model, as text.
+    inputs: str | None = None
+    is_evaluation: bool = False
+    #: How many updates a gradient scaler left out in it. NaN if that cannot be told.
+    skipped_updates: float = 0
+    #: So many steps at the start are joined to the one after them, which becomes step 0.
+    merged: int = 0
+    #: Whether all that was taken for evaluation until here was none.
+    retracts: bool = False
+
+
 @dataclass
 class Recording:
-    """Everything that happened from `start` up to `end`: a whole trace, or part of a cell.
+    """Everything that happened from `start` up to `end`: a whole trace, or some of a cell.
 
     A call that is running at `end` ends at `OPEN`, and comes again in the next recording.
     """
@@ -118,8 +138,7 @@ class Recording:
     preemptions: Events = field(default_factory=lambda: events(PREEMPTION))
     #: Spans among `calls` that were no call after all, such as the end of a DataLoader.
     not_calls: Events = field(default_factory=lambda: events(MOMENT))
-    #: The time, step and input shapes of each `step_counter.Mark`.
-    marks: list[tuple[int, int, str | None]] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
     lines: Events = field(default_factory=lambda: events(LINE))
     names: list[str] = field(default_factory=list)
     #: The row of the DistributedDataParallel wrapper, which waits for gradients to be reduced

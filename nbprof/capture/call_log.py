@@ -172,20 +172,31 @@ class CallLog:
             self.devices.on_outermost()
             self.steps.began(row, args, kwargs)
 
-    def _ended(self, thread: ThreadLog | None, row: LiveRow, start: float = 0.0) -> None:
+    def _ended(
+        self, thread: ThreadLog | None, row: LiveRow, start: float = 0.0, is_call: bool = True
+    ) -> None:
         if thread is not self.main:
             return
         # An optimizer ends a step wherever it runs, but for compiled code.
         if thread.top[0] is self._outside or (
             row.kind == "optimizer" and row.code == row.index and not row.opaque
         ):
-            self.steps.ended(row, self.tree.rows[row.index], start)
+            self.steps.ended(row, self.tree.rows[row.index], start, is_call=is_call)
 
     @guarded
     def end_step(self, source: str) -> None:
         if wait := self._thread().wait_for_device:
             wait(False)
         self.steps.end_step(source)
+
+    @guarded
+    def update_skipped(self, optimizer: Any) -> None:
+        """A gradient scaler has left out this optimizer's step, which ends the iteration too."""
+        if (thread := self._thread()) is self.main and not thread.top[0].opaque:
+            label = f"Optimizer.step#{type(optimizer).__name__}.step"
+            number = self.steps.number_of(optimizer)
+            if row := self.tree.range_row(label, self._around(thread), number):
+                self.steps.update_skipped(row)
 
     @guarded
     def after_call(self, row: LiveRow, output: Any) -> None:
@@ -249,7 +260,7 @@ class CallLog:
         if row.kind == "optimizer":
             self.optimizers.stepped()
         if row.ref() is None:  # A module's call ends in `after_call`.
-            self._ended(thread, row)
+            self._ended(thread, row, is_call=is_call)
 
     @guarded
     def open_module(self, module: nn.Module, args: Any) -> Token | None:

@@ -48,7 +48,7 @@ class Channels:
         self.sources: list[Source] = [
             PageFaultSource(),
             PreemptionSource(log.main, totals),
-            StepSource(log.steps, totals, options),
+            StepSource(log, totals, options),
             calls,
             *([LineSource(log, totals, self.code)] if options.lines else []),
             self.events,

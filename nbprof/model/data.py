@@ -52,6 +52,7 @@ class ProfileData:
     runs = _Frame()
     ranks = _Frame()
     steps = _Frame()
+    evaluations = _Frame()
     parts = _Frame()
     part_rows = _Frame()
     part_ops = _Frame()

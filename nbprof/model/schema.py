@@ -27,7 +27,7 @@ def device_of(device_type: str) -> str:
 
 
 MODULE_KINDS = ("module", "container", "uncalled", "compiled", "scripted", "fused")
-KINDS = ("root", *MODULE_KINDS, "optimizer", "data", "section", "unattributed")
+KINDS = ("root", *MODULE_KINDS, "optimizer", "data", "section", "method", "unattributed")
 
 #: A comparison has each figure three times, with these endings.
 SIDES = ("before", "after", "delta")
@@ -235,8 +235,12 @@ _OTHERS = (
     Column("hits", "calls", "Hits", "How often the line began, recomputation aside.", type=int),
 )
 
+#: The values of `loop_phase`.
+TRAIN, EVAL = LOOP_PHASES = ("train", "eval")
+LOOP_PHASE_NAMES = {TRAIN: "training", EVAL: "evaluation"}
 #: What a step's time is split into.
-STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
+TRAINING_PHASES = ("data", "forward", "backward", "optimizer", "other")
+STEP_PHASES = (*TRAINING_PHASES, EVAL)
 
 
 def step_phases(device: str) -> list[str]:
@@ -244,15 +248,25 @@ def step_phases(device: str) -> list[str]:
     return [f"{'cuda_' * (device == 'cuda')}{phase}_ms" for phase in STEP_PHASES]
 
 
+def training_columns(device: str) -> list[str]:
+    """Those of them that are not evaluation's."""
+    return step_phases(device)[:-1]
+
+
+def eval_column(device: str) -> str:
+    return step_phases(device)[-1]
+
+
 _OF_PARTS = (
     *map(_index, ("step", "steps", "part")),
-    _text("sections"),
+    *map(_text, ("sections", "loop_phase")),
+    Column("skipped_updates", "count"),
     *(Column(name, "ms") for name in (*step_phases("cpu"), "gc_ms")),
     *(Column(name, "ms", needs=("cuda",)) for name in (*step_phases("cuda"), "busy_ms")),
     *(
         Column(f"{device}_{name}", name.rpartition("_")[2], needs=("memory", f"{device}_memory"))
         for device in DEVICES
-        for name in ("live_bytes", "net_bytes", "peak_at_ms")
+        for name in ("live_bytes", "net_bytes", "peak_at_ms", "eval_peak_bytes")
     ),
 )
 
@@ -340,11 +354,11 @@ MEMORY_TIMELINE = _frame("device", "time_ms", "bytes", "path")
 #: step's number. `batch_bytes` is how much of `bytes` would grow with the batch, and
 #: `squared_bytes` how much of that with its square, where that can be told.
 BLOCKS = _frame("kept_step", "device", "path", "role", "bytes", "batch_bytes", "start_ms", "end_ms")
-BLOCKS |= _frame("squared_bytes")
+BLOCKS |= _frame("squared_bytes", "loop_phase")
 
 #: `Profile.step_calls`: those steps' module calls, and the backward `passes` through each. A
 #: `cuda_` time is the GPU time that the step had launched by then.
-STEP_CALLS = _frame("kept_step", "path", "passes", *_CALL_TIMES)
+STEP_CALLS = _frame("kept_step", "path", "passes", *_CALL_TIMES, "loop_phase")
 
 #: `Profile.runs`: every repeat's own figures, with `run` counting from 0.
 RUNS = _frame("run", "path") | dict.fromkeys((*METRICS, "preempted_ms"), float)
@@ -352,25 +366,32 @@ RUNS = _frame("run", "path") | dict.fromkeys((*METRICS, "preempted_ms"), float)
 #: `Profile.ranks`: every rank's own table.
 RANKS = _frame("rank", *TABLE, "cpu_comm_ms", "cuda_comm_ms")
 
-#: What is measured for each step. Peak and live bytes are above the cell's starting level.
-STEP_FIGURES = (
+#: What is measured for each part. Peak and live bytes are above the cell's starting level.
+PART_FIGURES = (
     "cpu_ms",
     "cuda_ms",
-    *step_phases("cpu"),
+    *training_columns("cpu"),
     *(f"{device}_{level}_bytes" for device in DEVICES for level in ("peak", "live")),
-    *step_phases("cuda"),
+    *training_columns("cuda"),
     "sync_ms",
     "gc_ms",
     "preempted_ms",
+    "skipped_updates",
+)
+#: A step has its evaluation in `cpu_ms` and `cuda_ms`, and otherwise only in these further columns.
+STEP_FIGURES = (
+    *PART_FIGURES,
+    *map(eval_column, DEVICES),
+    *(f"{device}_eval_peak_bytes" for device in DEVICES),
 )
 
 #: `Profile.steps`. `steps` is how many a row stands for, which is 1 unless there are very many.
 STEPS = _frame("step", "start_ms", *STEP_FIGURES, "input_shapes", "steps")
 
-#: `Profile.parts`: the time of one step in which one set of sections was open. `sections` has their
-#: paths as a JSON list. Step -1 is all those whose parts were not kept.
+#: `Profile.parts`: one step's training, or its evaluation, while one set of sections was open.
+#: `sections` has their paths as a JSON list. Step -1 is all those whose parts were not kept.
 PARTS = _frame("part", "rank", "run", "step", "sections", "start_ms", "duration_ms", "busy_ms")
-PARTS |= _frame(*STEP_FIGURES, "input_shapes")
+PARTS |= _frame(*PART_FIGURES, "input_shapes", "loop_phase")
 
 #: `Profile.part_rows`: the rows' figures in each part, without children except for held bytes and
 #: spans. `net_bytes` is what the row allocated, less its blocks that were released. `peak_at_ms` is
@@ -468,9 +489,16 @@ FRAMES = {
         Merge.REBUILT,
         Select.REBUILT,
     ),
+    "evaluations": FrameSpec(
+        _frame("start_ms", "duration_ms"),
+        "When each evaluation ran, on the cell's clock.",
+        Merge.TYPICAL,
+        Select.BY_TIME,
+        required=("start_ms", "duration_ms"),
+    ),
     "parts": FrameSpec(
         PARTS,
-        "The run cut up by step and section, which is what `select` puts together.",
+        "The run cut up by step, section and phase, which is what `select` puts together.",
         Merge.REBUILT,
         Select.BY_PART,
     ),

@@ -31,6 +31,8 @@ class MemoryBudget:
     older_bytes: float | None = None
     #: How much of that is the models' inputs, and so would grow with the batch.
     older_input_bytes: float | None = None
+    #: The same for evaluation, which has a batch size of its own.
+    older_eval_input_bytes: float | None = None
     #: The total without the older tensors that are not the models' own, such as a GPU may hold.
     own_total_bytes: float | None = None
     #: All that it held at its fullest, and the shares of that which are known.

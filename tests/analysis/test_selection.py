@@ -201,7 +201,7 @@ def test_past_the_bound_the_first_the_slowest_and_a_sample_are_kept(
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "needs steps, a section or both"),
+        ({}, "needs steps, a section or a phase"),
         ({"steps": 3}, "not in this profile, which has steps 0 to 2"),
         ({"steps": []}, "not in this profile"),
         ({"steps": slice(7, 9)}, "not in this profile"),

@@ -44,7 +44,8 @@ def test_steps_are_found_in_every_kind_of_loop(loops, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["training", "gan", "accumulation", "inference", "by_hand", "inside_a_module"]
+    "name",
+    ["training", "gan", "accumulation", "inference", "by_hand", "inside_a_module", "sampler"],
 )
 @pytest.mark.parametrize("wanted", [slice(0, 1), slice(1, 2), slice(None, None, 2)])
 def test_only_the_wanted_steps_are_in_the_table(loops, name, wanted):
@@ -122,6 +123,33 @@ def test_a_step_is_split_into_phases(loops):
     assert p.steps.start_ms.round(3).tolist() == [0, 116, 132]
     assert p.steps.input_shapes.tolist() == ["[1, 1]"] * 3
     assert p.steps.cuda_ms.isna().all() and p.steps.cuda_live_bytes.isna().all()
+
+
+@pytest.mark.parametrize("steps", [None, slice(2, 5)])
+def test_an_update_that_the_scaler_skips_is_a_step_and_is_marked(steps):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer, overflows = torch.optim.SGD(model.parameters(), 0.1), [1, 1, 0, 1, 0, 0]
+    with nbprof.profile(steps=steps) as p:
+        for overflow in overflows:
+            optimizer.zero_grad()
+            scaler.scale(model(torch.ones(8)).sum() * (np.inf if overflow else 1e-3)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert_steps_add_up(p)
+    assert p.steps.skipped_updates.tolist() == overflows
+    assert rows(p).calls["SGD.step"] == (2 if steps else 3)
+    assert "update skipped" in [trace.name for trace in p.plot("steps").data]
+
+
+def test_a_fused_optimizers_skips_are_missing_and_not_zero():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    with nbprof.profile() as p:
+        for _ in range(3):
+            scaler.scale(model(torch.ones(8)).sum() * np.inf).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert p.steps.skipped_updates.isna().tolist() == [True] * 3
 
 
 def test_two_optimizers_of_one_class_have_a_row_each(loops):

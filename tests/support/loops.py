@@ -42,6 +42,12 @@ class Loops:
         "sections": [15, 15, 15],
         "by_hand": [26, 26, 27],
         "no_model": [5],
+        "sampler": [110, 10, 10, 10, 10],
+        "two_encoders": [150, 10, 10, 10, 10, 120],
+        "occasional_first": [17, 13, 17, 13, 17],
+        "occasional_late": [13, 13, 17, 13, 17],
+        "occasional_last": [13, 17, 13, 17],
+        "alternating": [13, 14, 13, 14],
     }
 
     def __init__(self, clock):
@@ -149,6 +155,44 @@ class Loops:
                 optimizer.step()
             nbprof.step()
         self.clock.spend(1)
+
+    def sampler(self):
+        encoder, denoiser = self.model(50, size=100), self.model(10)
+        with torch.no_grad():
+            encoder(encoder(self.x))
+            for _ in range(5):
+                denoiser(self.x)
+
+    def two_encoders(self):
+        small, large, decoder = (self.model(*n) for n in ((20, 50), (50, 100), (55, 200)))
+        denoiser = self.model(10)
+        with torch.no_grad():
+            for model in (small, large, small, large, *[denoiser] * 6, decoder, decoder):
+                model(self.x)
+
+    def _occasional(self, count, before=(), after=()):
+        model, optimizer = self.trained()
+        other = Slow(model, self.clock, 4)
+        for step in range(count):
+            model(self.x)
+            for wanted in (other,) * (step in before) + (optimizer,) + (other,) * (step in after):
+                wanted.step()
+
+    def occasional_first(self):
+        self._occasional(5, before=(0, 2, 4))
+
+    def occasional_late(self):
+        self._occasional(5, before=(2, 4))
+
+    def occasional_last(self):
+        self._occasional(4, after=(1, 3))
+
+    def alternating(self):
+        players = self.trained(), self.trained(step_ms=4)
+        for turn in DataLoader([0, 1, 0, 1], batch_size=None):
+            model, optimizer = players[turn]
+            model(self.x)
+            optimizer.step()
 
     def no_model(self):
         self.clock.spend(5)

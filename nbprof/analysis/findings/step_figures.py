@@ -1,4 +1,4 @@
-"""What the rules on a loop's steps need to know of a profile."""
+"""What the rules on a loop's steps need to know of a profile. Evaluation is left out."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from nbprof.analysis.by_step import kept_steps, rows_by_step
+from nbprof.analysis.by_step import kept_steps, rows_by_step, training_ms
 from nbprof.analysis.findings.figures import Figures
 from nbprof.model.data import ProfileData
 from nbprof.model.tree import with_children
@@ -30,6 +30,7 @@ class StepFigures(Figures):
         super().__init__(profile)
         self.profile = profile
         steps = profile.steps
+        steps = steps.assign(cpu_ms=training_ms(steps), cuda_ms=training_ms(steps, "cuda"))
         waits = steps["preempted_ms"].fillna(0)
         steps = steps.assign(preempted_ms=waits, running_ms=steps["cpu_ms"] - waits)
         #: The steps but step 0, which has the start of the cell and all that is cold.
@@ -47,7 +48,7 @@ class StepFigures(Figures):
 
     @cached_property
     def _entries(self) -> pd.DataFrame:
-        entries = rows_by_step(self.profile)
+        entries = rows_by_step(self.profile, training_alone=True)
         return entries[entries["step"].isin(self.detailed_steps)]
 
     def by_step(self, *columns: str) -> pd.DataFrame:

@@ -62,6 +62,7 @@ class _Rules(StepFigures):
             return _AfterLoop(0.0, 0.0)
         step, spans = self.timed_steps.loc[self.last], self.profile.timeline
         spans = spans[(spans["device"] == "cpu") & (spans["start_ms"] >= step["start_ms"])]
+        spans = spans[spans["start_ms"] < step["start_ms"] + step["cpu_ms"]]
         spans = spans[spans["path"] != schema.ROOT].join(self.rows[["kind", "depth"]], on="path")
         if spans.empty:  # Nothing tells the step's own time from what follows it.
             return _AfterLoop(float(step["cpu_ms"]), known(step["other_ms"]))
@@ -97,7 +98,7 @@ class _Rules(StepFigures):
         return usual.clip(lower=known(self.steps["cuda_ms"].dropna().median()))
 
     def _expected(self, usual: pd.Series[float]) -> pd.Series[float]:
-        """What each step should take. More calls of the models, as in validation, are more work."""
+        """What each step should take. More calls of the models are more work."""
         if self.detailed_steps.empty:
             return usual
         models = np.flatnonzero(self.rows["path"].isin(self.models.index))

@@ -27,6 +27,10 @@ _BATCH_NOTE = (
     "batch, and so is the time."
 )
 _SQUARED_NOTE = "The loss compares pairs of samples, so its matrices grow with the batch's square."
+_EVALUATION_NOTE = (
+    'The batch is that of training, and evaluation keeps its own. select(phase="eval") has '
+    "forecasts for that one."
+)
 _DOUBT = (
     "The loss may compare pairs of samples, but at this batch size its matrices cannot be told "
     "from other tensors."
@@ -163,7 +167,8 @@ def _capacity(replay: Replay) -> float:
 
 
 def _batch_notes(replay: Replay) -> list[str]:
-    return [_BATCH_NOTE, _SQUARED_NOTE] if replay.squared.any() else [_BATCH_NOTE]
+    squared = [_SQUARED_NOTE] if replay.squared.any() else []
+    return [_BATCH_NOTE, *squared, *[_EVALUATION_NOTE] * replay.holds_evaluation]
 
 
 def _notes(replay: Replay, paths: tuple[str, ...]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from nbprof.attribution.memory.peak_steps import MAX_EVENTS
 from nbprof.attribution.recording import Bools, Floats, Ints
 from nbprof.errors import ProfileError
 from nbprof.model.data import ProfileData
+from nbprof.model.schema import EVAL
 
 #: A block below this share of its call's largest is a statistic or the like, not the call's output.
 _OUTPUT_SHARE = 0.01
@@ -60,7 +61,14 @@ class Replay:
         self.device: str = blocks["device"].iloc[0]
         self.budget = profile.summary.memory[self.device]
         blocks = blocks.sort_values("start_ms", kind="stable")
-        self._calls = calls = profile.step_calls.sort_values("start_ms", kind="stable")
+        calls = profile.step_calls.sort_values("start_ms", kind="stable")
+        is_evaluation = (blocks["loop_phase"] == EVAL).to_numpy(bool)
+        #: Whether there is an evaluation beside the training, whose batch `batch` leaves alone.
+        self.holds_evaluation = bool(is_evaluation.any() and not is_evaluation.all())
+        if self.holds_evaluation:
+            blocks.loc[is_evaluation, ["batch_bytes", "squared_bytes"]] = 0.0
+            calls = calls[calls["loop_phase"] != EVAL]
+        self._calls = calls
         times = [blocks["start_ms"], blocks["end_ms"], *(calls[f"{n}_ms"].dropna() for n in _EDGES)]
         self.times: Floats = np.unique(np.concatenate(times))
         self._born, self._died = (self._moments(blocks[n]) for n in ("start_ms", "end_ms"))

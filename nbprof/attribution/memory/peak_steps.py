@@ -1,7 +1,7 @@
 """Keeps the blocks and calls of the steps in which memory was highest, for forecasts.
 
 The steps are the step counter's. Two that an autograd graph reaches across are kept together, and
-one that is too large to keep is cut between its backward passes.
+one that is too large to keep is cut between its backward passes. An evaluation is kept by itself.
 """
 
 from __future__ import annotations
@@ -32,10 +32,10 @@ from nbprof.attribution.recording import (
     Events,
     Ints,
     Recording,
-    events,
     from_columns,
     join,
 )
+from nbprof.attribution.steps.segments import EvaluationSpans, Numbering, Segments
 from nbprof.model.schema import MODULE_KINDS
 
 T = TypeVar("T", np.int64, np.float64)
@@ -69,7 +69,8 @@ class _Sort(NamedTuple):
     has_calls: bool
     has_backward: bool
     has_optimizer: bool
-    has_evaluation: bool
+    has_forward_alone: bool
+    is_evaluation: bool
     failed: bool
 
 
@@ -96,6 +97,7 @@ class KeptStep:
     optimizers: Events
     nodes: Events
     kernels: Events
+    is_evaluation: bool = False
 
 
 class PeakSteps:
@@ -110,6 +112,7 @@ class PeakSteps:
         self._on_host = device == "cpu"
         self._kept: dict[_Sort, KeptStep] = {}
         self._marks = np.zeros(0, _MARK)
+        self._evaluations = EvaluationSpans()
         self._live_keys = np.zeros(0, np.int64)
         # The latest events wait here, since a backward pass may yet join their steps.
         self._waiting = {
@@ -131,12 +134,20 @@ class PeakSteps:
         self._live = np.zeros(0, BLOCK)
         self._open = np.zeros(0, _CALL)
 
-    def add(self, blocks: Blocks, recording: Recording, owners: Ownership, tree: Hierarchy) -> None:
+    def add(
+        self,
+        blocks: Blocks,
+        recording: Recording,
+        owners: Ownership,
+        tree: Hierarchy,
+        segments: Segments,
+    ) -> None:
         """Take in the next recording."""
         self._end = recording.end + 1
         self._add_blocks(blocks, owners)
         self._add_inputs(recording.given, blocks)
-        self._add_marks(recording)
+        self._evaluations = segments.evaluations
+        self._add_marks(segments.numbering)
         spans = owners.spans.compress(owners.is_call & (owners.spans["thread"] == MAIN_THREAD))
         self._add_calls(spans.compress(tree.is_kind(*MODULE_KINDS)[spans["row"]]))
         ends = spans["end"][tree.is_kind("optimizer")[spans["row"]] & (spans["end"] != OPEN)]
@@ -161,7 +172,15 @@ class PeakSteps:
         """The kept steps in order. If the cell `failed`, the one that it was in is among them."""
         if self._end > self._start:
             self._settle(final=True, failed=failed)
+        for step in self._kept.values():
+            step.is_evaluation = bool(self._evaluations.holds(step.start))
         return sorted(self._kept.values(), key=lambda step: step.start)
+
+    def of_other_phase(self, step: KeptStep) -> Bools:
+        """Which of its blocks evaluation left to training, or training to evaluation."""
+        start = step.blocks["start"]
+        found: Bools = self._evaluations.holds(start) != step.is_evaluation
+        return found & (start >= self.first_call) & (start < step.start)
 
     def older_bytes(self, tensors: Events) -> int:
         """The size of those `GIVEN` tensors, all alive now, whose allocation was not seen."""
@@ -183,21 +202,21 @@ class PeakSteps:
         fields = {name: given[name] for name in ("block", "block_size", "address", "size")}
         self._wait("inputs", from_columns(_INPUT, start=given["time"], **fields))
 
-    def _add_marks(self, recording: Recording) -> None:
-        """A mark also renumbers every earlier step that has a higher number."""
-        if not recording.marks:
-            return
-        marks = join(self._marks, events(_MARK, [mark[:2] for mark in recording.marks]))
-        marks["time"] = np.maximum.accumulate(marks["time"])
-        marks["step"] = np.minimum.accumulate(marks["step"][::-1])[::-1]
-        self._marks = marks
+    def _add_marks(self, numbering: Numbering) -> None:
+        marks = from_columns(_MARK, time=numbering.end, step=numbering.step)
+        if len(self._marks):
+            self._marks["step"] = numbering.of_earlier(self._marks["step"])
+        self._marks = join(self._marks, marks[: len(marks) - numbering.has_tail])
         for step in self._kept.values():
-            step.number = min(step.number, int(marks["step"][0]))
+            step.number = int(numbering.of_earlier(step.number))
 
     def _edges(self, calls: Events, moments: Ints) -> Ints:
         """Where the waiting steps begin. `moments` are the times of the events that count."""
         starts, ends = graph_spans(calls["start"], np.maximum(calls["end"], calls["backward_end"]))
         edges = self._marks["time"][:-1][np.diff(self._marks["step"]) > 0]
+        # An evaluation that ends with the latest recording may yet go on.
+        phases = self._evaluations.edges
+        edges = np.append(edges, phases[(phases > self._start) & (phases < self._end - 1)])
         edges = np.maximum(edges, appended(ends, UNKNOWN)[starts.searchsorted(edges) - 1])
         edges = np.union1d([self._start], edges[(edges > self._start) & (edges < self._end)])
         is_large = np.diff(moments.searchsorted(edges), append=len(moments)) > MAX_EVENTS
@@ -301,9 +320,10 @@ class PeakSteps:
         time = np.concatenate([[self._start], levels["start"]])
         peaks = highest_between(level, first[:-1], first[1:])
         starts, _ = graph_spans(calls["start"], np.maximum(calls["end"], calls["backward_end"]))
-        evaluations = calls.compress(np.isin(calls["start"], starts) & (calls["passes"] == 0))
-        signs = (calls, found["nodes"], found["optimizers"], evaluations)
+        unreached = calls.compress(np.isin(calls["start"], starts) & (calls["passes"] == 0))
+        signs = (calls, found["nodes"], found["optimizers"], unreached)
         ran = [np.diff(_before(sign, edges)) > 0 for sign in signs]
+        ran.append(self._evaluations.holds(edges[:-1]))
         ran.append(failed & (edges[1:] == edges[-1]))
         sorts = np.array(ran).T @ 2 ** np.arange(len(ran))
         blocks = join(found["blocks"], self._live)

@@ -11,6 +11,7 @@ from nbprof.attribution.memory.block_roles import OTHER, ROLES
 from nbprof.attribution.memory.peak_steps import KeptStep
 from nbprof.attribution.recording import OPEN, UNKNOWN, Bools, Floats, Ints
 from nbprof.attribution.rows import RowTree
+from nbprof.model.schema import LOOP_PHASES
 from nbprof.model.table import Columns
 from nbprof.units import NS_PER_MS
 
@@ -60,6 +61,7 @@ def _blocks(found: SortedStep) -> Columns:
     squared = np.append(np.zeros(1 + len(first)), squared[~through])
     columns = {
         "kept_step": np.full(len(row), step.number),
+        "loop_phase": np.full(len(row), LOOP_PHASES[step.is_evaluation], dtype=object),
         "path": row,
         "role": np.array(ROLES, dtype=object)[role],
         "bytes": size.astype(np.float64),
@@ -77,6 +79,7 @@ def _calls(step: KeptStep) -> Columns:
     columns = {
         "path": calls["row"],
         "kept_step": np.full(len(calls), step.number),
+        "loop_phase": np.full(len(calls), LOOP_PHASES[step.is_evaluation], dtype=object),
         "passes": calls["passes"],
     }
     for name in ("start", "end", "backward_start", "backward_end"):

@@ -58,8 +58,10 @@ class TotalMemory:
 
     def add(self, batch: Batch) -> None:
         self.has_replays |= batch.recording.graph_replays > 0
+        assert batch.segments is not None
         for device, blocks in batch.blocks.items():
-            self._steps[device].add(blocks, batch.recording, batch.owners, batch.shape)
+            followed = self._steps[device]
+            followed.add(blocks, batch.recording, batch.owners, batch.shape, batch.segments)
 
     def skip(self, recording: Recording) -> None:
         for steps in self._steps.values():
@@ -105,6 +107,8 @@ class TotalMemory:
         pairwise, found = Pairwise(self._tree, models, device), []
         for step in steps:
             role, grows, has_weight_size = roles.of(step)
+            is_own = ~followed.of_other_phase(step)
+            grows, has_weight_size = grows & is_own, has_weight_size & is_own
             squared = pairwise.share(step, grows | has_weight_size)
             found.append(SortedStep(step, role, grows | (squared != 0), squared))
         return found
@@ -186,7 +190,15 @@ def _divide(
 
     top = max(reversed(kept), key=lambda found: found.step.peak + older(found.step).in_all)
     below = older(top.step)
-    budget.older_bytes, budget.older_input_bytes = below.in_all, below.inputs
+    budget.older_bytes = below.in_all
+    peers = [found.step for found in kept if found.step.gaps == top.step.gaps]
+    budget.older_input_bytes, budget.older_eval_input_bytes = (
+        min(
+            max((s.older_input_bytes for s in peers if s.is_evaluation == wanted), default=0.0),
+            below.inputs,
+        )
+        for wanted in (False, True)
+    )
     budget.own_total_bytes = below.known + top.step.peak
     left = budget.total_bytes = below.in_all + top.step.peak
     at_peak = _live(top, top.step.peak_time) + below.by_role

@@ -1,25 +1,33 @@
-"""Totals by part: the time of one step in which one set of sections was open.
+"""Totals by part: the training or the evaluation of one step in which one set of sections was open.
 
-Any steps or section is a sum of parts, which is what `Profile.select` adds up.
+Any steps, section or phase is a sum of parts, which is what `Profile.select` adds up.
 """
 
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from nbprof.attribution.accumulator import Accumulator, Amounts, Batch
 from nbprof.attribution.hierarchy import Hierarchy
-from nbprof.attribution.recording import Events, Ints, Recording
+from nbprof.attribution.recording import Bools, Events, Ints, Recording
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.steps.part_ops import PartOperators
 from nbprof.attribution.steps.part_rows import FIGURES, Entries, Levels, combined, gathered
-from nbprof.attribution.steps.segments import MAX_NESTINGS, Nestings, Numbering, Segments
-from nbprof.attribution.steps.table import StepTable, joined, published
+from nbprof.attribution.steps.segments import (
+    MAX_NESTINGS,
+    EvaluationSpans,
+    Nestings,
+    Numbering,
+    Segments,
+    Unnumbered,
+)
+from nbprof.attribution.steps.table import MAX_LISTED, StepTable, joined, published
 from nbprof.model import schema
 from nbprof.model.table import Columns
+from nbprof.units import NS_PER_MS
 
 if TYPE_CHECKING:
     from nbprof.attribution.table import Table
@@ -29,8 +37,8 @@ if TYPE_CHECKING:
 MAX_ENTRIES, FEWEST_STEPS, MOST_STEPS = 200_000, 16, 1_000
 OTHER_STEPS = -1
 _MAX_PENDING = 64
-_MEASURED = (*schema.STEP_FIGURES, "duration_ms", "busy_ms", "skipped_ms")
-_DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER = range(len(schema.STEP_PHASES))
+_MEASURED = (*schema.PART_FIGURES, "duration_ms", "busy_ms", "unrecorded_ms")
+_DATA, _FORWARD, _BACKWARD, _OPTIMIZER, _OTHER = range(len(schema.TRAINING_PHASES))
 
 
 class PartTotals(Accumulator):
@@ -39,7 +47,7 @@ class PartTotals(Accumulator):
     def __init__(self, tree: RowTree) -> None:
         self.steps = StepTable()
         self._nestings = Nestings(tree)
-        self._open_step = 0
+        self._unnumbered, self._evaluations = Unnumbered(), EvaluationSpans()
         # A part that goes on in the next recording is listed again, until `_compact`.
         self._parts: list[Columns] = []
         self._lines: list[Columns] = []
@@ -49,17 +57,18 @@ class PartTotals(Accumulator):
 
     def cut(self, recording: Recording, sections: Events) -> Segments:
         """The segments of the next recording, given its spans of sections."""
-        numbering = Numbering(recording, self._open_step)
-        self._open_step = numbering.open_step
-        return Segments(recording, numbering, sections, self._nestings)
+        numbering = Numbering(recording, self._unnumbered)
+        self._unnumbered = numbering.unnumbered
+        self._evaluations.add(numbering)
+        return Segments(recording, numbering, sections, self._nestings, self._evaluations)
 
     def skip(self, recording: Recording) -> None:
         """Take in a recording of which only the steps' ends were recorded."""
         segments = self.cut(recording, recording.calls[:0])
-        figures, waits = _figures(segments, "skipped_ms"), recording.preemptions
+        figures, waits = _figures(segments, "unrecorded_ms"), recording.preemptions
         middle = (waits["start"] + waits["end"]) // 2
         np.add.at(figures["preempted_ms"], segments.at(middle), waits["waited"])
-        self._add_steps(figures, segments.numbering)
+        self._add_steps(figures, segments)
         self._kept = self.steps.keep(self._most(), self._kept)
 
     def add(self, batch: Batch) -> None:
@@ -68,7 +77,7 @@ class PartTotals(Accumulator):
         places = [segments.at(entry.time) for entry in amounts]
         levels = {device: Levels(found, segments) for device, found in batch.blocks.items()}
         figures = _measured(segments, shape, amounts, places, levels)
-        self._add_steps(figures, segments.numbering)
+        self._add_steps(figures, segments)
 
         keys = segments.step * MAX_NESTINGS + segments.nesting
         steps = np.unique(segments.step)
@@ -77,7 +86,7 @@ class PartTotals(Accumulator):
         self._cost = max(self._cost, rows + self._operators.kinds)
         self._kept = self.steps.keep(self._most(), np.append(self._kept, steps))
         figures = figures | {"step": self._kept_or_other(segments.step)}
-        figures["nesting"] = segments.nesting
+        figures |= {"nesting": segments.nesting, "is_evaluation": segments.is_evaluation}
         part = _numbered(figures)
 
         entries: list[Entries] = [
@@ -101,10 +110,13 @@ class PartTotals(Accumulator):
     def _most(self) -> int:
         return int(np.clip(MAX_ENTRIES // self._cost, FEWEST_STEPS, MOST_STEPS))
 
-    def _add_steps(self, figures: Columns, numbering: Numbering) -> None:
-        self.steps.add(figures, numbering)
+    def _add_steps(self, figures: Columns, segments: Segments) -> None:
+        numbering = segments.numbering
+        self.steps.add(figures, segments.is_evaluation, numbering)
         self._kept = numbering.of_earlier(self._kept)
         for parts in self._parts:
+            parts["is_evaluation"] &= not numbering.retracts
+            parts["is_evaluation"] |= numbering.turns_to_evaluation(parts["step"])
             parts["step"] = numbering.of_earlier(parts["step"])
             # Only when all steps so far become the first are any joined that were not kept.
             if numbering.lowest == 0:
@@ -137,7 +149,11 @@ class PartTotals(Accumulator):
         paths, missing = table.paths, table.summary.missing
         self._compact()
         frames = {"steps": self.steps.columns(missing)}
-        if not self._parts or (len(frames["steps"]["step"]) == 1 == len(self._nestings.rows)):
+        edges = self._evaluations.edges[: 2 * MAX_LISTED] / NS_PER_MS
+        if len(edges):
+            frames["evaluations"] = {"start_ms": edges[::2], "duration_ms": np.diff(edges)[::2]}
+        is_one_part = len(frames["steps"]["step"]) == 1 == len(self._nestings.rows)
+        if not self._parts or (is_one_part and not len(edges)):
             return frames
         (parts,), (lines,) = self._parts, self._lines
         count, lost = len(parts["step"]), self._nestings.lost
@@ -146,11 +162,17 @@ class PartTotals(Accumulator):
             [json.dumps(found, ensure_ascii=False) for found in sections], dtype=object
         )
         known = parts | {"part": np.arange(count), "sections": texts[parts["nesting"]]}
+        known["loop_phase"] = loop_phases(parts["is_evaluation"])
         known["run"] = known["rank"] = np.zeros(count, dtype=np.int64)
         frames["parts"] = published(known, schema.PARTS, missing)
         known = lines | {"path": paths[lines["row"]]}
         frames["part_ops"] = self._operators.columns(paths)
         return frames | {"part_rows": published(known, schema.PART_ROWS, missing)}
+
+
+def loop_phases(is_evaluation: Bools) -> Any:
+    """The column `loop_phase`."""
+    return np.array(schema.LOOP_PHASES, dtype=object)[is_evaluation.astype(np.int64)]
 
 
 def _figures(segments: Segments, time_column: str) -> Columns:
@@ -160,6 +182,7 @@ def _figures(segments: Segments, time_column: str) -> Columns:
         "step": segments.step,
         "start_ms": segments.start,
         "input_shapes": segments.inputs,
+        "skipped_updates": segments.skipped_updates,
     }
 
 
@@ -184,8 +207,9 @@ def _measured(
         if column.endswith(("_fwd_ms", "_bwd_ms")):
             device = column.partition("_")[0]
             phase = phase_of_row[row] if "_fwd_" in column else _BACKWARD
-            split = np.bincount(phase * size + place, amount, len(schema.STEP_PHASES) * size)
-            for name, time in zip(schema.step_phases(device), split.reshape(-1, size), strict=True):
+            split = np.bincount(phase * size + place, amount, len(schema.TRAINING_PHASES) * size)
+            names = schema.training_columns(device)
+            for name, time in zip(names, split.reshape(-1, size), strict=True):
                 figures[name] += time
                 figures[f"{device}_ms"] += time
         elif (name := "sync_ms" if column == "own_sync_ms" else column) in figures:
@@ -197,7 +221,8 @@ def _measured(
 
 
 def _numbered(parts: Columns) -> Ints:
-    return np.unique(parts["step"] * MAX_NESTINGS + parts["nesting"], return_inverse=True)[1]
+    keys = (2 * parts["step"] + parts["is_evaluation"]) * MAX_NESTINGS + parts["nesting"]
+    return np.unique(keys, return_inverse=True)[1]
 
 
 def _stacked(tables: list[Columns]) -> Columns:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch import nn, optim
 
-from nbprof.attribution.recording import PART, Events, Floats, Recording
+from nbprof.attribution.recording import UNCOUNTED, Events, Floats, Recording
 from nbprof.capture import clock
 from nbprof.capture.backend import torch_state
 from nbprof.capture.backend.compiler.dynamo import MODULE_CALLS, Cause, Run
@@ -266,7 +266,7 @@ class CompiledLog(CallLog):
         for row in closed:
             stands_for[[r.index for r in row.subtree() if r.module_id]] = row.index
         rows = stands_for[calls["row"]]
-        calls["is_pass"][(rows != calls["row"]) & (calls["is_pass"] == 0)] = PART
+        calls["is_pass"][(rows != calls["row"]) & (calls["is_pass"] == 0)] = UNCOUNTED
         calls["row"] = rows
         for event in (*self.events.dated, *self.events.breaks()):
             event.row = self.tree.rows[stands_for[event.row.index]]

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from nbprof.attribution.recording import PART, Floats
+from nbprof.attribution.recording import UNCOUNTED, Floats
 from nbprof.capture.backend.compiler.flow import Nodes, members
 from nbprof.capture.backend.compiler.generated import Program
 from nbprof.capture.backend.compiler.traced import Traced
@@ -62,7 +62,7 @@ class Spans:
             spans.extend((code, start, stamp) for _, code, start in running[kept:][::-1])
             del running[kept:]
             for scope in scopes[kept:]:
-                mark = 0 if scope in uncounted else PART * PASS
+                mark = 0 if scope in uncounted else UNCOUNTED * PASS
                 running.append((scope, rows[scope].index + mark, stamp))
                 uncounted.discard(scope)
 
@@ -75,7 +75,7 @@ class Spans:
             shared = _common(lineages[scope] for scope in scopes)
             move_to(shared[1:], stamp)
             if owner is not rows[shared[-1]]:  # It is never called, like a ModuleList.
-                spans.append((owner.index + PART * PASS, stamp, stamp + 1))
+                spans.append((owner.index + UNCOUNTED * PASS, stamp, stamp + 1))
         move_to([], len(placed))
         spans += [(rows[scope].index, 0, 0) for scope in uncounted]
         self._spans = np.array(spans, dtype=np.int64).reshape(-1, 3)

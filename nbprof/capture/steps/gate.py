@@ -10,7 +10,7 @@ import numpy as np
 
 from nbprof.attribution.recording import Recording
 from nbprof.attribution.steps.counter import StepCounter
-from nbprof.attribution.steps.segments import Numbering
+from nbprof.attribution.steps.segments import Numbering, Unnumbered
 
 #: Recordings wait until they have this many events between them. Until then, steps can still be
 #: joined, as when the first optimizer step shows that the calls so far were micro-batches.
@@ -41,7 +41,7 @@ class StepGate:
         self._wanted, self._counter = wanted, counter
         self._held: list[_Held] = []
         self._events = 0
-        self._open_step = 0
+        self._unnumbered = Unnumbered()
         self._last_skipped = -1
 
     def need(self) -> Need:
@@ -52,8 +52,8 @@ class StepGate:
         self, recording: Recording, recorded: bool, final: bool
     ) -> list[tuple[Recording, bool]]:
         """Hold one more. Returns those that are settled, in order, and whether to keep each."""
-        numbering = Numbering(recording, self._open_step)
-        self._open_step = numbering.open_step
+        numbering = Numbering(recording, self._unnumbered)
+        self._unnumbered = numbering.unnumbered
         for held in self._held:
             held.first, held.last = numbering.of_earlier(np.array([held.first, held.last])).tolist()
         self._last_skipped = int(numbering.of_earlier(self._last_skipped))
@@ -70,6 +70,7 @@ class StepGate:
         while self._held and (final or self._events > MAX_HELD):
             held = self._held.pop(0)
             self._events -= _size(held.recording)
+            held.last = min(held.last, self._unnumbered.step)
             # A step of which some was missed would look cheaper than it is.
             missed = held.last == self._last_skipped or any(
                 not later.recorded and later.first == held.last for later in self._held

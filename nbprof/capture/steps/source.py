@@ -7,15 +7,16 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from nbprof.attribution.recording import Recording
+from nbprof.attribution.recording import Mark, Recording
 from nbprof.attribution.steps.counter import BY_TRAINER, StepCounter
 from nbprof.attribution.steps.table import MAX_LISTED
 from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
+from nbprof.capture.backend.hooks import scaler
+from nbprof.capture.call_log import CallLog
 from nbprof.capture.options import Options
 from nbprof.capture.source import Flush, Source
 from nbprof.capture.steps.collections import Collections
-from nbprof.capture.steps.watch import StepWatch
 from nbprof.model.notes import Note
 from nbprof.model.summary import Summary
 from nbprof.units import format_ms, format_steps
@@ -25,7 +26,8 @@ MANY_STEPS, COST_MS, COST_LIMIT = 10, 500.0, 0.20
 
 
 class StepSource(Source):
-    def __init__(self, watch: StepWatch, totals: Totals, options: Options) -> None:
+    def __init__(self, log: CallLog, totals: Totals, options: Options) -> None:
+        self._log, watch = log, log.steps
         if options.own_steps:
             watch.counter = StepCounter(BY_TRAINER)
         self._counter, self._totals, self._wanted = watch.counter, totals, options.steps
@@ -34,6 +36,7 @@ class StepSource(Source):
 
     def start(self, undo: ExitStack) -> None:
         self._collections.watch(undo)
+        scaler.watch(undo, self._log)
 
     def resume(self, in_full: bool) -> None:
         self._in_full = in_full
@@ -44,10 +47,12 @@ class StepSource(Source):
             # Joined to a recorded step, work that was not recorded would cost it its figures.
             last_is_wanted = self._wanted is None or counter.step in self._wanted
             counter.finish(flush.end, apart=last_is_wanted and not self._in_full)
+        else:
+            counter.cut(flush.end)
         recording.collections = self._collections.drain(flush.clock)
         if marks := counter.drain():
             times = flush.clock.convert(np.array([mark.time for mark in marks])).tolist()
-            recording.marks = [(t, m.step, m.inputs) for t, m in zip(times, marks, strict=True)]
+            recording.marks = [Mark(t, *m[1:]) for t, m in zip(times, marks, strict=True)]
 
     def missing(self) -> dict[str, str]:
         if self._wanted is None or self._totals.wall_ns:

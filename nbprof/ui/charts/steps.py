@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from nbprof.analysis.by_step import peak_phase, training_ms
 from nbprof.model import schema
 from nbprof.model.summary import BY_GRAPHS
 from nbprof.ui import colours
@@ -21,8 +22,11 @@ _COLOURS = {
     "backward": colours.NAMED["backward"],
     "optimizer": "#d77fb4",
     "other": colours.NAMED["neutral"],
+    "evaluation": "#c9a227",
     "only timed": "rgba(154,163,173,0.4)",
 }
+# Below the chart, where it can wrap without meeting the title.
+_LEGEND = {"x": 0, "xanchor": "left", "yref": "container", "y": 0, "yanchor": "bottom"}
 _GRID = "rgba(128,128,128,0.2)"
 
 
@@ -45,7 +49,8 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
     times = dict(
         zip(schema.STEP_PHASES, (shown[c] for c in schema.step_phases(device)), strict=True)
     )
-    times["only timed"] = shown[f"{device}_ms"].where(times["other"].isna())
+    times["evaluation"] = times.pop(schema.EVAL)
+    times["only timed"] = training_ms(shown, device).where(times["other"].isna())
     times = {name: time / shown["steps"] for name, time in times.items() if (time > 0).any()}
     traces = [
         _bars(name, shown["step"], time / size, 0.85 * stride) for name, time in times.items()
@@ -68,6 +73,10 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
         "showlegend": False,
     }
     traces.append({"type": "scatter", "hovertext": texts, "hoverinfo": "text", **tops, **unseen})
+    if (skipped := shown["skipped_updates"] > 0).any():
+        points = {edge: np.compress(skipped, at).tolist() for edge, at in tops.items()}
+        cross = {"symbol": "x", "size": 7, "color": colours.NAMED["worse"]}
+        traces.append(_points("update skipped", cross) | points)
     xaxis = {"tickformat": "d", "automargin": True, "zeroline": False, "showgrid": False}
     xaxis |= {"dtick": 1} if len(steps) < 10 else {}
     layout = {
@@ -77,10 +86,18 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
         "showlegend": True,
     }
     spec = figure(title, traces, hovermode="x", hoverdistance=-1, **layout)
+    spec["layout"]["legend"] |= _LEGEND
     spec["layout"]["legend"] |= {"traceorder": "normal", "itemwidth": 30, "font": {"size": 10}}
     if metrics := model.metrics("memory"):
-        _add_memory(spec, steps.iloc[::stride], metrics[0].device)
+        _add_memory(spec, steps, stride, metrics[0].device)
+        if phase := peak_phase(model.profile, metrics[0].device):
+            spec["layout"]["title"]["text"] += f"; {schema.LOOP_PHASE_NAMES[phase]} set the peak"
     return spec
+
+
+def _points(name: str, marker: Spec) -> Spec:
+    style = {"mode": "markers", "marker": marker, "hoverinfo": "skip", "cliponaxis": False}
+    return {"type": "scatter", "name": name, **style}
 
 
 def _bars(name: str, steps: pd.Series[int], heights: pd.Series[float], width: float) -> Spec:
@@ -99,17 +116,23 @@ def _summary(step: pd.Series[Any], ms: float, times: dict[str, pd.Series[float]]
     lines = [f"<b>Step {step['step']}: {format_ms(ms)}</b>"]
     lines += [plain(step["input_shapes"])] if isinstance(step["input_shapes"], str) else []
     lines += [f"{name} {format_ms(time[at])}" for name, time in times.items() if time[at] > 0]
+    lines += ["the gradient scaler skipped the update"] if step["skipped_updates"] > 0 else []
     return "<br>".join(lines)
 
 
-def _add_memory(spec: Spec, steps: pd.DataFrame, device: str) -> None:
+def _add_memory(spec: Spec, steps: pd.DataFrame, stride: int, device: str) -> None:
+    # Evaluation comes seldom, so each point drawn has the highest of the steps that it stands for.
+    groups = np.arange(len(steps)) // stride
+    evaluation = steps[f"{device}_eval_peak_bytes"].groupby(groups).max().fillna(0).to_numpy()
+    steps = steps.iloc[::stride]
     peak, live = (steps[f"{device}_{level}_bytes"] for level in ("peak", "live"))
-    if not (peak > 0).any():
+    if not (highest := max(peak.max(), evaluation.max())) > 0:
         return
-    size, yaxis = axis("bytes", float(peak.max()))
+    size, yaxis = axis("bytes", float(highest))
     texts = [
         f"<b>Step {step}</b><br>peak {format_bytes(high)}<br>live at its end {format_bytes(end)}"
-        for step, high, end in zip(steps["step"], peak, live, strict=True)
+        + f"<br>evaluation's peak {format_bytes(aside)}" * bool(aside)
+        for step, high, end, aside in zip(steps["step"], peak, live, evaluation, strict=True)
     ]
     for name, level, style in (("peak", peak, {"dash": "dot"}), ("live", live, {})):
         spec["data"].append(
@@ -126,6 +149,10 @@ def _add_memory(spec: Spec, steps: pd.DataFrame, device: str) -> None:
                 "hoverinfo": "text" if name == "live" else "skip",
             }
         )
+    if (wanted := evaluation > 0).any():
+        diamond = {"symbol": "diamond", "size": 7, "color": _COLOURS["evaluation"]}
+        points = {"x": steps["step"][wanted].tolist(), "y": (evaluation[wanted] / size).tolist()}
+        spec["data"].append(_points("evaluation's peak", diamond) | points | {"yaxis": "y2"})
     layout = spec["layout"]
     layout["xaxis"]["anchor"] = "y2"
     layout["yaxis"]["domain"] = [0.4, 1]

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from nbprof.analysis.by_step import kept_steps, prefills, rows_by_step
+from nbprof.analysis.by_step import kept_steps, peak_phase, prefills, rows_by_step, training_ms
 from nbprof.model import schema
-from nbprof.ui import packing
+from nbprof.ui import packing, total_memory
 from nbprof.ui.charts.steps import chart
 from nbprof.ui.feature import Feature, Mark
 from nbprof.ui.header import Fact
 from nbprof.ui.view_model import ViewModel
-from nbprof.units import format_ms
+from nbprof.units import format_bytes, format_ms
 
 _SOURCES = {
     "model": "A step is a call of the main model.",
@@ -40,6 +40,9 @@ def _facts(model: ViewModel) -> Iterator[Fact]:
         yield Fact(summary.covers, f"The table covers only this. {meaning}", True)
     elif summary.steps > 1:
         yield Fact(f"{summary.steps:,} steps", meaning)
+    yield from _evaluation(model)
+    if has_evaluation := (steps["eval_ms"] > 0).any():
+        steps = steps.assign(cpu_ms=training_ms(steps))
     if len(steps) > 1 and (reads_prompt := prefills(model.profile)).any():
         yield Fact(f"first {format_ms(steps['cpu_ms'][0])}", "The step that read the prompt.")
         steps = steps[1:] if reads_prompt[0] else steps
@@ -48,11 +51,28 @@ def _facts(model: ViewModel) -> Iterator[Fact]:
         median, high = np.percentile(np.repeat(each, steps["steps"]), [50, 95])
         rate = 1e3 * steps["steps"].sum() / total
         which = "the other steps" if len(steps) < len(model.profile.steps) else "the steps"
+        which += " without their evaluation" * bool(has_evaluation)
         yield Fact(f"median {format_ms(median)}", f"The median host time of {which}.")
         yield Fact(f"p95 {format_ms(high)}", f"95% of {which} took no longer.")
         yield Fact(
             f"{rate:,.0f} steps/s" if rate >= 100 else f"{rate:.3g} steps/s", f"Over {which}."
         )
+
+
+def _evaluation(model: ViewModel) -> Iterator[Fact]:
+    steps = model.profile.steps
+    if not 0 < (time := steps["eval_ms"].sum()) < (total := steps["cpu_ms"].sum()):
+        return
+    select = 'select(phase="train") and select(phase="eval") give each by itself.'
+    share = f"{time / total:.0%}" if time >= total / 100 else "under 1%"
+    yield Fact(f"evaluation {share}", f"{format_ms(time)} between training steps. {select}")
+    device = total_memory.main_device(model)
+    if phase := peak_phase(model.profile, device):
+        train, evaluation = (
+            format_bytes(steps[f"{device}_{name}_bytes"].max()) for name in ("peak", "eval_peak")
+        )
+        explanation = f"Training reached {train}, and evaluation {evaluation}. {select}"
+        yield Fact(f"peak in {schema.LOOP_PHASE_NAMES[phase]}", explanation)
 
 
 def _marks(model: ViewModel) -> dict[str, list[Mark]]:
@@ -89,7 +109,11 @@ def _by_step(model: ViewModel) -> dict[str, Any]:
     return {
         "kept": kept,
         "peaks": {
-            device: steps[f"{device}_peak_bytes"].fillna(0).tolist() for device in schema.DEVICES
+            device: steps[[f"{device}_peak_bytes", f"{device}_eval_peak_bytes"]]
+            .max(axis=1)
+            .fillna(0)
+            .tolist()
+            for device in schema.DEVICES
         },
         "lines": {
             name: values.tolist()

@@ -2,7 +2,8 @@
 
 import { formatValue } from "./format.js";
 
-const CHOSEN_FILL = "rgba(128,128,128,0.18)";
+// An outline in the accent colour, since a grey band would pass for a bar that was only timed.
+const CHOSEN = { fillcolor: "rgba(33,150,243,0.08)", line: { color: "rgb(33,150,243)", width: 1.5 } };
 
 export const stepsFeature = {
   name: "steps",
@@ -23,7 +24,7 @@ async function stepsFigure({ resources, view, part }) {
   const { data, layout } = await resources.json(`steps:${view === "cuda" ? view : "cpu"}`);
   const [x0, x1] = [part?.steps[0] - 0.5, part?.steps.at(-1) + 0.5];
   const band = { type: "rect", yref: "paper", x0, x1, y0: 0, y1: 1, layer: "below" };
-  const shapes = part ? [{ ...band, fillcolor: CHOSEN_FILL, line: { width: 0 } }] : [];
+  const shapes = part ? [{ ...band, ...CHOSEN }] : [];
   // A new revision takes away plotly's own box round a drag, which would swallow the next click.
   return { data, layout: { ...layout, shapes, selections: [], selectionrevision: performance.now() } };
 }
