@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -38,7 +38,12 @@ class Xla(Untraced):
         return sys.modules["torch_xla"]
 
     def is_available(self) -> bool:
-        return importlib.util.find_spec("torch_xla") is not None
+        """Importing torch_xla is what makes the device usable."""
+        try:
+            importlib.import_module("torch_xla")
+        except ImportError:
+            return False
+        return True
 
     def indexes_in_use(self) -> list[int]:
         with suppress(KeyError, *UNSUPPORTED):
