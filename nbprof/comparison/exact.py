@@ -15,12 +15,12 @@ from nbprof.ui.layer_settings import changed_settings
 from nbprof.ui.view_model import format_value
 from nbprof.units import listed
 
-#: The figures of each note, by what the note calls them.
+#: The figures of each note, by what the note calls them. The braces take a device's name.
 _NOTES = {
     "Calls": {"calls": ""},
     "FLOPs": {"flops": ""},
     "Memory": {
-        f"{device}_{figure}_bytes": f"{device.upper()} {word} of "
+        f"{device}_{figure}_bytes": f"{{{device}}} {word} of "
         for device in schema.DEVICES
         for figure, word in (("peak", "peak"), ("held", "held bytes"), ("alloc", "allocations"))
     }
@@ -30,10 +30,14 @@ _NOTES = {
 ROUNDING = 1e-12
 
 
-def exact_changes(df: pd.DataFrame) -> Iterator[str]:
+def exact_changes(df: pd.DataFrame, devices: dict[str, str]) -> Iterator[str]:
     """A sentence for each kind of figure that differs anywhere, naming its largest change."""
     for subject, figures in _NOTES.items():
-        clauses = [label + text for name, label in figures.items() if (text := _largest(df, name))]
+        clauses = [
+            label.format_map(devices) + text
+            for name, label in figures.items()
+            if (text := _largest(df, name))
+        ]
         if clauses:
             yield f"{subject} changed: {'; '.join(clauses)}."
 

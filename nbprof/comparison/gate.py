@@ -25,6 +25,7 @@ from nbprof.model.completeness import (
     why_no_pass,
 )
 from nbprof.model.data import ComparisonData
+from nbprof.model.summary import BY_GRAPHS, device_names
 from nbprof.ui.outline import Outline
 from nbprof.ui.view_model import format_value
 from nbprof.units import format_bytes, format_ms, listed
@@ -35,13 +36,11 @@ _ROWS_NAMED = 5
 _BOTH = "either profile"
 _DOUBT = " That may be noise or a rare stall: more repeats, in turn, would tell."
 
-#: For each limit, its figures by what a message calls them.
+#: For each limit, its figures by what a message calls them. The braces take a device's name.
 LIMITS = {
-    "time": {f"{device}_ms": f"{device.upper()} time" for device in schema.DEVICES},
-    "peak": {f"{device}_peak_bytes": f"{device.upper()} peak memory" for device in schema.DEVICES},
-    "total": {
-        f"{device}_total_bytes": f"{device.upper()} total memory" for device in schema.DEVICES
-    },
+    "time": {f"{device}_ms": f"{{{device}}} time" for device in schema.DEVICES},
+    "peak": {f"{device}_peak_bytes": f"{{{device}}} peak memory" for device in schema.DEVICES},
+    "total": {f"{device}_total_bytes": f"{{{device}}} total memory" for device in schema.DEVICES},
     "flops": {"flops": "FLOPs"},
     "calls": {"calls": "calls"},
 }
@@ -59,12 +58,17 @@ def regressions(change: ComparisonData, limits: Mapping[str, float | None]) -> l
     before, after, _ = sides_to_compare(change.before, change.after)
     change = replace(change, before=before, after=after)
     on_gpu = used_gpu(change.before) or used_gpu(change.after)
+    timings = {before.summary.device_timing, after.summary.device_timing}
     found: list[str] = []
     unmeasured = []
     for name, limit in given.items():
-        for figure, label in LIMITS[name].items():
+        for figure, template in LIMITS[name].items():
+            label = template.format_map(device_names(before.summary, after.summary))
             device, gaps = figure.partition("_")[0], _gaps(change, figure)
             if device == "cuda" and not on_gpu:
+                continue
+            # XLA's time is in the host's, which waits for it at the end.
+            if figure == "cuda_ms" and timings == {BY_GRAPHS}:
                 continue
             # Beside a GPU's, a trace may lack the host's memory, and a host may have no total.
             if device == "cpu" and on_gpu and gaps and (gaps == _BOTH or name == "total"):

@@ -11,6 +11,7 @@ from nbprof.comparison.verdicts import judge
 from nbprof.comparison.waits import sides_to_compare
 from nbprof.model import schema
 from nbprof.model.data import ComparisonData, ProfileData
+from nbprof.model.summary import device_names
 
 
 def compare_data(before: ProfileData, after: ProfileData) -> ComparisonData:
@@ -31,6 +32,6 @@ def compare_data(before: ProfileData, after: ProfileData) -> ComparisonData:
     change = ComparisonData(before, after, df, notes)
     notes += settings_changes(change)
     if not (before.summary.failure or after.summary.failure):
-        notes += exact_changes(df)
+        notes += exact_changes(df, device_names(before.summary, after.summary))
     notes += waits.notes + advice
     return change

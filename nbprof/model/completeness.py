@@ -93,7 +93,9 @@ def uneven_calls(profile: ProfileData, paths: list[str]) -> str | None:
 
 
 def used_gpu(profile: ProfileData) -> bool:
-    """Whether the code used a GPU, even if its kernels or its memory were not reported."""
+    """Whether the code used an accelerator, even if its kernels or its memory were not reported."""
+    if profile.summary.accelerator != "cuda":
+        return True
     figures = profile.df[[name for name in schema.METRICS if name.startswith("cuda_")]]
     missing = profile.summary.missing
     # Without a GPU, a live profile gives a reason for both groups of columns.

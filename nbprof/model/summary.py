@@ -136,6 +136,15 @@ class Summary:
         return self.pairing is not None and self.pairing == other.pairing
 
 
+def device_names(*summaries: Summary) -> dict[str, str]:
+    """What people call the devices behind the "cpu" and "cuda" columns of these profiles."""
+    measured = [summary for summary in summaries if "cuda" not in summary.missing]
+    # A profile that used no accelerator has CUDA's name.
+    used = measured or [summary for summary in summaries if summary.accelerator != "cuda"]
+    names = dict.fromkeys(summary.device_name() for summary in used)
+    return {"cpu": "CPU", "cuda": " / ".join(names) or "CUDA"}
+
+
 @dataclass(frozen=True)
 class Finding:
     """One likely cause of wasted time or memory, with what to do about it."""

@@ -18,7 +18,7 @@ from nbprof.attribution.recording import Bools, Floats
 from nbprof.errors import ProfileError
 from nbprof.model import schema
 from nbprof.model.data import ComparisonData, ProfileData
-from nbprof.model.summary import Finding, Summary
+from nbprof.model.summary import Finding, Summary, device_names
 from nbprof.model.tree import without_children
 from nbprof.ui import colours, metrics
 from nbprof.ui.layer_settings import Settings, changed_settings
@@ -185,9 +185,7 @@ class ViewModel:
 
     def device_name(self, device: str = "cuda") -> str:
         """What people call the device behind the "cpu" or the "cuda" columns."""
-        used = (p.summary for p in self.profiles if "cuda" not in p.summary.missing)
-        names = dict.fromkeys(summary.device_name(device) for summary in used)
-        return " / ".join(reversed(names)) or self.device_summary.device_name(device)
+        return device_names(*(profile.summary for profile in reversed(self.profiles)))[device]
 
     def metrics(self, view: str) -> list[Metric]:
         """The metrics of `view` that have figures, the default first. Empty if there are none."""

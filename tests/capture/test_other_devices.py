@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import nbprof
 from nbprof import selfcheck
 from nbprof.capture.backend import accelerators
+from nbprof.model.completeness import CannotCheck
 from nbprof.ui import packing
 from nbprof.ui.view_model import ViewModel
 from tests.support.checks import assert_adds_up, rows
@@ -162,6 +163,12 @@ def test_memory_is_sampled_and_what_needs_owners_is_refused(device):
     for question in (p.forecast, lambda: p.fit("1 GiB")):
         with pytest.raises(nbprof.ProfileError, match=f"{device.upper()}.*dry run"):
             question()
+    with nbprof.profile() as less, torch.no_grad():
+        model(x)
+    change = nbprof.compare(less, p)
+    assert noted(change, f"{device.upper()} peak of")
+    with pytest.raises(AssertionError, match=f"{device.upper()} peak memory"):
+        change.check(peak=0.1)
 
 
 @on_mps
@@ -246,6 +253,9 @@ def test_what_a_backend_cannot_tell_is_missing(device, monkeypatch):
     assert p.df.cuda_ms.isna().all() and "SIMULATED not measured" in str(p) and not p.findings
     with pytest.raises(nbprof.ProfileError, match="SIMULATED"):
         p.forecast()
+    for limit in ("time", "peak"):
+        with pytest.raises(CannotCheck, match=f"no SIMULATED {limit}"):
+            nbprof.compare(p, p).check(**{limit: 0.1})
 
 
 @pytest.mark.parametrize("device", ["mps", "xpu"], indirect=True)

@@ -1,5 +1,7 @@
 """On real torch_xla. scripts/test-xla makes its environment and runs this."""
 
+import subprocess
+import sys
 import time
 
 import pytest
@@ -7,8 +9,8 @@ import torch
 from torch import nn
 
 import nbprof
-from nbprof import selfcheck
 from nbprof.capture.backend import accelerators
+from nbprof.model.completeness import CannotCheck
 from nbprof.ui.charts import steps
 from nbprof.ui.view_model import ViewModel
 from tests.support.checks import assert_adds_up
@@ -59,6 +61,11 @@ def test_each_step_has_the_time_of_its_own_graph(options, tmp_path):
     assert p.select(steps=2).summary.gpu_busy_ms == {"xla": p.steps.cuda_ms[2]}
     with pytest.raises(nbprof.ProfileError, match="XLA"):
         p.forecast()
+    with pytest.raises(CannotCheck, match="no XLA peak memory"):
+        p.check(peak="1 GiB")
+    with pytest.raises(CannotCheck, match="no XLA peak memory"):
+        nbprof.compare(p, p).check(peak=0.1)
+    nbprof.compare(p, p).check(time=0.1)
 
 
 def test_changing_shapes_raise_recompilation_and_padding_ends_it():
@@ -117,7 +124,7 @@ def test_times_that_are_not_known_are_missing():
     assert p.steps.cuda_ms.isna().all() and noted(p, "do not list every graph")
 
 
-def test_the_self_check_passes():
-    assert accelerators.present() is accelerators.XLA
-    outcomes = [o for check in selfcheck.device_checks(accelerators.XLA).values() for o in check()]
-    assert {outcome.verdict for outcome in outcomes} == {"pass"}, outcomes
+def test_the_self_check_finds_the_device_by_itself():
+    done = subprocess.run([sys.executable, "-m", "nbprof", "check"], capture_output=True, text=True)
+    verdicts = [line.split()[-1] for line in done.stdout.splitlines() if line.startswith("XLA ")]
+    assert verdicts == ["pass"] * 6, done.stdout + done.stderr
