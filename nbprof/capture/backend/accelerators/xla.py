@@ -38,9 +38,9 @@ class Xla(Untraced):
         return sys.modules["torch_xla"]
 
     def is_available(self) -> bool:
-        """Importing torch_xla is what makes the device usable."""
+        """It starts the runtime, without which a first backward pass leaves XLA out for good."""
         try:
-            importlib.import_module("torch_xla")
+            importlib.import_module("torch_xla").device()
         except ImportError:
             return False
         return True
