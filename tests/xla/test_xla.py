@@ -50,7 +50,10 @@ def test_each_step_has_the_time_of_its_own_graph(options, tmp_path):
     with nbprof.profile(**options) as p:
         training.run(sizes)
     assert counters() == [before[0] + len(sizes), before[1]]
-    assert p.steps.cuda_ms.tolist() == pytest.approx(execution_ms(5), rel=0.05, abs=0.5)
+    # torch_xla's own figure includes any wait for the graph before, which nbprof leaves out.
+    theirs = execution_ms(5)
+    assert (p.steps.cuda_ms <= [ms + 1e-6 for ms in theirs]).all()
+    assert p.steps.cuda_ms[2] == pytest.approx(theirs[2], abs=theirs[1] + 0.05 * theirs[2])
     assert p.steps.cuda_ms.idxmax() == 2 and p.compiles.empty
     assert_adds_up(p)
     assert p.df.cuda_ms.isna().all() and p.df.param_bytes[0] == 2 * 513 * 512 * 4
