@@ -12,6 +12,7 @@ BACKEND = PACKAGE / "capture" / "backend"
 #: Python, IPython and Lightning give these an underscore.
 OTHERS = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_make", "_replace"}
 OTHERS |= {"_ipython_display_", "_lightning_module", "_repr_mimebundle_", "_stage"}
+OTHERS |= {"_run_module_as_main"}
 
 
 def is_private(name):

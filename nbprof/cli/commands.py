@@ -17,7 +17,7 @@ from nbprof.analysis.roofline import attempt
 from nbprof.arguments import capture_options, check_writable, output_file
 from nbprof.cli import roofline
 from nbprof.cli.parsers import FAULT
-from nbprof.cli.script import launcher_rank, run_script
+from nbprof.cli.script import launcher_rank, run_module, run_script
 from nbprof.comparison.gate import LIMITS, regressions
 from nbprof.errors import ProfileError
 from nbprof.formats.redaction import redacted
@@ -31,9 +31,11 @@ def run(options: Namespace) -> int:
     job = launcher_rank()
     rank = job[0] if job else None
     output = _run_output(options.output, rank) if options.output else None
-    _check_outputs([options.script], [output, options.csv, options.html], "script")
+    scripts = [] if options.module else [options.script]
+    _check_outputs(scripts, [output, options.csv, options.html], "script")
     stdout, stderr = sys.stdout, sys.stderr
-    profile, code = run_script(options.script, options.arguments, **capture_options(options))
+    run_code = run_module if options.module else run_script
+    profile, code = run_code(options.script, options.arguments, **capture_options(options))
     if profile is None:
         return code
     # The script's own streams are put back afterwards, for what it has left to run at exit.

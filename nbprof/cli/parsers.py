@@ -111,6 +111,7 @@ def parse_run(words: list[str]) -> argparse.Namespace:
         "nbprof",
         "Run a script and print its PyTorch models' time and memory, module by module.",
         usage="nbprof [options] script.py [ARGS ...]\n"
+        "       nbprof [options] -m package.module [ARGS ...]\n"
         "       nbprof show FILE [options]\n"
         "       nbprof forecast FILE [options]\n"
         "       nbprof compare BEFORE AFTER [options]\n"
@@ -129,10 +130,17 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     _add_roofline(parser)
     _add_budgets(parser)
     parser.add_argument("--quiet", action="store_true", help="do not print the tree")
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
+    )
     # One remainder for both, as argparse would drop a `--` that follows a separate script.
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(words)
     command = options.command[options.command[:1] == ["--"] :]
+    if options.module is not None:
+        if not options.module or options.module[0].startswith("-"):
+            parser.error("-m needs a module's name, and nbprof's own options go before it")
+        command = options.module + options.command
     if not command:
         parser.error("name a script to run, or use show, forecast, compare or check")
     options.script, *options.arguments = command

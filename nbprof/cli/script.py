@@ -1,11 +1,14 @@
-"""Running an unchanged script as `__main__`, inside a capture."""
+"""Running an unchanged script or module as `__main__`, inside a capture."""
 
 from __future__ import annotations
 
 import builtins
 import os
+import runpy
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -38,19 +41,37 @@ def run_script(script: str, arguments: list[str], **options: Any) -> tuple[Profi
     except (SyntaxError, ValueError) as error:
         return None, _exit_code(error)
 
-    from nbprof.capture.session import Capture
-
-    main = ModuleType("__main__")
+    main = _new_main([script, *arguments], os.path.dirname(os.path.realpath(filename)))
     vars(main).update(
-        __file__=filename,
-        __cached__=None,
-        __builtins__=builtins,
-        __loader__=SourceFileLoader("__main__", filename),
+        __file__=filename, __cached__=None, __loader__=SourceFileLoader("__main__", filename)
     )
-    sys.modules["__main__"] = main
-    sys.argv = [script, *arguments]
+    return _run(partial(exec, code, vars(main)), main, options)
+
+
+def run_module(name: str, arguments: list[str], **options: Any) -> tuple[Profile | None, int]:
+    """As `run_script`, for `python -m name`. There is no profile if the module cannot be loaded."""
+    __tracebackhide__ = True
+    main = _new_main(["-m", *arguments], os.getcwd())
+    # This is what `python -m` calls. The public `run_module` runs in another namespace.
+    run = partial(runpy._run_module_as_main, name)  # type: ignore[attr-defined]
+    profile, code = _run(run, main, options)
+    return profile if main.__spec__ or code == 0 else None, code
+
+
+def _new_main(argv: list[str], first_folder: str) -> ModuleType:
+    import nbprof.capture.session  # noqa: F401  (The user's folder may shadow what it imports.)
+
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__builtins__=builtins)
+    sys.argv = argv
     if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(filename))
+        sys.path[0] = first_folder
+    return main
+
+
+def _run(run: Callable[[], object], main: ModuleType, options: Any) -> tuple[Profile, int]:
+    __tracebackhide__ = True
+    from nbprof.capture.session import Capture
 
     # A script often leaves its process group before it ends, so the environment is asked instead.
     process, rank = os.getpid(), launcher_rank()
@@ -58,7 +79,7 @@ def run_script(script: str, arguments: list[str], **options: Any) -> tuple[Profi
     ending: BaseException | None = None
     capture.start()
     try:
-        exec(code, vars(main))
+        run()
     except BaseException as error:
         if os.getpid() != process:
             raise
