@@ -68,6 +68,11 @@ def format_interval(low: float, high: float) -> str:
     return " to ".join(dict.fromkeys(ends))
 
 
+def format_error(error: float) -> str:
+    """A relative error to two figures, such as "0.012" or "3.1e-07"."""
+    return MISSING if math.isnan(error) else "∞" if error > 1e300 else f"{error:.2g}"
+
+
 def format_steps(steps: Iterable[int | range], most: int = 8) -> str:
     """Such as "step 3", or "steps 0 to 9, 17 and 20". They must be in order."""
     runs: list[list[int]] = []

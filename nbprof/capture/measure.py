@@ -10,7 +10,7 @@ import time
 import uuid
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -20,6 +20,8 @@ from torch import nn
 
 from nbprof.analysis.repeats import mean_of_runs
 from nbprof.capture.guard import signals_held
+from nbprof.capture.outputs import Outputs
+from nbprof.capture.random_state import RandomState
 from nbprof.capture.session import Capture
 from nbprof.capture.tracebacks import PlainTracebacks
 from nbprof.errors import ProfileError
@@ -83,7 +85,7 @@ def measure_in_turn(
     `combine` makes the result of their profiles, and `options` are `Capture`'s.
     """
     for name, function in functions.items():
-        _check_function(name, function)
+        check_function(name, function)
     for name, count, least in (("warmup", warmup, 0), ("repeat", repeat, 1)):
         if isinstance(count, bool) or not isinstance(count, Integral) or count < least:
             raise ProfileError(f"{name} must be a whole number of {least} or more, not {count!r}.")
@@ -96,7 +98,7 @@ def measure_in_turn(
             with closing(series):
                 for side, capture in series:
                     with capture:
-                        calls[side]()
+                        series.see_returned(calls[side]())
             return combine(*series.profiles())
         except BaseException as error:
             _keep(series, combine, error, progress)
@@ -107,7 +109,7 @@ def _alone(profile: Profile) -> Profile:
     return profile
 
 
-def _check_function(name: str, function: object) -> None:
+def check_function(name: str, function: object) -> None:
     """Refuse what a call with no arguments would not run."""
     example = "such as `lambda: model(x)`"
     if not callable(function):
@@ -157,7 +159,8 @@ class Series:
 
     `sides` has each side's way to make a capture, by its name in messages. Warm-up runs are
     captured too, and thrown away, so that they warm the profiler as well. With `repeat=None`, a
-    side's result is one plain profile rather than a mean.
+    side's result is one plain profile rather than a mean. Two sides begin their first warm-up from
+    the same random state, and what they compute in it is compared.
     """
 
     def __init__(
@@ -177,6 +180,10 @@ class Series:
         #: The sides in whose warm-up a module ran.
         self._warmed: set[int] = set()
         self._side = 0
+        #: What each side computed in its first warm-up, and the hook that is collecting that.
+        self._outputs: dict[int, Outputs] = {}
+        self._watch = ExitStack()
+        self._output_error: float | None = None
         #: The run in progress, and its name if there are several.
         self.capture: Capture | None = None
         self.label = ""
@@ -197,19 +204,33 @@ class Series:
             # The last side runs last, and so leaves its variables.
             order = range(len(self._sides))[:: 1 if (self._repeat - number) % 2 else -1]
             profiles = {}
+            is_compared = len(order) == 2 and number == -self._warmup < 0
+            random_state = RandomState() if is_compared else None
             for side in order:
                 if self._averaged:
-                    _settle(pauses)
+                    settle(pauses)
                 self._side, self.capture = side, self._sides[side]()
                 if side in earlier:
                     self.capture.repeat(earlier[side])
                 earlier[side] = self.capture
-                yield side, self.capture
+                if random_state:
+                    random_state.restore()
+                    self._outputs[side] = Outputs()
+                    self._watch.enter_context(self._outputs[side].watching())
+                with self._watch:
+                    yield side, self.capture
                 profiles[side], self.capture = self.capture.profile, None
+            if is_compared:
+                self._output_error = self._outputs.pop(0).error_to(self._outputs.pop(1))
             if number >= 0:
                 self._rounds.append(profiles)
             else:
                 self._warmed |= {side for side in order if ran_modules(profiles[side].df).any()}
+
+    def see_returned(self, value: object) -> None:
+        """Take what the code of the run in progress returned."""
+        if outputs := self._outputs.get(self._side):
+            outputs.see_returned(value)
 
     @property
     def finished(self) -> int:
@@ -230,7 +251,8 @@ class Series:
         return f"{count}. {cause} ended {self.label or 'the run'}{side}."
 
     def close(self) -> None:
-        """End the line of progress."""
+        """End the line of progress, and the watch on a run that was cut short."""
+        self._watch.close()
         if self._line:
             took = format_ms((time.perf_counter() - self._started) * 1e3)
             done = len(self._rounds) == self._repeat
@@ -261,7 +283,7 @@ class Series:
         pairing = uuid.uuid4().hex if len(self._sides) > 1 else None
         means = [self._mean(side, failure, error) for side in range(len(self._sides))]
         for mean in means:
-            mean.summary.pairing = pairing
+            mean.summary.pairing, mean.summary.output_error = pairing, self._output_error
         return means
 
     def _mean(self, side: int, failure: Failure | None, error: BaseException | None) -> Profile:
@@ -302,7 +324,7 @@ class Series:
         return []
 
 
-def _settle(pauses: random.Random) -> None:
+def settle(pauses: random.Random) -> None:
     """Keep the last run from having a say in the next."""
     if gc.isenabled():
         with signals_held():

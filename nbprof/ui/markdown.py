@@ -33,26 +33,26 @@ def render(result: Result, view: str | None = None, depth: int | None = None, to
     view = model.resolve(view)
     blocks = []
     if banner := header.banner(model):
-        blocks.append(f"> **{_text(str(banner))}**")
-    facts = (f"**{_text(f.text)}**" if f.lead else _text(f.text) for f in features.facts(model))
+        blocks.append(f"> **{plain(str(banner))}**")
+    facts = (f"**{plain(f.text)}**" if f.lead else plain(f.text) for f in features.facts(model))
     blocks.append(" · ".join(facts))
-    blocks.append(_text(header.budget_line(model, view)))
+    blocks.append(plain(header.budget_line(model, view)))
     # What is left to gain after a change matters to its reviewer too.
     findings = [] if model.is_partial and model.is_comparison else ViewModel(model.profile).findings
     blocks.append(
         "\n".join(
-            f"- **{_text(finding.title)}**: "
-            + _text(f"{finding.path}, {finding.stake}. {finding.evidence} {finding.action}")
+            f"- **{plain(finding.title)}**: "
+            + plain(f"{finding.path}, {finding.stake}. {finding.evidence} {finding.action}")
             + (finding.code and "\n\n" + textwrap.indent(finding.code, " " * 6) + "\n")
             for finding in findings
         )
     )
     metrics = model.metrics(view)
     blocks.append(
-        _table(model, metrics[0], depth, top) if metrics else _text(model.why_empty(view))
+        _table(model, metrics[0], depth, top) if metrics else plain(model.why_empty(view))
     )
     blocks += map(render_listing, features.listings(model, view))
-    blocks += [f"Note: {_text(note)}" for note in header.notes(model, view)]
+    blocks += [f"Note: {plain(note)}" for note in header.notes(model, view)]
     return "\n\n".join(filter(None, blocks))
 
 
@@ -74,11 +74,11 @@ def _table(model: ViewModel, metric: Metric, depth: int | None, top: int) -> str
 
 def render_listing(listing: Listing) -> str:
     lines = [
-        map(_text, listing.headings),
+        map(plain, listing.headings),
         ("--:" if heading in listing.numbers else "---" for heading in listing.headings),
-        *(map(_text, cells) for cells in listing.rows),
+        *(map(plain, cells) for cells in listing.rows),
     ]
-    return "\n".join([_text(listing.title), "", *(f"| {' | '.join(line)} |" for line in lines)])
+    return "\n".join([plain(listing.title), "", *(f"| {' | '.join(line)} |" for line in lines)])
 
 
 def _ranked(model: ViewModel, metric: Metric, depth: int | None) -> list[int]:
@@ -95,7 +95,7 @@ def _ranked(model: ViewModel, metric: Metric, depth: int | None) -> list[int]:
     return sorted(rows, key=lambda row: (row not in changed, -sizes[row]))
 
 
-def _text(text: str) -> str:
+def plain(text: str) -> str:
     """`text` on one line, such that it shows as it is."""
     parts = _LINKED.split(prose(text))
     parts[::2] = [html.escape(_MARKUP.sub(r"\\\g<0>", part), quote=False) for part in parts[::2]]

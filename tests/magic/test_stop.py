@@ -16,9 +16,9 @@ BODY = "y = model(x)\ny.sum().backward()\ndone = "
         ("", "1", "report", 0, 4),
         ("--repeat 3", "1", "before_call", 3, 2),
         ("--repeat 3", "1", "report", 1, 4),
-        ("--repeat 3", "1", "measure._settle", 1, 4),
-        ("--repeat 3", "await asyncio.sleep(0)", "measure._settle", 1, 4),
-        ('--against "other(x)"', "1", "measure._settle", 3, 4),
+        ("--repeat 3", "1", "measure.settle", 1, 4),
+        ("--repeat 3", "await asyncio.sleep(0)", "measure.settle", 1, 4),
+        ('--against "other(x)"', "1", "measure.settle", 3, 4),
     ],
 )
 def test_stop_shows_the_cells_line_and_none_of_ours(kernel, options, last, function, skip, line):
@@ -36,6 +36,6 @@ def test_stop_shows_the_cells_line_and_none_of_ours(kernel, options, last, funct
 
 def test_a_stop_before_any_result_says_that_the_variable_is_unchanged(kernel):
     kernel.run("%%modprof -o p --quiet\nother(x);")
-    kernel.run("from tests.support.interrupts import stop_in; stop_in('measure._settle', 1)")
+    kernel.run("from tests.support.interrupts import stop_in; stop_in('measure.settle', 1)")
     cell = kernel.run("%%modprof -o p --warmup 2 --repeat 2\nmodel(x)")
     assert "so p is unchanged" in cell.stream("stderr") and kernel.paths("p") == ["other"]

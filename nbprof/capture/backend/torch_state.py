@@ -136,6 +136,19 @@ def named_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.M
             pending += [(f"{path}.{name}", child) for name, child in reversed(children)]
 
 
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """The module's own dict of them."""
+    return module._forward_hooks
+
+
+def has_eager_attention(module: nn.Module) -> bool:
+    """Whether it is a transformers model that could switch to fused attention, and has not."""
+    can_switch = hasattr(type(module), "set_attn_implementation")
+    if not (can_switch and getattr(module, "_supports_sdpa", False)):
+        return False
+    return getattr(module.config, "_attn_implementation", None) == "eager"
+
+
 def own_parameters(module: nn.Module) -> list[Any]:
     """The parameters that the module holds itself."""
     return [p for p in list(module._parameters.values()) if p is not None]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,17 +28,32 @@ def current() -> str:
     return "medium" if host == "bf16" else "high" if gpu == "tf32" else "highest"
 
 
+class Settings(NamedTuple):
+    """The older setting, and each backend's own."""
+
+    older: str
+    by_backend: list[str]
+
+
+def settings() -> Settings:
+    older = "highest"
+    with suppress(RuntimeError):
+        older = torch.get_float32_matmul_precision()
+    return Settings(older, [backend.fp32_precision for backend in _backends()])
+
+
+def set_settings(wanted: Settings) -> None:
+    torch.set_float32_matmul_precision(wanted.older)
+    for backend, value in zip(_backends(), wanted.by_backend, strict=True):
+        _restore(backend, value)
+
+
 @contextmanager
 def applied(precision: str) -> Iterator[None]:
     """Use this setting in the block, and then put the user's own back."""
     with ExitStack() as undo:
         if precision != current():
-            for backend in _backends():
-                undo.callback(_restore, backend, backend.fp32_precision)
-            older = "highest"
-            with suppress(RuntimeError):
-                older = torch.get_float32_matmul_precision()
-            undo.callback(torch.set_float32_matmul_precision, older)
+            undo.callback(set_settings, settings())
             torch.set_float32_matmul_precision(precision)
         yield
 
