@@ -35,6 +35,14 @@ def recorder_is_built():
     build.finished_library()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_state_folder(tmp_path_factory):
+    """Kernels that tests kill must leave the user no partial profile, nor announce the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def swallowed_faults():
     """A fault of the profiler is a note for users, but fails any test that does not clear this."""

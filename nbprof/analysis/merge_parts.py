@@ -24,7 +24,7 @@ def mean_steps(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
     mean["input_shapes"] = groups["input_shapes"].first()
     # Where rows stand for several steps, runs differ in where those begin.
     mean["steps"] = np.minimum(groups["steps"].max(), np.diff(mean.index, append=2**62))
-    return mean.reset_index()[list(schema.STEPS)]
+    return mean.reset_index().reindex(columns=list(schema.FRAMES["steps"].columns))
 
 
 def stacked_parts(

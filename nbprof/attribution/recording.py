@@ -54,6 +54,9 @@ GIVEN = event_type("time block block_size address size device")
 WAIT = event_type("thread start end")
 #: A span in which the thread was ready to run, but had no core, for `waited` nanoseconds.
 PREEMPTION = event_type("thread start end waited")
+#: The process's memory: resident, and the private part of that. `reserved` is the accelerators',
+#: or `UNKNOWN`. `modules` is how many are imported, and memory/process.py has the kinds.
+READING = event_type("time resident private reserved modules kind")
 MOMENT = event_type("row time")
 #: A thread comes to a line, which `mark` stands for, when its next autograd node would be numbered
 #: `seq`. `hit` is 1 if the line begins there, and does not just go on. They are by thread and time.
@@ -136,6 +139,7 @@ class Recording:
     own_syncs: Events = field(default_factory=lambda: events(WAIT))
     collections: Events = field(default_factory=lambda: events(WAIT))
     preemptions: Events = field(default_factory=lambda: events(PREEMPTION))
+    readings: Events = field(default_factory=lambda: events(READING))
     #: Spans among `calls` that were no call after all, such as the end of a DataLoader.
     not_calls: Events = field(default_factory=lambda: events(MOMENT))
     marks: list[Mark] = field(default_factory=list)

@@ -80,6 +80,10 @@ class Table:
         """One of the sums, with children."""
         return self.shape.total(self.own(name))
 
+    def has_unseen_rows(self, group: str) -> bool:
+        """Whether some calls ran on worker threads, where this group of columns is not seen."""
+        return group in self._unseen_groups and bool(self.own("calls_elsewhere")[1:].any())
+
     def kinds(self) -> Columns:
         """The column `kind`, by row index, as the calls alone tell it."""
         return {"kind": final_kinds(self.shape.kinds(), self.calls, self.ran)}

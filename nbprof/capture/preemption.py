@@ -22,15 +22,11 @@ from nbprof.attribution.recording import MAIN_THREAD, PREEMPTION, Recording, fro
 from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
 from nbprof.capture import clock
-from nbprof.capture.backend.torch_state import hidden_from_dynamo
 from nbprof.capture.source import Flush, Source
-from nbprof.capture.thread_log import ThreadLog
+from nbprof.capture.thread_log import READING_INTERVAL_S, ThreadLog
 
 #: The folder that has one for each of the process's threads.
 THREADS = Path("/proc/self/task")
-#: The sum is read where a call begins or ends, but no more often than this. A scheduler's turn is
-#: longer, so a reading follows every such wait at once, and tells its row.
-READING_INTERVAL_S = 0.001
 
 NOT_REPORTED = "The system did not report how long the thread waited for a core."
 
@@ -60,10 +56,11 @@ class PreemptionSource(Source):
         self._file = _open_schedstat()
         if self._file is not None:
             undo.callback(self._close)
-            self._thread.read_preemption = hidden_from_dynamo(self._read)
+            self._thread.readers.append(self._read)
 
     def _close(self) -> None:
-        self._thread.next_reading, self._thread.read_preemption = math.inf, clock.now
+        self._thread.next_reading = math.inf
+        self._thread.readers.remove(self._read)
         if self._file is not None:
             with suppress(OSError):
                 os.close(self._file)
@@ -74,9 +71,10 @@ class PreemptionSource(Source):
             self._read()
             self._waits.clear()
 
-    def _read(self) -> float:
-        """Log the wait since the last reading, and return the time."""
-        assert self._file is not None
+    def _read(self) -> None:
+        """Log the wait since the last reading."""
+        if self._file is None:
+            return
         # The reading may itself be interrupted, on either side of the system's answer.
         began = clock.now()
         try:
@@ -85,8 +83,8 @@ class PreemptionSource(Source):
             # The thread has ended, or the user's code closed the file.
             if error.errno != errno.EBADF:
                 os.close(self._file)
-            self._file, self._thread.next_reading = None, math.inf
-            return clock.now()
+            self._file = None
+            return
         now = clock.now()
         if ns := waited_ns - self._waited_ns:
             # A call that had begun or ended after the reading fell due would have made it.
@@ -94,7 +92,6 @@ class PreemptionSource(Source):
             self._waits.append((max(start, self._read_at), now, ns))
         self._read_at, self._waited_ns = began, waited_ns
         self._thread.next_reading = began + READING_INTERVAL_S
-        return now
 
     def fill(self, recording: Recording, flush: Flush) -> None:
         if self._file is None:

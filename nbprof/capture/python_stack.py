@@ -43,7 +43,7 @@ def _is_debugged(frame: FrameType) -> bool:
 
 def is_users(frame: FrameType) -> bool:
     """Whether the frame runs code that is not nbprof's, a package's or Python's own."""
-    return not is_ours(frame) and not _is_installed(frame.f_code.co_filename)
+    return not is_ours(frame) and not is_installed(frame.f_code.co_filename)
 
 
 def is_ours(frame: FrameType) -> bool:
@@ -52,6 +52,7 @@ def is_ours(frame: FrameType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
+    """Whether the file is a package's or Python's own."""
     in_python = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     return in_python or "site-packages" in file or "dist-packages" in file

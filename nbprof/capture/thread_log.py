@@ -23,6 +23,9 @@ Call = tuple[LiveRow, float, int, Any]
 RECORD = struct.Struct("qddqq")
 #: A change of line: its mark, time and next sequence number, and whether it is a hit.
 LINE_RECORD = struct.Struct("qdqq")
+#: Readings are taken no more often than this. A scheduler's turn is longer, so one follows every
+#: wait for a core at once, and tells its row.
+READING_INTERVAL_S = 0.001
 # Lines cost Kineto nothing, so this many weigh as much as one call.
 _LINES_PER_CALL = 4
 
@@ -48,10 +51,10 @@ class ThreadLog:
         self.lines = bytearray()
         #: The next call after this time stops to see whether a flush is due.
         self.due = math.inf
-        #: The next call to begin or end after this time has the thread's waits for a core read.
+        #: The next change of row or line after this time has `take_readings` called.
         self.next_reading = math.inf
-        #: Does that, and returns the time.
-        self.read_preemption: Callable[[], float] = clock.now
+        #: Each reads one of the system's counters for the thread, and moves `next_reading` on.
+        self.readers: list[Callable[[], None]] = []
         #: Called before each change of row or line, if a device must be waited for there. Its
         #: argument tells whether the device's error may be raised.
         self.wait_for_device: Callable[[bool], None] | None = None
@@ -82,7 +85,14 @@ class ThreadLog:
         if self.wait_for_device:
             self.wait_for_device(False)
         now = clock.now()
-        return self.read_preemption() if now > self.next_reading else now
+        return self.take_readings() if now > self.next_reading else now
+
+    @torch_state.hidden_from_dynamo
+    def take_readings(self) -> float:
+        """Call the readers, and return the time."""
+        for read in self.readers:
+            read()
+        return clock.now()
 
     def push(self, row: LiveRow) -> Call:
         """Begin a call."""

@@ -47,6 +47,7 @@ class ProfileData:
     details = _Frame()
     timeline = _Frame()
     memory_timeline = _Frame()
+    process_timeline = _Frame()
     blocks = _Frame()
     step_calls = _Frame()
     runs = _Frame()

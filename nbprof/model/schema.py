@@ -223,6 +223,8 @@ _OTHERS = (
     *map(_text, ("op", "phase", "device", "lane", "dtype")),
     *map(_index, ("run", "rank")),
     Column("bytes", "bytes"),
+    Column("rss_bytes", "bytes"),
+    Column("cuda_reserved_bytes", "bytes"),
     Column("kernel_ms", "ms"),
     Column("batch_bytes", "bytes"),
     Column("squared_bytes", "bytes"),
@@ -388,6 +390,10 @@ STEP_FIGURES = (
 #: `Profile.steps`. `steps` is how many a row stands for, which is 1 unless there are very many.
 STEPS = _frame("step", "start_ms", *STEP_FIGURES, "input_shapes", "steps")
 
+#: The further columns of `Profile.steps` that parts lack: the process's resident memory, and what
+#: the accelerators' allocators had reserved, both at the step's end and in full.
+STEP_LEVELS = _frame("rss_bytes", "cuda_reserved_bytes")
+
 #: `Profile.parts`: one step's training, or its evaluation, while one set of sections was open.
 #: `sections` has their paths as a JSON list. Step -1 is all those whose parts were not kept.
 PARTS = _frame("part", "rank", "run", "step", "sections", "start_ms", "duration_ms", "busy_ms")
@@ -465,6 +471,14 @@ FRAMES = {
         time="time_ms",
         required=("device", "time_ms", "bytes", "path"),
     ),
+    "process_timeline": FrameSpec(
+        MEMORY_TIMELINE,
+        'In full and over time: the resident memory ("cpu"), and the reserved memory ("cuda").',
+        Merge.TYPICAL,
+        Select.BY_TIME,
+        time="time_ms",
+        required=tuple(MEMORY_TIMELINE),
+    ),
     "blocks": FrameSpec(
         BLOCKS,
         "The allocations of the steps with the highest memory, which forecasts replay.",
@@ -484,7 +498,7 @@ FRAMES = {
         RANKS, "Each rank's own table, when `df` is a mean of ranks.", Merge.REBUILT, Select.REBUILT
     ),
     "steps": FrameSpec(
-        STEPS,
+        STEPS | STEP_LEVELS,
         "One row for each step of the loop. They add up to the cell.",
         Merge.REBUILT,
         Select.REBUILT,

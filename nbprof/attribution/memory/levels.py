@@ -61,6 +61,11 @@ class DeviceMemory:
         #: What was held when the latest backward pass began, and was not released after it.
         self.lasting: Floats = np.zeros(0)
 
+    @property
+    def curve(self) -> Ints:
+        """The level over time, as columns of time, level and row."""
+        return self._curves[self._device]
+
     def add(self, batch: Batch) -> None:
         memory = batch.recording.memory
         memory = memory.compress((memory["device"] == HOST) == (self._device == "cpu"))
@@ -115,8 +120,8 @@ class DeviceMemory:
         self._live = columns[:, survives]
         self.level = int(level[-1])
         points = np.array([time[older:], level[1:], rows[older:]])
-        curve = np.concatenate([self._curves[self._device], points], axis=1)
-        self._curves[self._device] = _thinned(curve)
+        curve = np.concatenate([self.curve, points], axis=1)
+        self._curves[self._device] = thinned(curve)
         return blocks
 
     def skip(self) -> None:
@@ -223,7 +228,7 @@ class DeviceMemory:
         self._last_pass = int(blocks.backward_times[-1])
 
 
-def _thinned(curve: Ints) -> Ints:
+def thinned(curve: Ints) -> Ints:
     """Keep the lowest and the highest point of each slice of time, and the last point."""
     if curve.shape[1] <= MAX_POINTS:
         return curve

@@ -86,7 +86,9 @@ class Followed:
                 self.mark = mark = mark + function.home
                 if wait := stack.thread.wait_for_device:
                     wait(False)
-                records += _pack(mark, clock.now(), next_seq(), event == "line")
+                if (now := clock.now()) > stack.thread.next_reading:
+                    now = stack.thread.take_readings()
+                records += _pack(mark, now, next_seq(), event == "line")
                 if len(records) > CROWDED_BYTES:
                     stack.log.make_room(stack.thread)
         except Exception as error:

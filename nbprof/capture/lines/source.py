@@ -32,7 +32,8 @@ class LineSource(Source):
         self._calls, self._code = calls, code
         self._totals = LineTotals()
         totals.include(self._totals)
-        self._log = LineLog(calls, self._totals.sites, calls.on_due)
+        self.sites = self._totals.sites
+        self._log = LineLog(calls, self.sites, calls.on_due)
         self._tracer = tracer_for(self._log)
         self._wrapper_ns = calibration.call_costs().call
         calls.on_call, calls.aside = self._on_call, self._tracer.aside

@@ -32,7 +32,7 @@ class Models:
     def __init__(self, given: GivenModels, variables: Variables) -> None:
         self.structure = Structure()
         self.tree = self.structure.tree
-        self._variables = variables
+        self.variables = variables
         self.limited = bool(given)
         #: The names that each model had when it was first called.
         self._first_names: dict[LiveRow, list[str]] = {}
@@ -123,10 +123,10 @@ class Models:
             if nameless:
                 return self._reuse(nameless[0], module)
         searching = len(self._first_names) < MAX_SEARCHES
-        model, names = self._variables.model_of(module) if searching else (module, [])
+        model, names = self.variables.model_of(module) if searching else (module, [])
         first = _first_of_slice(module) if model is module and not names else None
         if first is not None and (
-            self.structure.rows_of(first) or (searching and self._variables.model_of(first)[1])
+            self.structure.rows_of(first) or (searching and self.variables.model_of(first)[1])
         ):
             return None
         if known := self._known_row(model, root):
@@ -183,7 +183,7 @@ class Models:
         names = names or [
             row.name for row in self.structure.rows_of(module) if row.name.isidentifier()
         ]
-        names = names or _names(module, self._variables.plain())
+        names = names or _names(module, self.variables.plain())
         return names[0] if names else type(module).__name__
 
     def finish(self) -> None:
@@ -200,7 +200,7 @@ class Models:
         def own_name(row: LiveRow, candidates: list[str]) -> str | None:
             return next((name for name in candidates if users[name] <= {row}), None)
 
-        for search in (self._variables.plain, self._variables.held, self._submodules):
+        for search in (self.variables.plain, self.variables.held, self._submodules):
             wanting = [r for r, m in models.items() if m is not None and not own_name(r, names[r])]
             named = defaultdict(list)
             for name, module in search() if wanting else []:
@@ -210,11 +210,11 @@ class Models:
         for row in models:
             candidates = names[row] + self._first_names[row]
             row.name = own_name(row, candidates) or next(iter(candidates), row.type)
-        addresses.find(self.tree.rows, self._variables)
+        addresses.find(self.tree.rows, self.variables)
 
     def release(self) -> None:
         """Let go of the user's frames and namespace."""
-        self._variables.release()
+        self.variables.release()
         self._watchers.clear()
 
     def _submodules(self) -> Named:
@@ -222,7 +222,7 @@ class Models:
             return []
         return [
             pair
-            for name, model in self._variables.plain()
+            for name, model in self.variables.plain()
             for pair in torch_state.named_modules(model, name)
         ]
 

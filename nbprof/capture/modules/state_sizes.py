@@ -71,6 +71,10 @@ class OptimizerSizes:
             self._seen.put(optimizer, True)
             self._unmeasured.append(weakref.ref(optimizer))
 
+    def living(self) -> list[torch.optim.Optimizer]:
+        """Those that have begun a step, and are still there."""
+        return self._seen.living()
+
     def stepped(self) -> None:
         """Measure, if a new optimizer has made its first step."""
         if not self._unmeasured:
@@ -82,8 +86,9 @@ class OptimizerSizes:
         _raise_to(self._gradients, _gradient_bytes(p for group in groups for p in group["params"]))
 
     def _measure_state(self) -> list[torch.optim.Optimizer]:
-        living = self._seen.living()
-        optimizers = [o for o in living if hasattr(o, "state") and hasattr(o, "param_groups")]
+        optimizers = [
+            o for o in self.living() if hasattr(o, "state") and hasattr(o, "param_groups")
+        ]
         _raise_to(self._state, _bytes(t for o in optimizers for t in _tensors_in(o.state)))
         return optimizers
 

@@ -135,6 +135,15 @@ class Variables:
         for scope in self._scopes(widest_first):
             yield from list(scope.items())
 
+    def named(self) -> list[tuple[str, Any]]:
+        """Every variable of the user's, the nearest to the capture first."""
+        found = [pair for pair in self._all() if _is_name(pair[0])]
+        return sorted(found, key=lambda pair: pair[0] in ("self", "cls"))
+
+    def history(self) -> list[tuple[str, Any]]:
+        """Where IPython keeps the values of earlier cells."""
+        return [pair for pair in self._all() if pair[0] == "Out"]
+
     def plain(self, widest_first: bool = False) -> Named:
         """Variables that are modules: the nearest to the capture first, or else the globals."""
         return [

@@ -58,8 +58,8 @@ class GpuTensor(torch.Tensor):
     def __new__(cls, values):
         storage = values.untyped_storage()
         if storage.nbytes() and storage._cdata not in _storages:
+            block = gpu.allocate(storage.nbytes(), storage.data_ptr())
             _storages.add(storage._cdata)
-            block = gpu.allocate(storage.nbytes())
             weakref.finalize(storage, _release, storage._cdata, block).atexit = False
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
         self = cls._make_wrapper_subclass(
@@ -133,12 +133,16 @@ def _made_on_host(tensor):
 
 def statistics(device=None):
     figures = {"allocated_bytes.all.current": gpu.allocated, "allocated_bytes.all.peak": gpu.peak}
-    return figures | {"allocation.all.allocated": gpu.allocations}
+    return figures | {"allocation.all.allocated": gpu.allocations} | gpu.reserve.statistics()
 
 
 def properties(device=None):
     return SimpleNamespace(
-        name="Simulated GPU", total_memory=2**34, major=9, minor=0, L2_cache_size=gpu.cache_bytes
+        name="Simulated GPU",
+        total_memory=gpu.reserve.total,
+        major=9,
+        minor=0,
+        L2_cache_size=gpu.cache_bytes,
     )
 
 
@@ -165,6 +169,8 @@ def _patch_cuda():
         "synchronize": lambda device=None: gpu.call("cudaDeviceSynchronize", gpu.drain),
         "_sleep": lambda cycles: gpu.launch("spin_kernel", 1_000 + cycles),
         "memory_stats": statistics,
+        "mem_get_info": lambda device=None: gpu.reserve.free_and_total(),
+        "empty_cache": lambda: gpu.reserve.empty_cache(),
         "reset_peak_memory_stats": lambda device=None: setattr(gpu, "peak", gpu.allocated),
     }
     answers |= {name: _unless_failed(answer) for name, answer in calls.items()}

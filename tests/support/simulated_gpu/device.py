@@ -3,8 +3,10 @@
 import itertools
 import math
 import threading
-from collections import defaultdict, deque
+from collections import deque
 from time import sleep, time_ns
+
+from tests.support.simulated_gpu.reserve import Reserve, Segments
 
 BLOCK = 512
 
@@ -18,7 +20,6 @@ class Device:
     def __init__(self, tracer):
         self._tracer = tracer
         self._correlations, self._addresses = itertools.count(1), itertools.count(1)
-        self._cache = defaultdict(list)
         self._traced = False
         #: The Unix time, in nanoseconds, at which the work queued so far ends.
         self.free_at = 0
@@ -49,6 +50,7 @@ class Device:
         self.names = {}
         #: An allocation that would take the level past this raises.
         self.capacity = math.inf
+        self.reserve = Reserve(self.allocated)
         self.cache_bytes = 4 * 2**20
         self.peak = self.allocated
 
@@ -97,19 +99,24 @@ class Device:
         self.peer_has_sent.wait()
         _sleep_until(self.free_at + 5_000)
 
-    def allocate(self, size):
+    def shrink(self, room, outside=0):
+        """Leave `room` beside today's blocks and `outside` bytes, and from now on keep segments."""
+        self.reserve = Segments(self.allocated, room, outside)
+
+    def allocate(self, size, address=None):
         """Returns the block, as its address and its rounded size."""
         size = -(-size // BLOCK) * BLOCK
         if self.allocated + size > self.capacity:
             raise RuntimeError(f"Simulated backend out of memory. Tried to allocate {size} bytes.")
-        address = self._cache[size].pop() if self._cache[size] else next(self._addresses) << 32
+        address = address or next(self._addresses) << 32
+        self.reserve.take(address, size)
         self.allocations += 1
         self._change(address, size)
         return address, size
 
     def release(self, address, size):
         self._change(address, -size)
-        self._cache[size].append(address)
+        self.reserve.give_back(address, size)
 
     def take_workspace(self):
         if self.workspace_bytes and threading.get_ident() not in self._has_workspace:

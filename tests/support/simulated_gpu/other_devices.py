@@ -57,6 +57,7 @@ def _functions(name):
             (torch.backends.mps, "get_name"): lambda: "Simulated M1",
             (torch.mps, "synchronize"): lambda: gpu.raise_if_failed() or gpu.drain(),
             (torch.mps, "current_allocated_memory"): lambda: gpu.allocated,
+            (torch.mps, "driver_allocated_memory"): lambda: gpu.reserve.reserved,
             (torch.mps, "recommended_max_memory"): lambda: 2**34,
             (torch.mps, "_is_in_bad_fork"): lambda: False,
         }
@@ -73,6 +74,7 @@ def _functions(name):
         "synchronize": lambda device=None: gpu.call("cudaDeviceSynchronize", gpu.drain),
         "_sleep": lambda cycles: gpu.launch("spin_kernel", 1_000 + cycles),
         "memory_stats": simulator.statistics,
+        "mem_get_info": lambda device=None: gpu.reserve.free_and_total(),
         "reset_peak_memory_stats": lambda device=None: setattr(gpu, "peak", gpu.allocated),
     }
     found = {(torch.xpu, function): answer for function, answer in functions.items()}

@@ -25,6 +25,13 @@ class AllocatorStatistics(NamedTuple):
     peak_bytes: int = 0
     #: How many blocks it has handed out so far. `None` where it does not count them.
     allocations: int | None = 0
+    #: What it has taken from the device, graphs' pools included. `None` where it does not tell.
+    reserved_bytes: int | None = None
+    peak_reserved_bytes: int = 0
+    #: The free bytes of segments that are partly in use, which it cannot give back.
+    split_bytes: int = 0
+    #: How often it has emptied its cache for a block, and then found room.
+    retries: int = 0
 
 
 class Accelerator(ABC):
@@ -73,6 +80,10 @@ class Accelerator(ABC):
 
         This is for benchmarks, and it raises what the device raises.
         """
+
+    def free_and_total_bytes(self, index: int) -> tuple[int, int] | None:
+        """The device's memory, with every process's use counted. `None` if it does not tell."""
+        return None
 
     def versions(self) -> dict[str, str | None]:
         """Its entries in `Profile.env`."""

@@ -49,7 +49,17 @@ class Traced(Accelerator):
             figures.get("allocated_bytes.all.peak", 0),
             # cudaMallocAsync leaves this one at 0, and XPU may lack it.
             figures.get("allocation.all.allocated") or None,
+            figures.get("reserved_bytes.all.current"),
+            figures.get("reserved_bytes.all.peak", 0),
+            figures.get("inactive_split_bytes.all.current", 0),
+            figures.get("num_alloc_retries", 0) - figures.get("num_ooms", 0),
         )
+
+    def free_and_total_bytes(self, index: int) -> tuple[int, int] | None:
+        with suppress(AttributeError, RuntimeError):  # Not every XPU tells.
+            free, total = self.module.mem_get_info(index)
+            return free, total
+        return None
 
     def seconds(self, index: int, action: Callable[[], object]) -> float:
         with self.module.device(index):

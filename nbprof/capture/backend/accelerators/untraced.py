@@ -63,7 +63,14 @@ class Untraced(Accelerator):
 
     def allocator_statistics(self, index: int) -> AllocatorStatistics | None:
         level = self.allocated_bytes(index)
-        return None if level is None else AllocatorStatistics(level, level, None)
+        if level is None:
+            return None
+        return AllocatorStatistics(level, level, None, self._reserved_bytes(index))
+
+    def _reserved_bytes(self, index: int) -> int | None:
+        with suppress(*UNSUPPORTED):
+            return int(self._function("memory_reserved")(index))
+        return None
 
     def seconds(self, index: int, action: Callable[[], object]) -> float:
         self.wait(index)
@@ -106,6 +113,11 @@ class Mps(Untraced):
     def allocated_bytes(self, index: int) -> int | None:
         with suppress(*UNSUPPORTED):
             return torch.mps.current_allocated_memory()
+        return None
+
+    def _reserved_bytes(self, index: int) -> int | None:
+        with suppress(*UNSUPPORTED):
+            return torch.mps.driver_allocated_memory()
         return None
 
 

@@ -65,7 +65,7 @@ def wrap(log: CallLog) -> Wrapper:
             wait(True)
             start = now()
         if start > thread.next_reading:
-            start = thread.read_preemption()
+            start = thread.take_readings()
         outer, seq = thread.top, next_seq()
         try:
             thread.top = (row, start, seq, outer)
@@ -76,7 +76,7 @@ def wrap(log: CallLog) -> Wrapper:
             thread.top = outer
             thread.records.extend(pack(row.code, start, end := now(), seq, next_seq()))
         if end > thread.next_reading:
-            thread.read_preemption()
+            thread.take_readings()
         if rare:
             after(row, output)
             if is_first:
