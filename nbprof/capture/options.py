@@ -5,10 +5,22 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from nbprof.errors import ProfileError
+
+if TYPE_CHECKING:
+    from nbprof.analysis.dry.cards import Card
+
+
+class Dry(NamedTuple):
+    """What a dry run is for."""
+
+    card: Card | None
+    #: That of the cell or script, if the code is one.
+    namespace: Any
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,8 @@ class Options:
     own_steps: bool = False
     #: Never flush, and keep the one recording.
     keep_events: bool = False
+    #: Set if the code is to run without computing or allocating.
+    dry: Dry | None = None
 
     def __post_init__(self) -> None:
         for name in ("memory", "ops", "lines"):

@@ -54,5 +54,6 @@ def is_ours(frame: FrameType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def is_installed(file: str) -> bool:
     """Whether the file is a package's or Python's own."""
+    """Whether the file is a package's or Python's own."""
     in_python = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     return in_python or "site-packages" in file or "dist-packages" in file

@@ -89,3 +89,6 @@ class Source:
     def notes(self, table: Table) -> Iterable[str]:
         """What it could not see, or what may mislead."""
         return ()
+
+    def release(self) -> None:
+        """The profile has been made, or has failed. Let go of what only that needed."""

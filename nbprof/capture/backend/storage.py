@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -39,8 +39,26 @@ class Placement(NamedTuple):
     device: int
 
 
+#: Set during a dry run. It gives the tensor that stands in for another, and the block that it
+#: would have, or `None` for a tensor that counts as it really is.
+imagined: Callable[[Tensor], tuple[Tensor, Any] | None] | None = None
+
+
+def as_it_counts(tensor: Tensor) -> Tensor:
+    """The tensor, or in a dry run its stand-in."""
+    found = imagined and imagined(tensor)
+    return found[0] if found else tensor
+
+
 def placement(tensor: Tensor) -> Placement | None:
     """`None` for a parameter, and for all but ordinary tensors in a flat address space."""
+    if imagined and (found := imagined(tensor)):
+        stand_in, block = found
+        if isinstance(tensor, nn.Parameter) or block.device == "meta":
+            return None
+        (address, *_) = extent = _strided(stand_in)
+        device = HOST if block.device == "cpu" else 0
+        return Placement(block.address, block.size, address, int(size_of(extent)), device)
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return None
     if tensor.is_nested or not _has_address(tensor):
@@ -60,7 +78,7 @@ def _has_address(tensor: Tensor) -> bool:
 
 def plain_address(tensor: Tensor) -> int:
     """Where an ordinary tensor's `nbytes` begin, or 0 for any other. This is the quick case."""
-    if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
+    if imagined or type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
         return 0
     if (
         tensor.is_nested
@@ -112,6 +130,8 @@ def _strided(tensor: Tensor) -> Extent:
                 run *= count
             elif stride and count > 1:
                 steps.append((count, stride * tensor.itemsize))
+    if imagined and (found := imagined(tensor)):
+        return found[1].address + int(tensor.storage_offset()) * tensor.itemsize, run, tuple(steps)
     if is_imaginary(tensor) or (
         type(tensor) in (Tensor, nn.Parameter) and not _has_address(tensor)
     ):
@@ -123,12 +143,16 @@ def _strided(tensor: Tensor) -> Extent:
 
 
 def is_imaginary(tensor: Tensor) -> bool:
-    """Whether it is a meta or a fake tensor, which has a shape and no values."""
+    """Whether it is a meta, a fake or a dry run's tensor, which has a shape and no values."""
+    if imagined and imagined(tensor):
+        return True
     return tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor)
 
 
 def device_type(tensor: Tensor) -> str:
     """The kind of device that holds it. That of a fake tensor is meta."""
+    if imagined and (found := imagined(tensor)):
+        return str(found[1].device)
     return "meta" if is_imaginary(tensor) else tensor.device.type
 
 

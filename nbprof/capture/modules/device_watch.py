@@ -22,6 +22,8 @@ class DeviceWatch:
         self.on_device: list[Callable[[Untraced, int], None]] = []
         #: Called before a model, a loader or a section begins outside any module.
         self.on_outermost: Callable[[], object] = lambda: None
+        #: Called with each module that is shown, while it is set.
+        self.on_module: Callable[[Any], None] | None = None
 
     def met(self) -> list[Device]:
         return [Device(self.accelerator, index) for index in self.indexes if self.accelerator]
@@ -29,6 +31,8 @@ class DeviceWatch:
     def see(self, module: Any, args: Any, kwargs: Any) -> None:
         """`module` is `None` for a compiled function."""
         with torch_state.unobserved():
+            if self.on_module and module is not None:
+                self.on_module(module)
             tensors = shapes.tensors_in((args, kwargs))
             tensors += torch_state.own_parameters(module)[:1] if module is not None else ()
             found = {t.device for t in tensors if not (t.is_cpu or storage.is_imaginary(t))}

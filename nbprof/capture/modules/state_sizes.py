@@ -29,13 +29,13 @@ def _bytes(tensors: Iterable[Any]) -> Sizes:
         for tensor in {id(t): t for t in tensors if t is not None}.values():
             if address := storage.plain_address(tensor):
                 extents[device_of(tensor.device.type)].append((address, tensor.nbytes, ()))
-            elif not storage.is_imaginary(tensor):
-                extents[device_of(tensor.device.type)] += storage.extents(tensor)
+            elif (device := storage.device_type(tensor)) != "meta":
+                extents[device_of(device)] += storage.extents(storage.as_it_counts(tensor))
     return {device: total_size(found) for device, found in extents.items()}
 
 
 def _gradient_bytes(parameters: Iterable[Any]) -> Sizes:
-    return _bytes(p.grad for p in parameters if p is not None and p.is_leaf)
+    return _bytes(storage.as_it_counts(p).grad for p in parameters if p is not None and p.is_leaf)
 
 
 def _tensors_in(value: Any, depth: int = _MAX_DEPTH) -> Iterator[torch.Tensor]:

@@ -60,11 +60,13 @@ def of_module(module: nn.Module, recurse: bool, thorough: bool) -> list[Weight]:
 
 
 def _of_unusual(parameter: Any, thorough: bool) -> Iterator[Weight]:
+    parameter = storage.as_it_counts(parameter)
     local = storage.local_shard(parameter)
     elements, device = local.numel(), parameter.device.type
     remark = "sharded" if elements < parameter.numel() else None
     if storage.is_imaginary(local):
-        device, remark = "meta", "imaginary"
+        device = storage.device_type(local)
+        remark = "imaginary" if local.is_meta or device == "meta" else None
     for number, extent in enumerate(storage.extents(local, thorough=thorough)):
         yield (id(parameter), number), 0 if number else elements, extent, device, remark
 
