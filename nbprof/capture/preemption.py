@@ -116,6 +116,14 @@ class PreemptionSource(Source):
             table.summary.worker_preempted_share = min(self._worker_ns / (self._watched_ns or 1), 1)
 
 
+def waited_ms() -> float:
+    """How long this thread has waited for a core so far. It stays 0 where that is not known."""
+    with suppress(OSError):
+        path = THREADS / str(threading.get_native_id()) / "schedstat"
+        return _waited_ns(path.read_bytes()) / 1e6
+    return 0.0
+
+
 def _open_schedstat() -> int | None:
     path = THREADS / str(threading.get_native_id()) / "schedstat"
     with suppress(OSError):
