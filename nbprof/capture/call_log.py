@@ -244,6 +244,12 @@ class CallLog:
         self._flush_if_due(thread)
         return Token(thread, row, thread.push(row))
 
+    def open_section(self, thread: ThreadLog, row: LiveRow) -> Token:
+        """Begin a section or a method, which leaves the modules in it to their own callers."""
+        self.tell_steps(thread, row)
+        self._flush_if_due(thread)
+        return Token(thread, row, thread.open_section(row))
+
     @guarded
     def close(self, token: Token | None, is_call: bool = True) -> None:
         """End what one of the `open_` methods began."""
@@ -285,9 +291,7 @@ class CallLog:
             sections = [row for row in sections if self.tree.caller(row.lineage()) is caller]
             row = self.tree.range_row(label, [*sections, caller])
             self.tasks_overlapped |= len(keys) < len(thread.sections)
-            self.tell_steps(thread, row)
-            self._flush_if_due(thread)
-            return Token(thread, row, thread.open_section(row))
+            return self.open_section(thread, row)
         number = self.steps.number_of(owner) if kind == "optimizer" else 1
         if (row := self.tree.range_row(label, around, number)) is None:
             return None

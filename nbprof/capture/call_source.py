@@ -1,4 +1,4 @@
-"""Module calls, named ranges and backward passes, as a `Source`."""
+"""Module calls, methods, named ranges and backward passes, as a `Source`."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from nbprof.attribution.totals import Totals
 from nbprof.capture import calibration
 from nbprof.capture.backend.hooks import install, wrapper
 from nbprof.capture.call_log import CallLog, drain_waits
+from nbprof.capture.methods.hooks import MethodHooks
+from nbprof.capture.methods.rows import MethodRows
 from nbprof.capture.source import Flush, Source
 from nbprof.capture.sources import Sources
 from nbprof.model.schema import MODULE_KINDS
@@ -32,7 +34,17 @@ class CallSource(Source):
         self.vacate: Callable[[int], None] = lambda change: None
 
     def start(self, undo: ExitStack) -> None:
-        self.vacate = install.install(undo, self._log)
+        vacate_slot, models = install.install(undo, self._log), self._log.models
+        methods = MethodHooks(undo, MethodRows(self._log))
+        with self._log.faults.contain("methods"):
+            methods.watch_models(models.in_sight())
+            models.on_found = methods.watch_models
+
+        def vacate(change: int) -> None:
+            vacate_slot(change)
+            methods.vacate(change)
+
+        self.vacate = vacate
 
     def resume(self, in_full: bool) -> None:
         if in_full and not self._has_recorded:

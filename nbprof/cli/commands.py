@@ -77,7 +77,7 @@ def _deliver(profile: Profile, options: Namespace, output: Path | None, rank: in
 
 def show(options: Namespace) -> int:
     budgets = _budgets(options)
-    profile = _load_part(options.file, options)
+    profile = _load_selection(options.file, options)
     roofline.keep_limits(profile, options)
     outputs = (
         (profile.save, options.output),
@@ -93,7 +93,7 @@ def show(options: Namespace) -> int:
 
 
 def forecast(options: Namespace) -> int:
-    profile, answers = load(options.file), []
+    profile, answers = _load_selection(options.file, options), []
     if options.checkpoint or options.batch is not None:
         batch = 1.0 if options.batch is None else options.batch
         answers.append(str(profile.forecast(options.checkpoint, batch)))
@@ -105,7 +105,9 @@ def forecast(options: Namespace) -> int:
 
 def compare(options: Namespace) -> int:
     _check_outputs([options.before, options.after], [options.csv, options.html])
-    result = comparison.compare(*(_load_part(f, options) for f in (options.before, options.after)))
+    result = comparison.compare(
+        *(_load_selection(f, options) for f in (options.before, options.after))
+    )
     fault = _write(options, (result.to_csv, options.csv), (result.to_html, options.html))
     _print(result, options, sys.stdout)
     limits = {name: getattr(options, name) for name in LIMITS}
@@ -133,12 +135,12 @@ def _check_budgets(profile: Profile, budgets: dict[str, float]) -> int:
     return 1 if found else 0
 
 
-def _load_part(file: str, options: Namespace) -> Profile:
+def _load_selection(file: str, options: Namespace) -> Profile:
     profile = load(file)
-    if options.steps is None and options.section is None:
+    if options.steps is None and options.section is None and options.phase is None:
         return profile
     try:
-        return profile.select(options.steps, options.section)
+        return profile.select(options.steps, options.section, options.phase)
     except ProfileError as error:
         raise ProfileError(f"{file}: {error}") from None
 

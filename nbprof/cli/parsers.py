@@ -68,6 +68,13 @@ def _add_selection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--section", metavar="NAME", help="take only the time in this section, by name or path"
     )
+    _add_phase(parser)
+
+
+def _add_phase(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--phase", choices=("train", "eval"), help="take only training, or only evaluation"
+    )
 
 
 def _add_roofline(parser: argparse.ArgumentParser) -> None:
@@ -176,6 +183,8 @@ def forecast_parser() -> argparse.ArgumentParser:
         help="a path or class to checkpoint; give it again for more",
     )
     parser.add_argument("--batch", metavar="FACTOR", type=float, help="such as 0.5 or 4")
+    _add_phase(parser)
+    parser.set_defaults(steps=None, section=None)
     parser.add_argument(
         "--fit",
         metavar="SIZE",

@@ -10,6 +10,7 @@ from torch.profiler import record_function
 from torch.utils.data import DataLoader
 
 import nbprof
+from nbprof.cli import main
 from tests.support.checks import assert_adds_up, rows
 from tests.support.loops import Loops, assert_steps_add_up
 
@@ -30,6 +31,7 @@ class Evaluated(Loops):
         "averaged_model": ([13] * 4, [0, 7, 0, 7]),
         "without_optimizer": ([10] * 4, [0, 20, 0, 20]),
         "by_hand": ([13] * 3, [20] * 3),
+        "inside_a_step_by_hand": ([13] * 3, [20] * 3),
         "generator_first": ([47] * 3, [0] * 3),
         "generator_between": ([47] * 3, [0] * 3),
         "teacher": ([16] * 4, [0, 34, 0, 34]),
@@ -132,6 +134,10 @@ class Evaluated(Loops):
     def by_hand(self):
         for _ in range(3):
             self.train(), nbprof.step(), self.evaluate()
+
+    def inside_a_step_by_hand(self):
+        for _ in range(3):
+            self.train(), self.evaluate(), nbprof.step()
 
     def _gan(self, order):
         maker, optimizer = self.trained(step_ms=4)
@@ -292,6 +298,14 @@ def test_each_phase_has_its_own_peak_and_forecasts(device):
     assert p.forecast(batch=4).peak_bytes == peak(p)
     assert "peak in evaluation" in str(p) and "peak in training" in str(fit(256, 8, device))
     assert "evaluation set the peak" in p.plot("steps").layout.title.text
+
+
+def test_the_command_line_selects_a_phase(tmp_path, capsys):
+    (p := fit(256)).save(file := tmp_path / "loop.nbprof")
+    assert main(["show", str(file), "--phase", "eval"]) == 0
+    assert "This is evaluation alone" in capsys.readouterr().out
+    assert main(["forecast", str(file), "--phase", "train", "--batch", "2"]) == 0
+    assert capsys.readouterr().out.strip() == str(p.select(phase="train").forecast(batch=2))
 
 
 def test_a_trace_tells_evaluation_and_skipped_updates(tmp_path):

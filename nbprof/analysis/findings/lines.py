@@ -95,7 +95,9 @@ def _has_code_of_its_own(rows: pd.DataFrame) -> pd.Series[bool]:
     for path, parent in zip(rows["path"], rows["parent"], strict=True):
         if parent in compiled:
             compiled.add(path)
-    return (is_module | rows["kind"].isin(["root", "section"])) & ~rows["path"].isin(compiled)
+    return (is_module | rows["kind"].isin(["root", "section", "method"])) & ~rows["path"].isin(
+        compiled
+    )
 
 
 def _classes(rows: pd.DataFrame) -> pd.Series[str]:
@@ -109,8 +111,7 @@ def _largest_class(rows: pd.DataFrame, values: pd.Series[float]) -> tuple[float,
     groups = _classes(rows)
     members = values[groups == values.groupby(groups).sum().idxmax()]
     row = largest(rows, members)
-    whose = {"root": "the cell's own code", "section": "the section's own code"}.get(
-        str(row["kind"]), f"the code of {row['type']}"
-    )
+    owner = {"root": "cell", "section": "section", "method": "method"}.get(str(row["kind"]))
+    whose = f"the {owner}'s own code" if owner else f"the code of {row['type']}"
     layers = f" in {len(members):,} rows" if len(members) > 1 else ""
     return float(members.sum()), row["path"], whose + layers

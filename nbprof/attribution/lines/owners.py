@@ -1,12 +1,13 @@
 """Which line owns each instant, within the row that `Ownership` gives it to.
 
 A mark is a site and its home, the module in whose call the line ran, or else the root. A line
-claims only what its home owns, so a child's time is not in the line that calls it. A section, an
-optimizer or a loader has the home of its surroundings, since it runs inside one of their lines.
+claims only what its home owns, so a child's time is not in the line that calls it. A section, a
+method, an optimizer or a loader has the home of its surroundings, in one of whose lines it runs.
 """
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -59,15 +60,17 @@ class Sites:
 
 
 def home_of(row: Row) -> int:
-    modules = (above.index for above in row.lineage() if above.kind in MODULE_KINDS)
+    line = takewhile(lambda above: above.kind != "method", row.lineage())
+    modules = (above.index for above in line if above.kind in MODULE_KINDS)
     return next(modules, RowTree.ROOT_INDEX)
 
 
 def _homes(shape: Hierarchy) -> Ints:
     """`home_of` each row."""
     homes, is_home = np.arange(shape.size), shape.is_kind("root", *MODULE_KINDS)
+    around = np.where(shape.is_kind("method"), RowTree.ROOT_INDEX, shape.parent)
     while not is_home[homes].all():
-        homes = np.where(is_home[homes], homes, shape.parent[homes])
+        homes = np.where(is_home[homes], homes, around[homes])
     return homes
 
 

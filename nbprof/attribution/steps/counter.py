@@ -282,4 +282,5 @@ class StepCounter:
         since = self._evaluation.since
         if since is not None and since > self._latest:
             self._latest = max(since, self._cut)
-            self.marks.append(Mark(self._latest, NEXT_STEP))
+            inputs = self._inputs.text if self._has_worked else None
+            self.marks.append(Mark(self._latest, NEXT_STEP, inputs))

@@ -103,7 +103,7 @@ class EvaluationFinder:
                 self._early_calls += 1
         elif not self.is_running and self._is_sign(use, was_switched):
             if self._loader in self._training_loaders:
-                self.since, self._loader = time, None
+                self.since = time
             self.is_running = True
         return False
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,6 +34,8 @@ class Models:
         self.tree = self.structure.tree
         self.variables = variables
         self.limited = bool(given)
+        #: Is given each model that is found, and the module in it that was called.
+        self.on_found: Callable[[list[nn.Module]], None] = lambda modules: None
         #: The names that each model had when it was first called.
         self._first_names: dict[LiveRow, list[str]] = {}
         self._guests: Counter[LiveRow] = Counter()
@@ -49,6 +51,12 @@ class Models:
                 if not name:
                     self._first_names[row] = []
                     row.name = row.type
+
+    def in_sight(self) -> list[nn.Module]:
+        """The given models or, without any, those that variables are or hold directly."""
+        if self.limited:
+            return [model for row in self.tree.root.children if (model := row.ref()) is not None]
+        return [model for _, model in self.variables.plain() + self.variables.held(depth=1)]
 
     def row_for(self, module: nn.Module, caller: LiveRow) -> LiveRow | None:
         """The row for a forward call, or `None` if the call stays part of its caller."""
@@ -129,6 +137,7 @@ class Models:
             self.structure.rows_of(first) or (searching and self.variables.model_of(first)[1])
         ):
             return None
+        self.on_found([model, module])
         if known := self._known_row(model, root):
             self.structure.read(known, model)
         elif len(dead := self._dead_like(model, root)) >= MAX_DEAD_MODELS:

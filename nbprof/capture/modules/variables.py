@@ -48,12 +48,12 @@ def contains(model: nn.Module, part: nn.Module) -> bool:
     return False
 
 
-def held_modules(variables: Iterable[tuple[str, Any]]) -> Named:
+def held_modules(variables: Iterable[tuple[str, Any]], depth: int = _MAX_DEPTH) -> Named:
     """Modules that these variables hold, by the expression that reaches them."""
     found: Named = []
     level: list[_Place] = [(value, name, "{1}", None) for name, value in variables]
     budget = _MAX_VISITS
-    for _ in range(_MAX_DEPTH):
+    for _ in range(depth):
         inner: list[_Place] = []
         for place in level:
             if len(inner) > budget:
@@ -152,10 +152,10 @@ class Variables:
             if issubclass(type(value), nn.Module) and name != "self" and _is_name(name)
         ]
 
-    def held(self) -> Named:
+    def held(self, depth: int = _MAX_DEPTH) -> Named:
         """Modules inside the variables' lists, dicts and attributes."""
         return held_modules(
-            (name, value) for name, value in self._all() if _lister(type(value)) and _is_name(name)
+            (pair for pair in self._all() if _lister(type(pair[1])) and _is_name(pair[0])), depth
         )
 
     def reaching(self) -> Iterator[tuple[str, Named]]:

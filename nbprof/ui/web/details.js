@@ -95,7 +95,8 @@ function identityFacts(node, extra) {
   const tensors = (side) => code(joined(node.text(`${side}_shapes`), extra[`${side}_dtypes`]));
   const remark = {
     uncalled: "It was never called.",
-    container: "Only its children ran.",
+    container: "Only its children or methods ran.",
+    method: "A method of the model. The modules that it called have their own rows.",
     scripted: "It ran as TorchScript, as one piece.",
   }[node.text("kind")];
   return [
@@ -202,7 +203,7 @@ function callFacts(node, extra, gpu) {
     ],
     [
       "With modules inside",
-      node.text("kind") === "section" && extra.span_ms > 0 && asTime(extra.span_ms),
+      ["section", "method"].includes(node.text("kind")) && extra.span_ms > 0 && asTime(extra.span_ms),
     ],
     ["GPU launches", launches > 0 && formatCount(launches)],
     ["Waits for GPU", syncs > 0 && joined(formatCount(syncs), asTime(extra.sync_ms))],
