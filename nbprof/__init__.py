@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from nbprof.capture.session import profile, step
     from nbprof.checkpointing import checkpoint, undo_checkpoint
     from nbprof.comparison import Comparison, compare
-    from nbprof.loading import load
+    from nbprof.loading import load, recover
     from nbprof.model.summary import Finding
     from nbprof.result import Profile
     from nbprof.selfcheck import check
@@ -33,6 +33,7 @@ __all__ = [
     "load",
     "measure",
     "profile",
+    "recover",
     "step",
     "undo_checkpoint",
 ]
@@ -51,6 +52,7 @@ _HOMES = {
     "load": "loading",
     "measure": "capture.measure",
     "profile": "capture.session",
+    "recover": "loading",
     "step": "capture.session",
     "undo_checkpoint": "checkpointing",
 }

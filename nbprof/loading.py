@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from nbprof.errors import ProfileError
-from nbprof.formats import limits
+from nbprof.formats import journal, journal_folder, limits
 from nbprof.formats.atomic import as_path
 from nbprof.formats.csv.read import read_csv
 from nbprof.model import schema
@@ -157,3 +157,18 @@ def _rank(file: Path, profile: ProfileData) -> int | None:
         return profile.summary.rank
     named = re.search(r"rank[-_]?(\d+)", file.name, re.IGNORECASE)
     return int(named[1]) if named else None
+
+
+def recover() -> Profile:
+    """The partial profile of the run that was killed last, as for want of memory.
+
+    It has the rows so far, the memory over time, and in `summary.failure.path` the row that was
+    running. Raises `ProfileError` if no killed run of this user's on this machine has left one.
+    """
+    if (profile := journal.latest()) is None:
+        raise ProfileError(
+            "There is no profile to recover. A run leaves one only if it is killed after two "
+            "seconds, or while its memory climbs fast. It is kept for "
+            f"{journal_folder.KEPT_DAYS} days."
+        )
+    return Profile._of(profile)

@@ -14,6 +14,7 @@ from nbprof.attribution.recording import Floats
 from nbprof.attribution.steps.part_rows import FIGURES, combined
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
+from nbprof.model.memory import MemoryCauses
 from nbprof.model.summary import MemoryBudget, Summary
 from nbprof.model.table import final_kinds, rolled_up
 from nbprof.model.tree import Tree, parent_positions
@@ -114,7 +115,7 @@ def _summary(
     summary.wall_ms = float(parts["duration_ms"].sum())
     summary.overhead_ms = summary.pause_ms = None
     summary.page_faults, summary.compile_ms, summary.varying_inputs = (), 0.0, []
-    summary.runs = 1
+    summary.runs, summary.memory_causes, summary.allocator = 1, MemoryCauses(), None
     gpus = list(summary.gpu_busy_ms)
     summary.gpu_busy_ms = {gpus[0]: float(parts["busy_ms"].sum())} if len(gpus) == 1 else {}
     if parts["step"].max() < profile.parts["step"].max():

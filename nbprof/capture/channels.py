@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeVar
 
+from nbprof.attribution.recording import Recording
 from nbprof.attribution.totals import Totals
 from nbprof.capture.backend.native import library as native
 from nbprof.capture.call_source import CallSource
+from nbprof.capture.clock import CellClock
 from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.compiled.source import CompiledSource
 from nbprof.capture.events.kineto import KinetoSource
@@ -20,6 +22,7 @@ from nbprof.capture.lines.source import LineSource
 from nbprof.capture.options import Options
 from nbprof.capture.page_faults import PageFaultSource
 from nbprof.capture.preemption import PreemptionSource
+from nbprof.capture.process.source import ProcessSource
 from nbprof.capture.source import Source
 from nbprof.capture.sources import Sources
 from nbprof.capture.steps.source import StepSource
@@ -28,10 +31,15 @@ T = TypeVar("T")
 
 
 class Channels:
-    """`flush_now` has the recorder pause at once."""
+    """`flush_now` has the recorder pause at once, and `unflushed` gives its calls so far."""
 
     def __init__(
-        self, log: CompiledLog, totals: Totals, options: Options, flush_now: Callable[[], None]
+        self,
+        log: CompiledLog,
+        totals: Totals,
+        options: Options,
+        flush_now: Callable[[], None],
+        unflushed: Callable[[], tuple[Recording, CellClock]],
     ) -> None:
         self._faults = totals.faults
         #: The source code that the profile carries.
@@ -43,14 +51,17 @@ class Channels:
             else KinetoSource(log, totals, options, flush_now)
         )
         self.gpus = GpuSource(log, totals, options, self.events)
+        self.process = ProcessSource(log, totals, unflushed)
+        self.lines = LineSource(log, totals, self.code) if options.lines else None
         #: They fill a recording in this order, and resume in the opposite one. So the first lie
         #: closest round the user's code, and each can read what those before it have filled in.
         self.sources: list[Source] = [
             PageFaultSource(),
             PreemptionSource(log.main, totals),
+            self.process,
             StepSource(log, totals, options),
             calls,
-            *([LineSource(log, totals, self.code)] if options.lines else []),
+            *([self.lines] if self.lines else []),
             self.events,
             self.gpus,
             SampledSource(log, options),

@@ -5,19 +5,20 @@ from __future__ import annotations
 import re
 import traceback
 
-import numpy as np
 import torch
 
-from nbprof.analysis.forecast.results import after_running_out
 from nbprof.attribution.table import Table
 from nbprof.capture.backend import torch_state
 from nbprof.capture.backend.hooks import ranges
 from nbprof.capture.modules.structure import PASS, LiveRow, Structure
 from nbprof.capture.recorder import Recorder
-from nbprof.model.summary import Failure, Summary
-from nbprof.units import format_bytes
+from nbprof.model.memory import POST_MORTEM
+from nbprof.model.notes import Note
+from nbprof.model.summary import Failure
 
-_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.I)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|bad_alloc|RESOURCE_EXHAUSTED", re.I
+)
 
 
 def _innermost_row(error: BaseException, structure: Structure) -> LiveRow | None:
@@ -57,17 +58,11 @@ def locate(error: BaseException, recorder: Recorder, table: Table) -> Failure:
     )
 
 
-def note(failure: Failure, summary: Summary, recorder: Recorder, table: Table) -> str:
+def note(failure: Failure) -> str:
     where = f" in {failure.path}" if failure.path else ""
     if failure.type in ("KeyboardInterrupt", "CancelledError"):
         return f"The run was interrupted{where}. The figures cover what ran until then."
     if not failure.out_of_memory:
         return f"The run raised {failure.type}{where}. The figures cover what ran until then."
-    note = f"The run ran out of memory{where}."
-    device = summary.full_device()
-    held = recorder.totals.memory[device].at_peak
-    if device in summary.memory and held.any():
-        top = [row for row in np.argsort(-held)[:3] if held[row]]
-        owners = ", ".join(f"{table.paths[row]} ({format_bytes(held[row])})" for row in top)
-        note += f" At the peak, the rows that held the most were {owners}."
-    return f"{note} {after_running_out(summary)}" if device in summary.memory else note
+    text = f"The run ran out of memory{where}. {failure.post_mortem or ''}"
+    return Note(text.rstrip(), POST_MORTEM)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 import weakref
@@ -117,13 +118,14 @@ class Run:
             return
         if threading.current_thread() is not recorder.thread and recorder.thread.is_alive():
             raise ProfileError("A capture must be stopped on the thread that started it.")
+        may_collect = gc.isenabled()
         with undisturbed():
             self.recorder = None
             self._finalizers.clear()
             try:
                 recorder.stop()
                 self.can_be_recalled = not (recorder.options.lines or recorder.log.devices.met())
-                result = report(recorder, error)
+                result = report(recorder, error, may_collect=may_collect)
                 if recorder.only_batch is not None:
                     self.op_calls = op_calls(*recorder.only_batch, recorder.totals.tree.paths())
             except Exception as fault:
@@ -131,6 +133,7 @@ class Run:
             finally:
                 _running.clear()
                 recorder.log.models.release()
+                recorder.channels.process.spare.close()
             if self._abandoned:
                 result.notes.append(
                     "The capture was interrupted as it ended, or was never stopped. nbprof stopped "

@@ -33,7 +33,7 @@ class Recorder:
         self.options = options
         self.totals = Totals(models.tree)
         self.log = CompiledLog(models, self.totals.faults, self._on_due)
-        self.channels = Channels(self.log, self.totals, options, self.pause)
+        self.channels = Channels(self.log, self.totals, options, self.pause, self._unflushed)
         self._undo = ExitStack()
         self._clock, self._schedule = clock.CellClock(), schedule.Schedule()
         # The cell's time at the last flush.
@@ -207,12 +207,17 @@ class Recorder:
             self.log.slow_s += clock.now() - began
         self._workers_due = clock.now() + schedule.LOOK_S
 
+    def _unflushed(self) -> tuple[Recording, clock.CellClock]:
+        """The calls since the last flush, and the clock of their times. Needs the log's lock."""
+        end = clock.now()
+        calls = self.log.calls(self._clock, end, drain=[])
+        return Recording(self._flushed, self._clock.elapsed(end), calls), self._clock
+
     def progress(self, top: int = 3) -> Progress:
         """The totals so far, with the calls that are not flushed yet."""
         with self.log.lock:
             end = clock.now()
-            calls = self.log.calls(self._clock, end, drain=[])
-            time = self.totals.preview(Recording(self._flushed, self._clock.elapsed(end), calls))
+            time = self.totals.preview(self._unflushed()[0])
             paths = self.totals.tree.paths()
         hottest = [row for row in np.argsort(-time)[: top + 1].tolist() if row and time[row]]
         return Progress(

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from nbprof.attribution.table import Table
 from nbprof.capture import devices, failure, limits
+from nbprof.capture.process.causes import Inquiry
+from nbprof.capture.process.post_mortem import post_mortem
 from nbprof.capture.recorder import Recorder
 from nbprof.model.data import ProfileData
 from nbprof.model.notes import Note
@@ -15,8 +17,13 @@ from nbprof.units import NS_PER_MS
 OVERHEAD_LIMIT = 0.10
 
 
-def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
-    """Build the profile. `error` is the exception that ended the profiled code."""
+def report(
+    recorder: Recorder, error: BaseException | None, *, may_collect: bool = False
+) -> ProfileData:
+    """Build the profile. `error` is the exception that ended the profiled code.
+
+    With `may_collect`, the user has the garbage collector on, so that a leak can be tried on it.
+    """
     channels, totals, faults = recorder.channels, recorder.totals, recorder.totals.faults
     channels.each(lambda source: source.settle())
     table = Table(totals, _summary(recorder), channels.events.unseen_on_workers)
@@ -31,12 +38,25 @@ def report(recorder: Recorder, error: BaseException | None) -> ProfileData:
         facts |= columns
     frames = table.frames(facts)
     channels.each(lambda source: frames.update(source.frames(table, frames)))
+    with faults.contain("causes of memory"):
+        inquiry = Inquiry(
+            channels.process,
+            table,
+            frames.get("steps", {}),
+            recorder.log.models.variables,
+            recorder.options,
+            channels.code,
+            channels.lines.sites.by_number if channels.lines else {},
+        )
+        summary.memory_causes = inquiry.causes(may_collect)
+        if error and summary.failure and summary.failure.out_of_memory:
+            summary.failure.post_mortem = post_mortem(inquiry, summary.memory_causes, error)
     frames["sources"] = channels.code.columns()
 
     notes: list[str] = []
     with faults.contain("notes"):
         if summary.failure:
-            notes.append(failure.note(summary.failure, summary, recorder, table))
+            notes.append(failure.note(summary.failure))
     channels.each(lambda source: notes.extend(source.notes(table)), "notes")
     if summary.wall_ms and (summary.overhead_ms or 0) > OVERHEAD_LIMIT * summary.wall_ms:
         text = (

@@ -11,6 +11,7 @@ from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 
 from nbprof.capture.backend.native import build
 from nbprof.capture.tracebacks import PlainTracebacks
+from nbprof.formats import journal_folder
 from nbprof.magic.body import Body, awaits
 from nbprof.magic.options import asks_for_help, make_parser, parse
 from nbprof.magic.words import usage_error
@@ -113,6 +114,11 @@ def register(shell: InteractiveShell) -> None:
     shell.register_magics(ModprofMagics)
     shell.input_transformers_cleanup.append(_Router(shell))
     build.start()
+    if journal_folder.has_news():
+        from nbprof.formats.journal import news  # It needs pandas, which takes a while to load.
+
+        if line := news():
+            print(line)
 
 
 def unregister(shell: InteractiveShell) -> None:

@@ -134,7 +134,7 @@ class PostMortem:
     requested_bytes: float | None
     #: The innermost line of the user's code, as "file:line".
     place: str | None
-    #: Such as "the container's 16.0 GiB" or "cuda:0, which has 40.0 GiB".
+    #: Such as "the container's 16.0 GiB" or "cuda:0's 40.0 GiB".
     capacity: str
     #: Largest first.
     held: list[Held]

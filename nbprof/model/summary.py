@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from nbprof.model.memory import AllocatorMemory, MemoryCauses, PostMortem, ProcessMemory
 from nbprof.units import format_bytes, format_ms
 
 #: Values of `Summary.device_timing`: a tracer's kernels, a wait at each change of row, the time of
 #: each step's graphs, and no way at all.
 BY_KERNELS, BY_WAITS, BY_GRAPHS, UNTIMED = "kernels", "waits", "graphs", "none"
+#: `Failure.type` of a profile that was recovered after its process had died.
+KILLED = "Killed"
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Failure:
     message: str
     path: str | None = None
     out_of_memory: bool = False
+    post_mortem: PostMortem | None = None
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,10 @@ class Summary:
     limits: tuple[Limit, ...] = ()
     #: A random name of the process that recorded operators. No other measures limits for them.
     process: str | None = None
+    #: For the whole run, also in a selection. A trace or a CSV has none.
+    process_memory: ProcessMemory | None = None
+    allocator: AllocatorMemory | None = None
+    memory_causes: MemoryCauses = field(default_factory=MemoryCauses)
 
     def device_name(self, device: str = "cuda") -> str:
         """What people call the device behind the "cpu" or the "cuda" columns."""
@@ -128,8 +136,15 @@ class Summary:
 
     def full_device(self) -> str:
         """The kind of device that the run found full, if it ran out of memory."""
-        on_host = self.failure is not None and "CPU" in self.failure.message
-        return "cuda" if "cuda" in self.memory and not on_host else "cpu"
+        if (failure := self.failure) is None:
+            return "cuda" if "cuda" in self.memory else "cpu"
+        if failure.post_mortem:
+            return failure.post_mortem.device
+        if failure.type.endswith("MemoryError"):  # torch raises its own only for accelerators.
+            return "cuda" if failure.type == "OutOfMemoryError" else "cpu"
+        on_host = "CPU" in failure.message or "bad_alloc" in failure.message
+        has_device = "cuda" in self.memory or self.accelerator != "cuda"
+        return "cuda" if has_device and not on_host else "cpu"
 
     def measured_with(self, other: Summary) -> bool:
         """Whether the two profiles' runs took turns, so that the machine's drift hit both."""

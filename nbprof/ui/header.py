@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbprof.analysis.total_changes import total_changes
 from nbprof.model.data import ProfileData
+from nbprof.model.memory import POST_MORTEM, Held, in_use
+from nbprof.model.notes import kind_of
 from nbprof.model.schema import DEVICES
+from nbprof.model.summary import KILLED
 from nbprof.ui import total_memory
 from nbprof.ui.view_model import ViewModel, format_value
 from nbprof.units import format_bytes, format_interval, format_ms
@@ -41,14 +45,17 @@ class Banner:
     title: str
     path: str | None
     message: str
-    #: After running out of memory, the rows that held the most, as paths and sizes.
+    #: After running out of memory with no post-mortem, the rows that held the most, with sizes.
     owners: list[tuple[str, str]]
+    #: A post-mortem's account of the memory, and its cause with the remedy.
+    held: Sequence[Held] = ()
+    remedy: str = ""
 
     def __str__(self) -> str:
         where = f" in {self.path}" if self.path else ""
         owners = ", ".join(f"{path} ({size})" for path, size in self.owners)
         parts = [f"{self.title}{where}.", self.message, owners and f"Held the most: {owners}."]
-        return " ".join(filter(None, parts))
+        return " ".join(filter(None, [*parts, in_use(self.held), self.remedy]))
 
 
 @dataclass(frozen=True)
@@ -203,6 +210,9 @@ def banner(model: ViewModel) -> Banner | None:
     message = " ".join(failure.message.split())
     if len(message) > _MESSAGE_LENGTH:
         message = message[: _MESSAGE_LENGTH - 1] + "…"
+    if account := failure.post_mortem:
+        title += ": out of memory"
+        return Banner(title, failure.path, account.request, [], account.held, account.remedy)
     if failure.out_of_memory:
         metrics = [] if model.is_comparison else model.metrics("memory")
         owners = model.owners(metrics[0].device, _OWNERS_SHOWN) if metrics else []
@@ -210,6 +220,7 @@ def banner(model: ViewModel) -> Banner | None:
         return Banner(f"{title}: out of memory", failure.path, message, sizes)
     interrupted = failure.type in ("KeyboardInterrupt", "CancelledError")
     cause = "interrupted" if interrupted else failure.type
+    cause = "the process was killed" if failure.type == KILLED else cause
     return Banner(f"{title}: {cause}", failure.path, message, [])
 
 
@@ -218,6 +229,7 @@ def notes(model: ViewModel, view: str) -> list[str]:
     summary = model.profile.summary
     routine = {*summary.missing.values(), summary.timeline_note}
     found = [note for note in model.result.notes if note not in routine]
+    found = [note for note in found if kind_of(note) != POST_MORTEM]  # The banner has it.
     if model.metrics(view):
         on_gpu = bool(model.metrics("cuda")) or summary.accelerator != "cuda"
         applies = {"cuda": ["cuda"], "memory": ["memory", *["cuda_memory", "owners"] * on_gpu]}

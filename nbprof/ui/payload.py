@@ -74,8 +74,10 @@ def verbatim(model: ViewModel) -> bytes:
         "details": packing.frame(model.profile.details),
         "features": {lines.FEATURE.name: lines.FEATURE.data(model)},
     }
-    # Only the findings on compiled code quote any, and the others can be slow to find again.
-    return _pack(parts | {"findings": _findings(model)} if len(model.profile.compiles) else parts)
+    # Only the findings on compiled code and on leaks quote any. Others can be slow to find again.
+    causes = model.profile.summary.memory_causes
+    quotes = len(model.profile.compiles) or causes.holders or causes.untracked
+    return _pack(parts | {"findings": _findings(model)} if quotes else parts)
 
 
 def _findings(model: ViewModel) -> list[dict[str, Any]]:

@@ -189,7 +189,7 @@ def test_running_out_of_memory_names_the_row_and_the_level(device):
     with pytest.raises(RuntimeError, match="out of memory"), nbprof.profile() as p:
         model(x)
     assert p.summary.failure.out_of_memory and p.summary.failure.path == "model.3"
-    assert p.df.cuda_peak_bytes[0] == 3 * MIB and noted(p, "of mps:0, which has 16.0 GiB")
+    assert p.df.cuda_peak_bytes[0] == 3 * MIB and noted(p, "1.00 MiB of mps:0's 16.0 GiB")
 
 
 @on_mps

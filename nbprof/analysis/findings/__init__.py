@@ -8,6 +8,7 @@ from nbprof.analysis.findings import (
     leaks,
     lines,
     loader,
+    process,
     roofline,
     rules,
     steps,
@@ -26,12 +27,15 @@ _FAMILIES = (
     rules.find,
     steps.find,
     leaks.find,
+    process.find,
     checkpoint.find,
     compiles.find,
     roofline.find,
     stragglers,
     lines.find,
 )
+#: While the memory goes elsewhere, these would mislead.
+_BLAMING_ACTIVATIONS = ("checkpoint", "self_memory")
 #: Where rows' device times are not known, their host times and the host's memory would mislead.
 _WITHOUT_ROW_TIMES = {BY_GRAPHS: (loader.find, xla.find), UNTIMED: (compiles.find,)}
 
@@ -41,6 +45,8 @@ def find(profile: ProfileData) -> list[Finding]:
     families = _WITHOUT_ROW_TIMES.get(profile.summary.device_timing, _FAMILIES)
     found = [finding for family in families for finding in family(profile)]
     found = [finding for finding in found if not _is_explained(finding, found)]
+    if any(finding.rule in ("untracked_memory", "garbage") for finding in found):
+        found = [finding for finding in found if finding.rule not in _BLAMING_ACTIVATIONS]
     return sorted(found, key=Figures(profile).share, reverse=True)[:MAX_FINDINGS]
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from nbprof.analysis.findings.remedies import for_holder
 from nbprof.analysis.findings.step_figures import MIN_STEPS, StepFigures
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
@@ -57,9 +58,13 @@ class _Memory:
         self.figures, self.device = figures, device
         #: A trace without addresses has no at-peak bytes, and cannot tell whose block is released.
         self.has_owners = pd.notna(figures.root[f"{device}_at_peak_bytes"])
+        self.causes = figures.summary.memory_causes
+        self.holder = next((x for x in self.causes.holders if x.device == device), None)
 
     def growth(self) -> Iterator[Finding]:
-        figures = self.figures
+        figures, garbage = self.figures, self.causes.garbage
+        if garbage and garbage.device == self.device and not self.holder:
+            return  # Nothing keeps the tensors, and that has a finding of its own.
         live = figures.profile.steps.set_index("step")[f"{self.device}_live_bytes"]
         # Levels can be compared only from one recorded step to the next.
         gain = live.diff().where(live.index.diff() == 1)[figures.steps.index].dropna()
@@ -91,9 +96,9 @@ class _Memory:
             f"{format_bytes(rate)} more stays alive per step.{whose}",
             "It makes a larger tensor in each step, as torch.cat does onto one that is kept. Keep "
             "only the latest entries, or a running sum."
+            + (f" It is `{self.holder.name}`." if self.holder else "")
             if leaked[is_regrown].sum() > leaked.sum() / 2
-            else "Something keeps its tensors, or a loss with its graph. Keep loss.item() or only "
-            "what you need, and validate under torch.no_grad().",
+            else for_holder(self.holder),
             saving_bytes=rate * steps,
         )
 

@@ -21,6 +21,8 @@ from nbprof.units import format_bytes
 
 #: A forecast is refused if two readings of the profile give peaks further apart than this share.
 _TOLERANCE = 0.05
+#: The least and the most of a full device that is taken to be gaps, unless more has been seen.
+_GAP_SHARES = 0.1, 0.2
 _MAX_BATCH, _MAX_BUDGET = 10**9, 2**64
 _BATCH_NOTE = (
     "All but weights, buffers, gradients and optimizer state is taken to grow in step with the "
@@ -74,7 +76,7 @@ def forecast(
 def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
     """What stays within `budget`: all that the device has to hold, with the parameters.
 
-    The default is the device's size.
+    The default is the device's size, less what an accelerator held beside its tensors.
     """
     if isinstance(budget, str):
         budget = parse_bytes(budget)
@@ -87,7 +89,8 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
     replay = Replay(profile)
     older = replay.budget.older_bytes
     size = _capacity(replay) if budget is None else float(budget)
-    limit = size - (older or 0)
+    allowance = _allowance(replay, size)
+    limit = size - (older or 0) - (allowance if budget is None else 0)
 
     batch = _largest_batch(replay, limit)
     rows, peak, *_ = cheapest(replay, limit)
@@ -102,6 +105,13 @@ def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
         notes.append(
             "This profile does not tell what is older than it, such as the parameters, so the "
             "budget is for the peak alone."
+        )
+    elif allowance:
+        size_text, name = format_bytes(allowance), profile.summary.device_name()
+        notes.append(
+            f"{'This leaves' if budget is None else 'Only tensors are counted, so leave'} "
+            f"{size_text} for {name}'s context, other processes and the gaps in the allocator's "
+            "cache."
         )
     elif replay.device == "cuda":
         notes.append(
@@ -164,6 +174,17 @@ def _capacity(replay: Replay) -> float:
     if not sizes or not all(sizes):
         raise ProfileError("This profile does not tell the device's size. Give a budget in bytes.")
     return float(sum(sizes))
+
+
+def _allowance(replay: Replay, size: float) -> float:
+    """What is no tensor, of an accelerator of this size. The gaps grow with the tensors."""
+    found, total = replay.profile.summary.allocator, replay.budget.total_bytes
+    if replay.device != "cuda" or not found or not total:
+        return 0.0
+    # The gaps of a small step are mostly the allocator's rounding, which does not grow.
+    share = min(found.gap_bytes / (total + found.gap_bytes), _GAP_SHARES[1])
+    outside = found.outside_bytes or 0
+    return outside + max(found.gap_bytes, max(share, _GAP_SHARES[0]) * (size - outside))
 
 
 def _batch_notes(replay: Replay) -> list[str]:

@@ -32,7 +32,6 @@ from nbprof.capture.options import Options
 from nbprof.capture.source import Flush, Source
 from nbprof.model.notes import Note
 from nbprof.model.summary import BY_WAITS, UNTIMED, Summary
-from nbprof.units import format_bytes
 
 #: What stands in `Profile.ops` for a row's kernels, whose names are not known.
 WORK = "(all work)"
@@ -200,21 +199,12 @@ class SampledSource(Source):
     def notes(self, table: Table) -> Iterator[str]:
         if not (kind := self._kind):
             return
-        failure = table.summary.failure
-        if self._error and not failure:
+        if self._error and not table.summary.failure:
             yield Note(
                 f"{kind.name} raised {type(self._error).__name__} for the last of the cell's work, "
                 "so its results may be wrong.",
                 "failure",
             )
-        if failure and failure.out_of_memory and table.summary.full_device() == "cuda":
-            for index, level in self._levels.items():
-                limit = kind.properties(index).memory_bytes
-                yield Note(
-                    f"When the run ended, tensors held {format_bytes(level)} of {kind.type}:{index}"
-                    + (f", which has {format_bytes(limit)}." if limit else "."),
-                    "failure",
-                )
 
 
 def _stretch_nodes(nodes: Events, thread: Ints, middle: Ints, end: Ints) -> None:

@@ -58,8 +58,8 @@ class StepGate:
             held.first, held.last = numbering.of_earlier(np.array([held.first, held.last])).tolist()
         self._last_skipped = int(numbering.of_earlier(self._last_skipped))
         if not recorded:
-            marks, waits = recording.marks, recording.preemptions
-            recording = Recording(recording.start, recording.end, marks=marks, preemptions=waits)
+            kept = {name: getattr(recording, name) for name in ("marks", "preemptions", "readings")}
+            recording = Recording(recording.start, recording.end, **kept)
         self._held.append(
             _Held(recording, recorded, int(numbering.step[0]), int(numbering.step[-1]))
         )

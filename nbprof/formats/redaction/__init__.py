@@ -17,6 +17,7 @@ import pandas as pd
 
 from nbprof.errors import ProfileError
 from nbprof.formats.redaction.code import blank_code, blank_lone_line
+from nbprof.formats.redaction.memory import blank_causes, blank_post_mortem
 from nbprof.formats.redaction.paths import relative_path, relative_paths, with_relative_paths
 from nbprof.formats.redaction.text import blank_note, blank_reason, blank_settings
 from nbprof.model.data import ComparisonData, ProfileData
@@ -90,7 +91,7 @@ def _profile(profile: ProfileData) -> ProfileData:
         frames["lines"] = frames["lines"].assign(source=blanked_lines(profile))
     notes = list(map(blank_note, profile.notes))
     return ProfileData(
-        notes=notes, env=_setting(profile.env), summary=_summary(profile.summary), **frames
+        notes=notes, env=_setting(profile.env), summary=_summary(profile.summary, files), **frames
     )
 
 
@@ -134,10 +135,13 @@ def _setting(value: Any) -> Any:
     return with_relative_paths(os.fspath(value)) if isinstance(value, str | PurePath) else value
 
 
-def _summary(summary: Summary) -> Summary:
-    failure = summary.failure and replace(summary.failure, message="")
+def _summary(summary: Summary, files: dict[str, str]) -> Summary:
+    failure = summary.failure and replace(
+        summary.failure, message="", post_mortem=blank_post_mortem(summary.failure.post_mortem)
+    )
+    causes = blank_causes(summary.memory_causes, files)
     missing = {key: with_relative_paths(why) for key, why in summary.missing.items()}
     # The same object where it can be, as views store in it the roofline's limits that they measure.
-    if (failure, missing) == (summary.failure, summary.missing):
+    if (failure, missing, causes) == (summary.failure, summary.missing, summary.memory_causes):
         return summary
-    return replace(summary, failure=failure, missing=missing)
+    return replace(summary, failure=failure, missing=missing, memory_causes=causes)

@@ -8,6 +8,7 @@ import warnings
 
 from nbprof.formats.redaction.code import BLANK, blank_code, spans
 from nbprof.formats.redaction.paths import with_relative_paths
+from nbprof.model.memory import POST_MORTEM
 from nbprof.model.notes import Note, kind_of
 
 #: The settings of torch's own layers that are words from a fixed list.
@@ -18,6 +19,8 @@ _TORCH_SETTING = re.compile(
 _TENSOR_GUARD = re.compile(r"(tensor ')(.*)(' [a-z_ ]+ mismatch.*)")
 # Not the apostrophe in a word such as "can't".
 _QUOTE = re.compile(r"""['"](?!(?<=\w\w')(?:t|s)\b)""")
+# A key may have a backtick of its own.
+_NAME = re.compile(r"""`((?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^`'"])*)`""")
 
 
 def blank_settings(extra_repr: str) -> str:
@@ -58,9 +61,16 @@ def _is_expression(text: str) -> bool:
     return True
 
 
+def blank_names(text: str) -> str:
+    """Text in which Python stands between backticks, without the strings in that, such as keys."""
+    return _NAME.sub(lambda name: f"`{blank_code(name[1])}`", text)
+
+
 def blank_note(note: str) -> str:
     """A note with relative paths. One of the kind "fault" ends in an error, whose type stays."""
     text, kind = str(note), kind_of(note)
     if kind == "fault":
         text = re.sub(r"(: \w+)\(.*", r"\1.", text, count=1, flags=re.DOTALL)
+    if kind == POST_MORTEM:
+        text = blank_names(text)
     return Note(with_relative_paths(text), kind)

@@ -6,9 +6,20 @@ import textwrap
 from html import escape
 from typing import Any
 
+from nbprof.model.summary import Summary
 from nbprof.ui.view_model import ViewModel
 
 Spec = dict[str, Any]
+
+#: By kind of device, the name of the line that is drawn over the tensors' level.
+BEYOND_TENSORS = {"cpu": "process", "cuda": "reserved"}
+
+
+def starting_level(summary: Summary, device: str) -> float | None:
+    """What to take off that line, for it to count from where the tensors' level does."""
+    if device == "cpu":
+        return summary.process_memory and summary.process_memory.start_bytes
+    return summary.allocator and summary.allocator.start_bytes
 
 
 def plain(text: str) -> str:

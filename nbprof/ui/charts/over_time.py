@@ -9,7 +9,17 @@ import numpy as np
 import pandas as pd
 
 from nbprof.ui import colours
-from nbprof.ui.charts.base import Spec, axis, blank, figure, plain, tail, wrapped
+from nbprof.ui.charts.base import (
+    BEYOND_TENSORS,
+    Spec,
+    axis,
+    blank,
+    figure,
+    plain,
+    starting_level,
+    tail,
+    wrapped,
+)
 from nbprof.ui.charts.spans import nest_backward, stack
 from nbprof.ui.view_model import ViewModel
 from nbprof.units import format_bytes, format_ms
@@ -122,18 +132,18 @@ def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
     """The rise in tensor memory, with the peak and the rows that owned it."""
     curves = [p.memory_timeline[p.memory_timeline["device"] == device] for p in model.profiles]
     points = curves[0]
-    if points.empty:
+    beyond = _beyond_tensors(model, device)
+    if points.empty and beyond.empty:
         missing = model.profile.summary.missing
         reason = missing.get("memory")
         if device == "cuda":
             reason = reason or missing.get("cuda_memory") or missing.get("cuda")
         return blank(reason or f"This profile has no {model.device_name(device)} memory over time.")
 
-    peak = points.iloc[int(points["bytes"].to_numpy().argmax())]
-    end = max(float(curve["time_ms"].max()) for curve in curves if not curve.empty)
+    end = max(float(curve["time_ms"].max()) for curve in (*curves, beyond) if not curve.empty)
     time_size, xaxis = axis("ms", end)
     xaxis["range"] = [0, 1.01 * end / time_size]
-    size, yaxis = axis("bytes", float(peak["bytes"]))
+    size, yaxis = axis("bytes", max(float(x["bytes"].max()) for x in (points, beyond) if len(x)))
 
     def line(curve: pd.DataFrame, name: str, colour: str) -> Spec:
         curve = _thinned(curve, limit)
@@ -149,9 +159,15 @@ def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
             "line": {"shape": "hv", "width": 1.5, "color": colour},
         }
 
+    whole = line(beyond, BEYOND_TENSORS[device], colours.NAMED["neutral"])
+    if points.empty:
+        title = f"{BEYOND_TENSORS[device].capitalize()} memory above its starting level"
+        return figure(title, [whole], xaxis=xaxis, yaxis=yaxis)
+
+    peak = points.iloc[int(points["bytes"].to_numpy().argmax())]
     shown = _thinned(points, limit)
     traces = [
-        line(shown, "after" if model.is_comparison else "memory", colours.NAMED["memory"])
+        line(shown, "after" if model.is_comparison else "tensors", colours.NAMED["memory"])
         | {
             "customdata": shown["path"].fillna("").tolist(),
             "fill": "tozeroy",
@@ -163,6 +179,7 @@ def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
             "unselected": {"marker": {"opacity": 0}},
         },
         *(line(curve, "before", colours.NAMED["neutral"]) for curve in curves[1:]),
+        *([whole] if len(beyond) else []),
     ]
 
     text, paths = _peak_label(ViewModel(model.profile), device, peak["bytes"], peak["path"])
@@ -183,8 +200,18 @@ def memory(model: ViewModel, device: str, limit: int = MEMORY_POINTS) -> Spec:
         shapes=[mark | {"line": {"color": colours.NAMED["worse"], "width": 1.2, "dash": "dot"}}],
         margin={"l": 8, "r": 8, "t": 28, "b": 26 + 15 * len(paths)},
         meta={"labelPaths": paths},
-        showlegend=model.is_comparison,
+        showlegend=len(traces) > 1,
     )
+
+
+def _beyond_tensors(model: ViewModel, device: str) -> pd.DataFrame:
+    """The process's memory above its start, or a device's reserve above its tensors' start."""
+    profile = model.profile
+    curve = profile.process_timeline[profile.process_timeline["device"] == device]
+    start = starting_level(profile.summary, device)
+    if model.is_comparison or start is None:
+        return curve.iloc[:0]
+    return curve.assign(bytes=curve["bytes"] - start)
 
 
 def _peak_label(model: ViewModel, device: str, peak: float, path: object) -> tuple[str, list[str]]:

@@ -11,7 +11,7 @@ from nbprof.analysis.by_step import peak_phase, training_ms
 from nbprof.model import schema
 from nbprof.model.summary import BY_GRAPHS
 from nbprof.ui import colours
-from nbprof.ui.charts.base import Spec, axis, blank, figure, plain
+from nbprof.ui.charts.base import BEYOND_TENSORS, Spec, axis, blank, figure, plain, starting_level
 from nbprof.ui.view_model import ViewModel
 from nbprof.units import format_bytes, format_ms
 
@@ -89,7 +89,8 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
     spec["layout"]["legend"] |= _LEGEND
     spec["layout"]["legend"] |= {"traceorder": "normal", "itemwidth": 30, "font": {"size": 10}}
     if metrics := model.metrics("memory"):
-        _add_memory(spec, steps, stride, metrics[0].device)
+        start = starting_level(model.profile.summary, metrics[0].device)
+        _add_memory(spec, steps, stride, metrics[0].device, start)
         if phase := peak_phase(model.profile, metrics[0].device):
             spec["layout"]["title"]["text"] += f"; {schema.LOOP_PHASE_NAMES[phase]} set the peak"
     return spec
@@ -120,7 +121,10 @@ def _summary(step: pd.Series[Any], ms: float, times: dict[str, pd.Series[float]]
     return "<br>".join(lines)
 
 
-def _add_memory(spec: Spec, steps: pd.DataFrame, stride: int, device: str) -> None:
+def _add_memory(
+    spec: Spec, steps: pd.DataFrame, stride: int, device: str, start: float | None
+) -> None:
+    """`start` is that of the process's or the reserved memory, which is drawn over the tensors'."""
     # Evaluation comes seldom, so each point drawn has the highest of the steps that it stands for.
     groups = np.arange(len(steps)) // stride
     evaluation = steps[f"{device}_eval_peak_bytes"].groupby(groups).max().fillna(0).to_numpy()
@@ -128,13 +132,22 @@ def _add_memory(spec: Spec, steps: pd.DataFrame, stride: int, device: str) -> No
     peak, live = (steps[f"{device}_{level}_bytes"] for level in ("peak", "live"))
     if not (highest := max(peak.max(), evaluation.max())) > 0:
         return
-    size, yaxis = axis("bytes", float(highest))
+    whole = steps["rss_bytes" if device == "cpu" else "cuda_reserved_bytes"]
+    beyond = whole - (np.nan if start is None else start)
+    size, yaxis = axis("bytes", float(np.fmax(highest, beyond.max())))
     texts = [
         f"<b>Step {step}</b><br>peak {format_bytes(high)}<br>live at its end {format_bytes(end)}"
         + f"<br>evaluation's peak {format_bytes(aside)}" * bool(aside)
         for step, high, end, aside in zip(steps["step"], peak, live, evaluation, strict=True)
     ]
-    for name, level, style in (("peak", peak, {"dash": "dot"}), ("live", live, {})):
+    lines: list[tuple[str, pd.Series[float], Spec]] = [("peak", peak, {"dash": "dot"})]
+    lines.append(("live", live, {}))
+    if beyond.notna().any():
+        lines.append((name := BEYOND_TENSORS[device], beyond, {"color": colours.NAMED["neutral"]}))
+        texts = [
+            f"{a}<br>{name} {format_bytes(b)} in all" for a, b in zip(texts, whole, strict=True)
+        ]
+    for name, level, style in lines:
         spec["data"].append(
             {
                 "type": "scatter",

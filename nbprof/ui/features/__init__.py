@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from nbprof.ui import header
 from nbprof.ui.feature import Feature, Listing, Mark
-from nbprof.ui.features import busy, compiled, device, forecast, lines, roofline, settings, steps
+from nbprof.ui.features import (
+    busy,
+    compiled,
+    device,
+    forecast,
+    lines,
+    process,
+    roofline,
+    settings,
+    steps,
+)
 from nbprof.ui.view_model import ViewModel
 
 FEATURES: tuple[Feature, ...] = (
@@ -12,6 +22,7 @@ FEATURES: tuple[Feature, ...] = (
     steps.FEATURE,
     compiled.FEATURE,
     forecast.FEATURE,
+    process.FEATURE,
     lines.FEATURE,
     roofline.FEATURE,
     busy.FEATURE,

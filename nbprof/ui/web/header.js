@@ -7,6 +7,11 @@ import { snippet } from "./snippet.js";
 const NOTES_SHOWN = 3;
 const OUTSIDERS_SHOWN = 4;
 
+/** Text in which Python stands between backticks. */
+function withCode(text) {
+  return text.split(/`([^`]+)`/).map((piece, at) => (at % 2 ? h("span", { class: "code" }, piece) : piece));
+}
+
 export function headerLine({ data }) {
   const fact = ({ text, help, lead }) =>
     h("span", { class: lead ? "lead" : "", title: help }, text);
@@ -17,12 +22,22 @@ export function failureBanner(store) {
   const { banner } = store.data;
   if (!banner) return null;
   const owner = ([path, size]) => h("li", {}, h("b", {}, size), pathLink(store, path));
+  const held = ({ label, bytes, detail }) =>
+    h(
+      "li",
+      {},
+      h("b", {}, formatValue(bytes, "bytes")),
+      label,
+      detail && h("span", { class: "muted" }, ": ", withCode(detail)),
+    );
   return h(
     "div",
     { class: "banner", role: "alert" },
     h("div", {}, h("b", {}, banner.title), banner.path && [" in ", pathLink(store, banner.path)]),
     banner.message && h("div", { class: "muted" }, banner.message),
     banner.owners.length > 0 && ["Held the most:", h("ul", {}, banner.owners.map(owner))],
+    banner.held.length > 0 && h("ul", {}, banner.held.map(held)),
+    banner.remedy && h("div", {}, withCode(banner.remedy)),
   );
 }
 
@@ -52,7 +67,7 @@ export function findingList(store) {
         { class: "why" },
         h("span", { class: "muted" }, finding.evidence),
         " ",
-        finding.action,
+        withCode(finding.action),
       ),
     );
     return h("li", {}, button, finding.code && snippet("Code", finding.code));

@@ -1,0 +1,148 @@
+"""The process's resident memory over time, and the rows that took what tensors do not explain."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from nbprof.attribution.accumulator import Accumulator, Batch
+from nbprof.attribution.backward_owners import BackwardOwners
+from nbprof.attribution.lines.owners import NO_LINE, LineOwners
+from nbprof.attribution.memory.levels import thinned
+from nbprof.attribution.recording import MAIN_THREAD, UNKNOWN, Events, Ints, Recording, join
+from nbprof.attribution.rows import RowTree
+from nbprof.model.table import Columns
+from nbprof.units import NS_PER_MS
+
+if TYPE_CHECKING:
+    from nbprof.attribution.table import Table
+
+#: Values of `READING.kind`. The cell's thread reads at the start of a recording, at some changes
+#: of row or line, at one that follows the last reading directly, and at a step's end. Another
+#: thread reads by the clock.
+START, SAMPLED, ADJACENT, STEP_END, TIMED = range(5)
+#: This much cannot be touched in the millisecond for which changes of row go unread.
+_SURE_BYTES = 16 * 2**20
+_UNREAD_NS = 1_000_000
+#: Importing is taken to explain no more than this for each new module.
+_MODULE_BYTES = 2**20
+_MAX_STEP_ENDS = 400_000
+
+#: Bytes by row and site.
+Takers = Counter[tuple[int, int]]
+
+
+class ProcessTotals(Accumulator):
+    """Growth is that of private memory, without what imports and nbprof's own pauses took."""
+
+    name = "process memory"
+
+    def __init__(self) -> None:
+        #: Columns of time, resident bytes and row, and the same for a device's reserved bytes.
+        self.resident = self.reserved = np.zeros((3, 0), dtype=np.int64)
+        # Columns of time, resident bytes and reserved bytes.
+        self._step_ends = np.zeros((3, 0), dtype=np.int64)
+        self.growth = self.peak_growth = 0
+        #: The growth when the first step ended, if one has.
+        self.first_step_growth: int | None = None
+        #: A sample of who took the growth that is not tensors: in all, and up to its peak.
+        self.takers: Takers = Counter()
+        self.peak_takers: Takers = Counter()
+
+    def skip(self, recording: Recording) -> None:
+        readings = recording.readings
+        self._add_levels(readings, np.zeros(len(readings), dtype=np.int64))
+
+    def add(self, batch: Batch) -> None:
+        readings = batch.recording.readings
+        if not len(readings):
+            return
+        time = readings["time"]
+        self._add_levels(readings, batch.owners.owner(np.zeros_like(time), time)[0])
+        rise, imported = np.diff(readings["private"]), np.diff(readings["modules"])
+        if imported.any():
+            rise -= np.minimum(rise, imported * _MODULE_BYTES).clip(min=0)
+        growth = self.growth + np.append(0, rise.cumsum())
+        # It counts from the lowest level, or the release of something older would hide it.
+        growth -= np.minimum.accumulate(growth.clip(max=0))
+        if self.first_step_growth is None and (ends := readings["kind"] == STEP_END).any():
+            assert batch.segments is not None
+            first_end = batch.segments.end[batch.segments.step == 0].max(initial=0)
+            if first_end < batch.recording.end:
+                self.first_step_growth = int(growth[ends & (time <= first_end)].max(initial=0))
+
+        top = int(growth.argmax())
+        if growth[top] - growth.min() >= _MODULE_BYTES:
+            readings = readings.copy()
+            readings["private"] = growth
+            # A timed reading falls inside an operator, whose output is yet to be touched.
+            own = readings["kind"] != TIMED
+            if growth[top] > self.peak_growth:
+                self.peak_takers = self.takers.copy()
+                to_peak = join(readings[:top][own[:top]], readings[top : top + 1])
+                self.peak_takers.update(_takers(batch, to_peak))
+            self.takers.update(_takers(batch, readings[own]))
+        self.growth, self.peak_growth = int(growth[-1]), max(self.peak_growth, int(growth[top]))
+
+    def _add_levels(self, readings: Events, rows: Ints) -> None:
+        if not len(readings):
+            return
+        points = np.array([readings["time"], readings["resident"], rows, readings["reserved"]])
+        self.resident = thinned(np.concatenate([self.resident, points[:3]], axis=1))
+        if (known := points[3] != UNKNOWN).any():
+            self.reserved = thinned(np.hstack([self.reserved, points[[0, 3, 2]][:, known]]))
+        ends = points[[0, 1, 3]][:, readings["kind"] == STEP_END]
+        self._step_ends = np.concatenate([self._step_ends, ends], axis=1)
+        if self._step_ends.shape[1] > _MAX_STEP_ENDS:
+            self._step_ends = self._step_ends[:, ::-2][:, ::-1]
+
+    def by_step(self, start_ms: Ints) -> Columns:
+        """The columns of `schema.STEP_LEVELS`, given when each step began."""
+        time, resident, reserved = self._step_ends
+        time, end_ms = time / NS_PER_MS, np.append(start_ms[1:], np.inf)
+        last = time.searchsorted(end_ms, side="right") - 1
+        columns = {"rss_bytes": np.append(resident, self.resident[1, :1])[last].astype(float)}
+        if (known := reserved != UNKNOWN).any():
+            last = time[known].searchsorted(end_ms, side="right") - 1
+            is_in_step = (last >= 0) & (time[known][last] > start_ms)
+            columns["cuda_reserved_bytes"] = np.where(is_in_step, reserved[known][last], np.nan)
+        return columns
+
+    def frames(self, table: Table) -> dict[str, Columns]:
+        time, level, rows = np.concatenate([self.resident, self.reserved], axis=1)
+        counts = self.resident.shape[1], self.reserved.shape[1]
+        columns = {
+            "device": np.array(["cpu", "cuda"], dtype=object).repeat(counts),
+            "time_ms": time / NS_PER_MS,
+            "bytes": level.astype(np.float64),
+            "path": table.paths[rows],
+        }
+        return {"process_timeline": columns}
+
+
+def _takers(batch: Batch, readings: Events) -> Takers:
+    """Each change that tensors do not explain, where it is certain whose code made it."""
+    time, change = readings["time"], np.diff(readings["private"])
+    if (blocks := batch.blocks.get("cpu")) is not None:
+        net = np.diff(blocks.level[blocks.time[blocks.older :].searchsorted(time)])
+        change -= change.clip(net.clip(max=0), net.clip(min=0))
+    is_adjacent = readings["kind"][1:] == ADJACENT
+    sure = (change != 0) & (is_adjacent | (np.abs(change) >= _SURE_BYTES))
+    takers: Takers = Counter()
+    if not sure.any():
+        return takers
+    since = np.minimum(time[:-1] + _UNREAD_NS * ~is_adjacent, time[1:])
+    middle = ((since + time[1:]) // 2)[sure]
+    thread = np.full_like(middle, MAIN_THREAD)
+    rows, phases = batch.owners.owner(thread, middle)
+    sites = np.full_like(rows, NO_LINE)
+    if len(batch.recording.lines):
+        lines = LineOwners(batch.recording, batch.owners, batch.shape, BackwardOwners())
+        sites = lines.at(batch.owners.position(thread, middle))[2]
+    # No reading is made between the nodes of a backward pass.
+    rows[phases == 1], sites[phases == 1] = RowTree.ROOT_INDEX, NO_LINE
+    for row, site, size in zip(rows.tolist(), sites.tolist(), change[sure].tolist(), strict=True):
+        takers[row, site] += size
+    return takers

@@ -1,0 +1,1 @@
+"""The memory of the whole process, what keeps it alive, and what is left after it runs out."""
