@@ -113,7 +113,7 @@ def _percentage(word: str) -> float:
     return float(word.removesuffix("%")) / 100
 
 
-def parse_run(words: list[str]) -> argparse.Namespace:
+def run_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         "nbprof",
         "Run a script and print its PyTorch models' time and memory, module by module.",
@@ -142,6 +142,11 @@ def parse_run(words: list[str]) -> argparse.Namespace:
     )
     # One remainder for both, as argparse would drop a `--` that follows a separate script.
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def parse_run(words: list[str]) -> argparse.Namespace:
+    parser = run_parser()
     options = parser.parse_args(words)
     command = options.command[options.command[:1] == ["--"] :]
     if options.module is not None:
