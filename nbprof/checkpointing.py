@@ -21,10 +21,14 @@ _MAX_DEPTH = 6
 def checkpoint(model: nn.Module, *names: str) -> None:
     """Have these modules of `model` run again in backward, and not keep their activations.
 
-    A name is a submodule's, as `model.get_submodule` takes it, or a class's. A `ModuleList` stands
-    for its members, and no name at all for `model` itself. A module that is named a second time
-    stays checkpointed once. A transformers model stops making a KV cache by default, since that
-    would keep the activations. `undo_checkpoint` takes all of this back.
+    A module that is named a second time stays checkpointed once. A transformers model stops making
+    a KV cache by default, since that would keep the activations. `undo_checkpoint` takes all of
+    this back.
+
+    Args:
+        model: The model to change, in place.
+        *names: Submodules' names, as `model.get_submodule` takes them, or classes' names. A
+            `ModuleList` stands for its members. With no name, `model` itself is checkpointed.
     """
     _check_model(model)
     chosen = [module for name in names or ("",) for module in _named(model, name)]
@@ -39,7 +43,11 @@ def checkpoint(model: nn.Module, *names: str) -> None:
 
 
 def undo_checkpoint(model: nn.Module) -> None:
-    """Take back what `checkpoint` did to `model` and to the modules in it."""
+    """Take back what `checkpoint` did.
+
+    Args:
+        model: The model to restore, with all the modules in it.
+    """
     _check_model(model)
     for module in model.modules():
         if isinstance(forward := vars(module).get("forward"), CheckpointedForward):

@@ -27,8 +27,12 @@ _RANK_SUFFIXES = ((".nbprof",), (".json", ".json.gz"), (".csv",))
 def load(path: StrPath) -> Profile:
     """Open a `.nbprof` file, nbprof's CSV, a torch.profiler trace, or a folder of ranks.
 
-    A file's format is told by its content. A pattern such as "logs/fit-*.nbprof" picks the ranks
-    of one job from a folder that holds several.
+    Args:
+        path: A file, whose format is told by its content, or a folder. A pattern such as
+            `"logs/fit-*.nbprof"` picks the ranks of one job from a folder that holds several.
+
+    Raises:
+        ProfileError: If the file cannot be read, or is too large.
     """
     if not isinstance(path, str | os.PathLike):
         raise ProfileError(f"nbprof.load takes a path, not a {type(path).__name__}.")

@@ -59,13 +59,24 @@ def measure(
     steps: slice | int | None = None,
     progress: bool = True,
 ) -> Profile:
-    """Call `fn()` `warmup` times, then profile `repeat` more calls, and return their mean.
+    """Profile several calls of a function, and return their mean.
 
-    The table gains `cpu_ms_std` and `cuda_ms_std`, and `runs` keeps each call's own figures,
-    which `compare` uses to tell a change from noise. `models` limits the tree to those models.
+    The table gains `cpu_ms_std` and `cuda_ms_std`, and `runs` keeps each call's own figures, which
+    `compare` uses to tell a change from noise.
 
     An error or an interrupt is raised as usual. The mean of the runs that had finished is then in
     the exception's attribute `nbprof_result`.
+
+    Args:
+        fn: The code to run, as a function without arguments, such as `lambda: model(x)`.
+        *models: Limit the tree to these models. By default it has every model that runs.
+        warmup: How many calls to make first, and discard.
+        repeat: How many calls to profile after those.
+        memory: Record memory too.
+        ops: Also record operators and FLOPs.
+        lines: Also split each row's own cost by line of code.
+        steps: Record only these steps of each call in full.
+        progress: Show which run is in progress, in the notebook or on stderr.
     """
     options = {"memory": memory, "ops": ops, "lines": lines, "steps": steps}
     return measure_in_turn({"fn": fn}, _alone, models, warmup, repeat, progress, **options)

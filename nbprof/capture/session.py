@@ -30,12 +30,20 @@ def profile(
     lines: bool = False,
     steps: slice | int | None = None,
 ) -> Capture:
-    """Profile the body of a `with` block, which receives the `Profile`.
+    """Profile the body of a `with` block, as in `with nbprof.profile() as p:`.
 
-    With no `models`, every model that runs is found. `memory=False` makes the table come sooner;
-    `ops=True` adds operators and FLOPs, and `lines=True` source lines. With `steps`, only those
-    are recorded in full, and the others only timed. The profile is ready when the block ends, by
-    an exception too. Raises `ProfileError` if another profiler is running.
+    The `Profile` is ready when the block ends, even if it ends in an exception.
+
+    Args:
+        *models: Limit the tree to these models. By default it has every model that runs.
+        memory: Record memory too. Without it, the table comes sooner.
+        ops: Also record operators, in `p.ops`, and count FLOPs.
+        lines: Also split each row's own cost by line of code, in `p.lines`.
+        steps: Record only these steps in full, such as `17` or `slice(100, 110)`. The others are
+            only timed.
+
+    Raises:
+        ProfileError: If another profiler is running.
     """
     return Capture(models, memory=memory, ops=ops, lines=lines, steps=steps)
 

@@ -23,7 +23,12 @@ from nbprof.result import Profile, Views, in_order_of, is_shareable_edit
 
 
 class Comparison(ComparisonData, Views):
-    """What changed between two profiles. Made by `nbprof.compare`."""
+    """What changed between two profiles. `nbprof.compare` makes one.
+
+    Args:
+        before: The profile of the old code.
+        after: The profile of the new code.
+    """
 
     before: Profile
     after: Profile
@@ -82,9 +87,16 @@ class Comparison(ComparisonData, Views):
     ) -> None:
         """Raise AssertionError, with the rows to blame, if a figure rose by more than its limit.
 
-        Limits are shares, so 0.10 allows 10% more. One that is left out is not checked. `total` is
-        the peak with the weights and optimizer state that were there already. A partial side does
-        not pass, nor one that ran no module, nor a limit on a figure that was not measured.
+        Limits are shares, so 0.10 allows 10% more. One that is left out is not checked. A partial
+        side does not pass, nor one that ran no module, nor a limit on a figure that was not
+        measured.
+
+        Args:
+            time: The limit on the time of the whole run, and of each top-level model.
+            peak: The limit on their peak memory.
+            total: The limit on the total memory, which includes weights and optimizer state.
+            flops: The limit on their FLOPs. It needs `ops=True`.
+            calls: The limit on the calls of any row, and of all rows together.
         """
         __tracebackhide__ = True
         limits = {"time": time, "peak": peak, "total": total, "flops": flops, "calls": calls}
@@ -106,14 +118,23 @@ def compare(
 ) -> Comparison:
     """Compare two functions, two profiles, or files that `nbprof.load` opens.
 
-    Functions are called in turn, so that the machine's drift hits both: `warmup` rounds, then
-    `repeat` that count. The keywords are those of `measure`, and apply only to functions.
+    Functions are called in turn, so that the machine's drift hits both, and the keyword arguments
+    apply only to them. Rows are paired by what they are, whatever the model's variable is called
+    and whether or not it is wrapped.
 
-    Rows are paired by what they are, whatever the model's variable is called and whether or not
-    it is wrapped.
+    An error or an interrupt in a function is raised as usual. The comparison of the rounds that had
+    finished is then in the exception's attribute `nbprof_result`.
 
-    An error or an interrupt in a function is raised as usual. The comparison of the rounds that
-    had finished is then in the exception's attribute `nbprof_result`.
+    Args:
+        before: The old code as a function without arguments, or its profile, or a path.
+        after: The same for the new code. If one side is a function, both must be.
+        warmup: How many rounds to run first, and discard.
+        repeat: How many rounds count.
+        memory: Record memory too.
+        ops: Also record operators and FLOPs.
+        lines: Also split each row's own cost by line of code.
+        steps: Record only these steps of each call in full.
+        progress: Show which round is in progress, in the notebook or on stderr.
     """
     if callable(before) and callable(after):
         from nbprof.capture.measure import measure_in_turn

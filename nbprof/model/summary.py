@@ -19,16 +19,22 @@ class MemoryBudget:
     """The cell's peak on one kind of device, beside the usual owners of memory.
 
     The peak is a rise above the level at the start of the cell, so it leaves out parameters and
-    optimizer state that are older. `total_bytes` has them too. The figures before it
-    are sizes, and those after it are its shares.
+    optimizer state that are older. `total_bytes` has them too.
     """
 
+    #: The highest rise above the cell's starting level.
     peak_bytes: float
+    #: When the peak came, on the cell's clock.
     peak_ms: float | None = None
+    #: The row that was running at the peak.
     peak_path: str | None = None
+    #: The size of the parameters.
     parameter_bytes: float | None = None
+    #: The full size of the gradients, whether or not they existed at the peak.
     gradient_bytes: float | None = None
+    #: The size of the optimizers' state.
     optimizer_bytes: float | None = None
+    #: What forward kept for the backward pass.
     activation_bytes: float | None = None
     #: What the device held below the starting level.
     older_bytes: float | None = None
@@ -38,11 +44,15 @@ class MemoryBudget:
     older_eval_input_bytes: float | None = None
     #: The total without the older tensors that are not the models' own, such as a GPU may hold.
     own_total_bytes: float | None = None
-    #: All that it held at its fullest, and the shares of that which are known.
+    #: All that the device held at its fullest: `peak_bytes` plus `older_bytes`.
     total_bytes: float | None = None
+    #: The parameters' share of the total.
     peak_parameter_bytes: float | None = None
+    #: The gradients' share of the total.
     peak_gradient_bytes: float | None = None
+    #: The optimizer state's share of the total.
     peak_optimizer_bytes: float | None = None
+    #: The activations' share of the total.
     peak_activation_bytes: float | None = None
 
 
@@ -164,20 +174,27 @@ def device_names(*summaries: Summary) -> dict[str, str]:
 class Finding:
     """One likely cause of wasted time or memory, with what to do about it."""
 
+    #: The name of the rule that spoke, such as "data_wait".
     rule: str
+    #: The row that it is about.
     path: str
+    #: What is wrong.
     title: str
+    #: The figures that show it.
     evidence: str
+    #: What to do.
     action: str
-    #: The most that the action could save, where it is known to lead to a saving.
+    #: The most time that the action could save, where it is known to lead to a saving.
     saving_ms: float | None = None
+    #: The same for memory.
     saving_bytes: float | None = None
     #: Python that carries out the action, if it can be pasted.
     code: str = ""
     #: The step that it is about, if it is about one.
     step: int | None = None
-    #: In place of a saving: what the thing costs, which may simply be the work to be done.
+    #: In place of a saving: the time that the thing takes, which may simply be the work to be done.
     cost_ms: float | None = None
+    #: The same for memory.
     cost_bytes: float | None = None
 
     @property

@@ -20,13 +20,15 @@ _USABLE = 0.8
 class Forecast:
     """The memory and time of a step after a change."""
 
-    #: "cpu" or "cuda".
+    #: "cuda" if a GPU allocated anything, and otherwise "cpu".
     device: str
-    #: The paths of the checkpointed modules, and the factor on the batch size.
+    #: The paths of the checkpointed modules.
     checkpoint: tuple[str, ...]
+    #: The factor on the batch size.
     batch: float
-    #: The rise above the cell's starting level, as in the table's peak columns, and today's.
+    #: The rise above the cell's starting level, as in the table's peak columns.
     peak_bytes: float
+    #: The peak without the change.
     before_bytes: float
     #: The peak and all that is older than the cell, such as parameters. `None` if not known.
     total_bytes: float | None
@@ -36,7 +38,7 @@ class Forecast:
     code: str
     #: What the forecast assumes, as sentences.
     notes: tuple[str, ...]
-    #: Today's total.
+    #: The total without the change.
     total_before_bytes: float | None = None
 
     def __str__(self) -> str:
@@ -64,6 +66,7 @@ class Forecast:
 class Fit:
     """Two ways to stay within a budget: another batch size, or checkpointing at today's."""
 
+    #: The total to stay within.
     budget_bytes: float
     #: The largest factor on the batch size. It is 0 if none fits, and infinite if nothing grows.
     batch: float
@@ -71,6 +74,7 @@ class Fit:
     checkpoint: tuple[str, ...] | None
     #: For those paths or, if no choice fits, for the lowest peak that was found.
     forecast: Forecast
+    #: What the answer assumes, as sentences.
     notes: tuple[str, ...]
 
     def __str__(self) -> str:
