@@ -42,7 +42,7 @@ class ModuleProfiler(Profiler):
     With `dirpath`, each stage and rank writes `{stage}-{filename}-rank{N}.nbprof` and `.csv`
     there. With `filename` alone, they go to the trainer's log folder. A step is one batch of the
     stage, with any validation that follows it. `verbatim` is that of `Profile.save`, and applies to
-    the printed report too.
+    the printed report too. At the end of a stage, the trainer's loggers get `Profile.metrics`.
     """
 
     # For a profiler that was pickled without them.
@@ -85,7 +85,7 @@ class ModuleProfiler(Profiler):
             warnings.warn(f"ModuleProfiler is off for this stage. {error}", stacklevel=2)
             return
         self._capture = capture
-        # Lightning tells a profiler nothing of an exception, but it does tell callbacks.
+        # Only callbacks are told of an exception, and of the end while the loggers are open.
         if (module := getattr(self, "_lightning_module", None)) is not None:
             self._trainer = trainer = module.trainer
             trainer.callbacks = [_StopOnException(self), *trainer.callbacks]
@@ -171,6 +171,20 @@ class _StopOnException(Callback):
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self._profiler._finish(exception)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._profiler._finish()
+        if trainer.loggers and (profile := self._profiler.result) is not None:
+            _log(profile, trainer)
+
+
+def _log(profile: Profile, trainer: Trainer) -> None:
+    metrics = profile.metrics()
+    for logger in trainer.loggers:
+        try:
+            logger.log_metrics(metrics, step=trainer.global_step)
+        except Exception as error:
+            warnings.warn(f"The profile is in `.result`, but was not logged. {error}", stacklevel=2)
 
 
 def _section(action: str) -> str | None:

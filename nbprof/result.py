@@ -130,9 +130,17 @@ class Profile(ProfileData, Views):
     def _frame(self, name: str) -> pd.DataFrame:
         measured, handed_out = super()._frame(name), vars(self).setdefault("_handed_out", {})
         if name not in handed_out:
+            if name == "steps":
+                # Only now, since the device's peak may have to be measured for them.
+                measured = self._frames[name] = self._steps_with_rates()
             handed_out[name] = measured.copy()
         frame: pd.DataFrame = handed_out[name]
         return frame
+
+    def _steps_with_rates(self) -> pd.DataFrame:
+        from nbprof.analysis.throughput import with_rates
+
+        return with_rates(self._data())
 
     def _data(self) -> ProfileData:
         """The profile as the layers below need it, with every frame in its first order."""
@@ -196,6 +204,15 @@ class Profile(ProfileData, Views):
         if found := over_budget(self._data(), budgets):
             raise AssertionError("\n".join(found))
 
+    def metrics(self) -> dict[str, float]:
+        """The headline figures by name, such as "nbprof/samples_per_s", for an experiment tracker.
+
+        The values are plain finite numbers. What was not measured is left out.
+        """
+        from nbprof.analysis.metrics import metrics
+
+        return metrics(self._data())
+
     def by_type(self) -> pd.DataFrame:
         """Totals for each module class. A module nested in one of its own class counts once."""
         from nbprof.analysis.by_type import by_type
@@ -212,7 +229,13 @@ class Profile(ProfileData, Views):
         """
         from nbprof.analysis.roofline import roofline
 
-        return roofline(self._data(), peak_flops, bandwidth, keep)
+        frame = roofline(self._data(), peak_flops, bandwidth, keep)
+        if keep and "steps" in vars(self).get("_handed_out", {}):
+            share = self._steps_with_rates().set_index("step")["peak_flops_share"]
+            for steps in (self._frames["steps"], self.steps):
+                if "step" in steps:
+                    steps["peak_flops_share"] = steps["step"].map(share)
+        return frame
 
     def to_chrome_trace(self, path: StrPath, *, verbatim: bool = False) -> None:
         """Write the timeline as module-named spans for Perfetto."""

@@ -39,7 +39,12 @@ def stacked_parts(
         return {}
     entries = max(len(profile.part_rows) + len(profile.part_ops) for profile in profiles)
     count = len(profiles) if key == "rank" else max(MAX_MERGED_ENTRIES // max(entries, 1), 1)
-    found: dict[str, list[pd.DataFrame]] = {"parts": [], "part_rows": [], "part_ops": []}
+    found: dict[str, list[pd.DataFrame]] = {
+        "parts": [],
+        "part_rows": [],
+        "part_ops": [],
+        "part_pipeline": [],
+    }
     offset = 0
     for number in sorted(
         (typical + more) % len(profiles) for more in range(min(count, len(profiles)))

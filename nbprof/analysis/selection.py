@@ -70,7 +70,10 @@ def select(
         return copy.deepcopy(profile)
 
     result = _mean(profile, parts)
-    frames = {name: getattr(result, name) for name in ("df", "details", "ops", "runs", "ranks")}
+    frames = {
+        name: getattr(result, name)
+        for name in ("df", "details", "ops", "pipeline", "runs", "ranks")
+    }
     frames |= _filtered(profile, parts, paths if section is not None else None, phase)
     listed = profile.steps
     if section is None:

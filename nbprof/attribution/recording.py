@@ -58,6 +58,8 @@ PREEMPTION = event_type("thread start end waited")
 #: or `UNKNOWN`. `modules` is how many are imported, and memory/process.py has the kinds.
 READING = event_type("time resident private reserved modules kind")
 MOMENT = event_type("row time")
+#: A batch that a model was given. Negative counts take an earlier one back.
+SAMPLES = event_type("time samples tokens")
 #: A thread comes to a line, which `mark` stands for, when its next autograd node would be numbered
 #: `seq`. `hit` is 1 if the line begins there, and does not just go on. They are by thread and time.
 LINE = event_type("thread time seq mark hit")
@@ -111,6 +113,19 @@ class Mark(NamedTuple):
     retracts: bool = False
 
 
+class StageTime(NamedTuple):
+    """One stage's part in making a batch, which a loader's row gave out at `time`."""
+
+    time: int
+    row: int
+    name: str
+    kind: str
+    calls: int
+    length: int
+    #: The time on a core of all the batch's stages, which is given with one of them.
+    on_core: int
+
+
 @dataclass
 class Recording:
     """Everything that happened from `start` up to `end`: a whole trace, or some of a cell.
@@ -143,6 +158,8 @@ class Recording:
     #: Spans among `calls` that were no call after all, such as the end of a DataLoader.
     not_calls: Events = field(default_factory=lambda: events(MOMENT))
     marks: list[Mark] = field(default_factory=list)
+    samples: Events = field(default_factory=lambda: events(SAMPLES))
+    stages: list[StageTime] = field(default_factory=list)
     lines: Events = field(default_factory=lambda: events(LINE))
     names: list[str] = field(default_factory=list)
     #: The row of the DistributedDataParallel wrapper, which waits for gradients to be reduced

@@ -82,6 +82,8 @@ class CallLog:
         self.on_due = on_due
         #: Called before at least the first call of each row, and the first on each thread.
         self.on_call: Callable[[], None] = lambda: None
+        #: Gives the row for a loader or its iterator, below the row that loops over it.
+        self.loader_row: Callable[[Any, LiveRow], LiveRow] | None = None
         #: Keeps a line tracer out of the log's own work.
         self.aside: Callable[[], AbstractContextManager[None]] = nullcontext
         #: Whoever changes the rows holds it, and so does whoever sums them.
@@ -293,7 +295,10 @@ class CallLog:
             self.tasks_overlapped |= len(keys) < len(thread.sections)
             return self.open_section(thread, row)
         number = self.steps.number_of(owner) if kind == "optimizer" else 1
-        if (row := self.tree.range_row(label, around, number)) is None:
+        is_nested = bool(around) and around[0].kind == kind
+        if kind == "data" and self.loader_row and owner is not None and not is_nested:
+            row = self.loader_row(owner, self.tree.caller(around))
+        elif (row := self.tree.range_row(label, around, number)) is None:
             return None
         if kind == "optimizer":
             row.extra_repr = row.extra_repr or loaders.describe_optimizer(owner)

@@ -28,6 +28,9 @@ class WeakMap(Generic[K, V]):
         self._entries[id(key)] = weakref.ref(key, partial(self._entries.pop, id(key))), value
         return value
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def living(self) -> list[K]:
         """The keys, in the order in which they came."""
         return [key for ref, _ in self._entries.copy().values() if (key := ref()) is not None]

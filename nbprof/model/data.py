@@ -41,6 +41,7 @@ class ProfileData:
 
     df = _Frame()
     ops = _Frame()
+    pipeline = _Frame()
     compiles = _Frame()
     lines = _Frame()
     sources = _Frame()
@@ -56,6 +57,7 @@ class ProfileData:
     evaluations = _Frame()
     parts = _Frame()
     part_rows = _Frame()
+    part_pipeline = _Frame()
     part_ops = _Frame()
 
     def __init__(

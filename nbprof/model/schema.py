@@ -29,6 +29,9 @@ def device_of(device_type: str) -> str:
 MODULE_KINDS = ("module", "container", "uncalled", "compiled", "scripted", "fused")
 KINDS = ("root", *MODULE_KINDS, "optimizer", "data", "section", "method", "unattributed")
 
+#: The kinds of a loader's stages, in the order of its work.
+STAGE_KINDS = ("start", "dataset", "transform", "collate", "pin")
+
 #: A comparison has each figure three times, with these endings.
 SIDES = ("before", "after", "delta")
 
@@ -190,6 +193,12 @@ _DETAILS = (
         rollup=Rollup.SUM,
         needs=("cpu",),
     ),
+    Column(
+        "fetch_core_ms",
+        "ms",
+        help="The part of a loader's stages, in its workers too, that was spent on a core.",
+        rollup=Rollup.SUM,
+    ),
     _on_gpu("cuda_comm_ms", "ms", "The part of cuda_ms spent in communication kernels.", "kernels"),
     Column(
         "preempted_ms",
@@ -228,7 +237,7 @@ _OTHERS = (
     Column("kernel_ms", "ms"),
     Column("batch_bytes", "bytes"),
     Column("squared_bytes", "bytes"),
-    _text("role"),
+    *map(_text, ("role", "stage")),
     *map(_index, ("kept_step", "passes")),
     *(Column(name, "ms") for name in _CALL_TIMES[1:]),
     *map(_text, ("file", "function", "source", "fuses", "reason")),
@@ -262,7 +271,7 @@ def eval_column(device: str) -> str:
 _OF_PARTS = (
     *map(_index, ("step", "steps", "part")),
     *map(_text, ("sections", "loop_phase")),
-    Column("skipped_updates", "count"),
+    *(Column(name, "count") for name in ("skipped_updates", "samples", "tokens")),
     *(Column(name, "ms") for name in (*step_phases("cpu"), "gc_ms")),
     *(Column(name, "ms", needs=("cuda",)) for name in (*step_phases("cuda"), "busy_ms")),
     *(
@@ -368,6 +377,8 @@ RUNS = _frame("run", "path") | dict.fromkeys((*METRICS, "preempted_ms"), float)
 #: `Profile.ranks`: every rank's own table.
 RANKS = _frame("rank", *TABLE, "cpu_comm_ms", "cuda_comm_ms")
 
+#: How much work a step did. `Profile.steps` also has the rate of each.
+WORK_COUNTS = ("samples", "tokens", "flops")
 #: What is measured for each part. Peak and live bytes are above the cell's starting level.
 PART_FIGURES = (
     "cpu_ms",
@@ -379,6 +390,7 @@ PART_FIGURES = (
     "gc_ms",
     "preempted_ms",
     "skipped_updates",
+    *WORK_COUNTS,
 )
 #: A step has its evaluation in `cpu_ms` and `cuda_ms`, and otherwise only in these further columns.
 STEP_FIGURES = (
@@ -408,11 +420,16 @@ PART_ROWS = _frame(
     *(f"{device}_{phase}_ms" for device in DEVICES for phase in ("fwd", "bwd", "comm")),
     *MEMORY_COLUMNS,
     *(f"{device}_{name}" for device in DEVICES for name in ("net_bytes", "peak_at_ms")),
+    "fetch_core_ms",
     *("flops", "span_ms", "graph_nodes", "launches", "syncs", "sync_ms", "preempted_ms"),
 ) | {"calls": float}
 
 #: `Profile.part_ops`: the operators and kernels in each part.
 PART_OPS = _frame("part", "path", "op", "phase", *(n for n, kind in OPS.items() if kind is not str))
+
+#: `Profile.pipeline`. `path` is the loader's, and `kind` one of `STAGE_KINDS`. `cpu_ms` is wall
+#: time without the stages that the stage called, summed over the workers.
+PIPELINE = _frame("path", "stage", "kind", "calls", "cpu_ms")
 
 #: Every frame of a profile, by its attribute name.
 FRAMES = {
@@ -429,6 +446,15 @@ FRAMES = {
         Select.REBUILT,
         keys=("path", "op", "phase"),
         absent_is_zero=True,
+    ),
+    "pipeline": FrameSpec(
+        PIPELINE,
+        "The stages of each loader, such as its transforms, in its workers too.",
+        Merge.MEAN,
+        Select.REBUILT,
+        keys=("path", "stage", "kind"),
+        absent_is_zero=True,
+        required=tuple(PIPELINE),
     ),
     "compiles": FrameSpec(
         COMPILES,
@@ -518,6 +544,13 @@ FRAMES = {
     ),
     "part_rows": FrameSpec(
         PART_ROWS, "Each row's own figures in each of `parts`.", Merge.REBUILT, Select.BY_PART
+    ),
+    "part_pipeline": FrameSpec(
+        _frame("part", *PIPELINE),
+        "The loaders' stages in each of `parts`.",
+        Merge.REBUILT,
+        Select.BY_PART,
+        required=("part", *PIPELINE),
     ),
     "part_ops": FrameSpec(
         PART_OPS, "The operators and kernels in each of `parts`.", Merge.REBUILT, Select.BY_PART

@@ -12,6 +12,7 @@ import numpy as np
 
 from nbprof.attribution.accumulator import Accumulator, Amounts, Batch
 from nbprof.attribution.hierarchy import Hierarchy
+from nbprof.attribution.pipeline import PartStages
 from nbprof.attribution.recording import Bools, Events, Ints, Recording
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.steps.part_ops import PartOperators
@@ -51,7 +52,7 @@ class PartTotals(Accumulator):
         # A part that goes on in the next recording is listed again, until `_compact`.
         self._parts: list[Columns] = []
         self._lines: list[Columns] = []
-        self._operators = PartOperators()
+        self._operators, self._stages = PartOperators(), PartStages()
         self._kept = np.zeros(0, dtype=np.int64)
         self._cost = 1.0
 
@@ -83,7 +84,7 @@ class PartTotals(Accumulator):
         steps = np.unique(segments.step)
         kinds = [self._operators.keys_of(runs) for runs in batch.runs]
         rows = shape.size * len(np.unique(keys)) / len(steps)
-        self._cost = max(self._cost, rows + self._operators.kinds)
+        self._cost = max(self._cost, rows + self._operators.kinds + self._stages.kinds)
         self._kept = self.steps.keep(self._most(), np.append(self._kept, steps))
         figures = figures | {"step": self._kept_or_other(segments.step)}
         figures |= {"nesting": segments.nesting, "is_evaluation": segments.is_evaluation}
@@ -103,6 +104,9 @@ class PartTotals(Accumulator):
         self._lines.append(lines)
         for runs, kind in zip(batch.runs, kinds, strict=True):
             self._operators.add(before + part[segments.at(runs.start)], kind, runs.amounts)
+        if stages := batch.recording.stages:
+            times = np.array([entry.time for entry in stages])
+            self._stages.add_stages(before + part[segments.at(times)], stages)
         pending = sum(len(lines["row"]) for lines in self._lines) + self._operators.size
         if pending > 1.5 * MAX_ENTRIES or len(self._parts) > _MAX_PENDING:
             self._compact()
@@ -134,6 +138,7 @@ class PartTotals(Accumulator):
         target = _numbered(parts)
         self._parts, self._lines = [joined(parts, target)], [combined(lines, parts, target)]
         self._operators.combine(target)
+        self._stages.combine(target)
 
     def summarise(self, table: Table) -> None:
         if table.summary.step_source and self.name not in table.totals.faults:
@@ -167,6 +172,7 @@ class PartTotals(Accumulator):
         frames["parts"] = published(known, schema.PARTS, missing)
         known = lines | {"path": paths[lines["row"]]}
         frames["part_ops"] = self._operators.columns(paths)
+        frames["part_pipeline"] = self._stages.columns(paths)
         return frames | {"part_rows": published(known, schema.PART_ROWS, missing)}
 
 

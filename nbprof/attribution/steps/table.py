@@ -20,7 +20,7 @@ MAX_LISTED = 100_000
 TRAINING_ALONE = (
     *(name for device in schema.DEVICES for name in schema.training_columns(device)),
     *(f"{device}_peak_bytes" for device in schema.DEVICES),
-    *("sync_ms", "gc_ms", "preempted_ms", "input_shapes"),
+    *("sync_ms", "gc_ms", "preempted_ms", "input_shapes", *schema.WORK_COUNTS),
 )
 _EVAL = "eval:"
 
@@ -185,7 +185,7 @@ def joined(stretches: Columns, groups: Ints) -> Columns:
             result[name] = np.maximum.reduceat(values, first)
         elif name.endswith("_live_bytes"):
             result[name] = values[last]
-        elif name.endswith(("_ms", "_updates")) and name != "start_ms":
+        elif name.endswith(("_ms", "_updates", *schema.WORK_COUNTS)) and name != "start_ms":
             result[name] = np.add.reduceat(values, first)
         else:
             result[name] = values[first]

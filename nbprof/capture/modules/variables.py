@@ -6,7 +6,7 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from gc import is_tracked
 from itertools import dropwhile, islice
 from typing import Any
@@ -50,7 +50,13 @@ def contains(model: nn.Module, part: nn.Module) -> bool:
 
 def held_modules(variables: Iterable[tuple[str, Any]], depth: int = _MAX_DEPTH) -> Named:
     """Modules that these variables hold, by the expression that reaches them."""
-    found: Named = []
+    return held_values(variables, is_module, depth)
+
+
+def held_values(
+    variables: Iterable[tuple[str, Any]], wanted: Callable[[Any], bool], depth: int = _MAX_DEPTH
+) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
     level: list[_Place] = [(value, name, "{1}", None) for name, value in variables]
     budget = _MAX_VISITS
     for _ in range(depth):
@@ -61,7 +67,7 @@ def held_modules(variables: Iterable[tuple[str, Any]], depth: int = _MAX_DEPTH) 
             if lister := _lister(type(place[0])):
                 inner += _members(place, *lister)
         budget -= len(inner)
-        found += [(_expression(place), place[0]) for place in inner if is_module(place[0])]
+        found += [(_expression(place), place[0]) for place in inner if wanted(place[0])]
         level = inner
     return found
 
@@ -157,6 +163,16 @@ class Variables:
         return held_modules(
             (pair for pair in self._all() if _lister(type(pair[1])) and _is_name(pair[0])), depth
         )
+
+    def find(self, wanted: Callable[[Any], bool]) -> list[tuple[str, Any]]:
+        """The variables with a wanted value, the globals first."""
+        found = ((name, value) for name, value in self._all(widest_first=True) if wanted(value))
+        return [(name, value) for name, value in found if name != "self" and _is_name(name)]
+
+    def find_held(self, wanted: Callable[[Any], bool]) -> list[tuple[str, Any]]:
+        """The wanted values inside the variables' lists, dicts and attributes."""
+        holders = self.find(lambda value: _lister(type(value)) is not None)
+        return held_values(holders, wanted)
 
     def reaching(self) -> Iterator[tuple[str, Named]]:
         """The modules that variables are or hold, for the "global" scope and then the "local"."""

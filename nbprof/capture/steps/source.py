@@ -7,8 +7,9 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from nbprof.attribution.recording import Mark, Recording
+from nbprof.attribution.recording import SAMPLES, Mark, Recording, from_columns
 from nbprof.attribution.steps.counter import BY_TRAINER, StepCounter
+from nbprof.attribution.steps.samples import SampleTotals
 from nbprof.attribution.steps.table import MAX_LISTED
 from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
@@ -31,7 +32,8 @@ class StepSource(Source):
         if options.own_steps:
             watch.counter = StepCounter(BY_TRAINER)
         self._counter, self._totals, self._wanted = watch.counter, totals, options.steps
-        self._collections = Collections()
+        self._collections, self._counts = Collections(), watch.samples.counts
+        totals.include(SampleTotals())
         self._in_full = True
 
     def start(self, undo: ExitStack) -> None:
@@ -50,6 +52,12 @@ class StepSource(Source):
         else:
             counter.cut(flush.end)
         recording.collections = self._collections.drain(flush.clock)
+        if self._counts:
+            time, samples, tokens = np.array(self._counts).T
+            self._counts.clear()
+            recording.samples = from_columns(
+                SAMPLES, time=flush.clock.convert(time), samples=samples, tokens=tokens
+            )
         if marks := counter.drain():
             times = flush.clock.convert(np.array([mark.time for mark in marks])).tolist()
             recording.marks = [Mark(t, *m[1:]) for t, m in zip(times, marks, strict=True)]

@@ -16,6 +16,7 @@ from nbprof.attribution.steps.evaluation import Pass
 from nbprof.capture import clock
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.structure import PASS, LiveRow
+from nbprof.capture.steps.samples import SampleCounter
 
 #: Live optimizers of one class get rows of their own up to this number, and then share.
 MAX_OPTIMIZERS = 16
@@ -24,6 +25,7 @@ MAX_OPTIMIZERS = 16
 class StepWatch:
     def __init__(self) -> None:
         self.counter = StepCounter()
+        self.samples = SampleCounter()
         #: Called when more is known of the running step. Its argument tells that a mark was made.
         self.on_news: Callable[[bool], None] = lambda marked: None
         #: How many optimizer steps have ended.
@@ -40,9 +42,11 @@ class StepWatch:
             return
         marks, state = len(counter.marks), counter.state
         if row.kind == "data":
+            self.samples.settle()
             counter.fetch_began(row, now)
         else:
             how = self._pass(row, args, kwargs) if counter.has_parameters(row) else None
+            self.samples.model_began(row, now, args, kwargs)
             counter.model_began(row, now, how, partial(_shapes_text, args, kwargs))
         if len(counter.marks) > marks or counter.state != state:
             self.on_news(len(counter.marks) > marks)
@@ -64,25 +68,30 @@ class StepWatch:
         counter, now = self.counter, clock.now()
         before = len(counter.marks)
         if row.code // PASS == 1:
+            self.samples.backward_ended()
             counter.backward_ended(now)
         elif row.kind == "optimizer":
             self.updates += 1
+            self.samples.optimizer_ended(tree_row)
             counter.optimizer_ended(tree_row, now, math.nan if self.may_skip_unseen else 0)
         elif row.kind in SURROUNDING_KINDS:
             counter.section_ended(tree_row, start, now)
         elif row.kind == "data":
             counter.fetch_ended(tree_row, is_call)
         else:
+            self.samples.model_ended()
             counter.model_ended(tree_row, now)
         self._tell(before)
 
     def update_skipped(self, optimizer: LiveRow) -> None:
         before = len(self.counter.marks)
+        self.samples.optimizer_ended(optimizer)
         self.counter.optimizer_ended(optimizer, clock.now(), skipped=1)
         self._tell(before)
 
     def end_step(self, source: str) -> None:
         before = len(self.counter.marks)
+        self.samples.settle()
         self.counter.step_ended(clock.now(), source)
         self._tell(before)
 

@@ -12,11 +12,12 @@
 // `store.choose("tab", { kind })` opens a chart.
 
 import { forecastFeature } from "./forecast.js";
+import { pipelineFeature } from "./pipeline.js";
 import { rooflineFeature } from "./roofline.js";
 import { linesFeature } from "./source.js";
 import { stepsFeature } from "./steps.js";
 
-const FEATURES = [stepsFeature, forecastFeature, linesFeature, rooflineFeature];
+const FEATURES = [stepsFeature, forecastFeature, linesFeature, rooflineFeature, pipelineFeature];
 
 /** Those of the features that this profile has. */
 export const featuresOf = (data) => FEATURES.filter(({ name }) => data.features[name] != null);

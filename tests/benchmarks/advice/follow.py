@@ -50,6 +50,7 @@ def _steps(_, match):
 #: followed by its words alone, so the right rule with the wrong advice does not help.
 REMEDIES = {
     r"Raise num_workers from \d+ to at most (\d+)": lambda _, m: {"workers": min(int(m[1]), 4)},
+    r"num_workers(?:=| from \d+ to )(\d+)": lambda _, m: {"workers": int(m[1])},
     r"more workers help only if they wait": _if_they_wait,
     r"get_worker_info": {"sharded": True},
     r"persistent_workers=True": {"persistent": True},
