@@ -40,7 +40,6 @@ class Recorder:
         self._flushed = 0
         self._workers_due = 0.0
         self._deferred: Callable[[], None] | None = None
-        self._stopping_s = 0.0
         self._gate = options.steps and StepGate(options.steps, self.log.steps.counter)
         self._need = self._gate.need() if self._gate else Need.RECORD
         if self._gate:
@@ -56,7 +55,7 @@ class Recorder:
     @property
     def paused_s(self) -> float:
         """Seconds for which the cell stood still."""
-        return self._clock.paused_s + self._stopping_s
+        return self._clock.paused_s
 
     def start(self) -> None:
         with self.log.lock, ExitStack() as undo:
@@ -77,7 +76,6 @@ class Recorder:
             end = self.channels.gpus.wait(can_put_off=False)
             self.channels.each(lambda source: source.stop())
             self._flush(end, final=True)
-            self._stopping_s = clock.now() - end
 
     def leave_child(self) -> None:
         """Stop recording in a forked child, such as a DataLoader's worker."""

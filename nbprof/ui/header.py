@@ -100,6 +100,10 @@ def facts(model: ViewModel) -> list[Fact]:
     return found
 
 
+#: A cell that is so short gets its overhead as a time, since a share would only alarm.
+_MOST_PERCENT = 300
+
+
 def _overhead(profile: ProfileData, inside_ms: float, wall_ms: float) -> Fact:
     pauses_ms = profile.summary.pause_ms
     if pauses_ms is None:
@@ -113,6 +117,8 @@ def _overhead(profile: ProfileData, inside_ms: float, wall_ms: float) -> Fact:
             f"What profiling added to the code's own time: about {format_ms(inside_ms)} that is in "
             f"the figures, and {format_ms(pauses_ms)} of pauses that are not."
         )
+    if percent > _MOST_PERCENT:
+        return Fact(f"overhead about {format_ms(inside_ms + (pauses_ms or 0))}", explanation)
     return Fact(f"overhead {f'about {percent:.0f}%' if percent >= 1 else 'under 1%'}", explanation)
 
 
