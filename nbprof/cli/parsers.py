@@ -145,6 +145,13 @@ def run_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _share(word: str) -> float:
+    with suppress(ValueError):
+        if 0 <= (number := float(word.removesuffix("%"))) < math.inf:
+            return number / 100 if word.endswith("%") else number
+    raise argparse.ArgumentTypeError(f"{word!r} is not a share such as 1e-4 or 1%")
+
+
 def parse_run(words: list[str]) -> argparse.Namespace:
     parser = run_parser()
     options = parser.parse_args(words)
@@ -211,6 +218,13 @@ def compare_parser() -> argparse.ArgumentParser:
     ):
         explanation = f"exit with 1 if {what} by more than this, such as 10%%"
         parser.add_argument(flag, dest=limit, metavar="PERCENT", type=_percentage, help=explanation)
+    parser.add_argument(
+        "--fail-error",
+        dest="error",
+        metavar="SHARE",
+        type=_share,
+        help="exit with 1 if the outputs of sides that ran in turn differ by more, such as 1e-4",
+    )
     _add_selection(parser)
     _add_outputs(parser)
     return parser

@@ -72,6 +72,14 @@ class Comparison(ComparisonData, Views):
         """Operators (with `ops=True`) and GPU kernels by row, the largest change first."""
         return op_changes(self._data())
 
+    @property
+    def max_error(self) -> float | None:
+        """How far the sides' outputs differ, as a share of the largest value.
+
+        It is `None` unless they ran in turn, with a warm-up, and their outputs could be paired.
+        """
+        return self.after.summary.output_error_to(self.before.summary)
+
     def by_type(self) -> pd.DataFrame:
         """Totals for each module class, the largest change first."""
         return compared_by_type(self._data().df)
@@ -84,6 +92,7 @@ class Comparison(ComparisonData, Views):
         total: float | None = None,
         flops: float | None = None,
         calls: float | None = None,
+        error: float | None = None,
     ) -> None:
         """Raise AssertionError, with the rows to blame, if a figure rose by more than its limit.
 
@@ -97,10 +106,11 @@ class Comparison(ComparisonData, Views):
             total: The limit on the total memory, which includes weights and optimizer state.
             flops: The limit on their FLOPs. It needs `ops=True`.
             calls: The limit on the calls of any row, and of all rows together.
+            error: The most that `max_error` may be.
         """
         __tracebackhide__ = True
         limits = {"time": time, "peak": peak, "total": total, "flops": flops, "calls": calls}
-        if found := regressions(self._data(), limits):
+        if found := regressions(self._data(), limits | {"error": error}):
             raise AssertionError("\n".join(found))
 
 

@@ -28,7 +28,7 @@ from nbprof.model.data import ComparisonData
 from nbprof.model.summary import BY_GRAPHS, device_names
 from nbprof.ui.outline import Outline
 from nbprof.ui.view_model import format_value
-from nbprof.units import format_bytes, format_ms, listed
+from nbprof.units import format_bytes, format_error, format_ms, listed
 
 #: A rise in time, or in a model's peak, that is a smaller share of the total cannot fail a run.
 MIN_SHARE = 0.01
@@ -43,7 +43,12 @@ LIMITS = {
     "total": {f"{device}_total_bytes": f"{{{device}}} total memory" for device in schema.DEVICES},
     "flops": {"flops": "FLOPs"},
     "calls": {"calls": "calls"},
+    "error": {},
 }
+_UNPAIRED = (
+    "The limit on error cannot be checked: the outputs were not compared. The sides must run in "
+    "turn, with a warm-up, give tensors of the same shapes, and not train a model that they share."
+)
 
 
 def regressions(change: ComparisonData, limits: Mapping[str, float | None]) -> list[str]:
@@ -81,6 +86,13 @@ def regressions(change: ComparisonData, limits: Mapping[str, float | None]) -> l
                 found += _calls(change.df, limit)
             else:
                 found += _totals(change, figure, label, limit)
+    if "error" in given:
+        if (error := after.summary.output_error_to(before.summary)) is None:
+            unmeasured.append(_UNPAIRED)
+        elif error > given["error"]:
+            found.append(
+                f"The outputs differ by {format_error(error)}, and the limit is {given['error']:g}."
+            )
     if unmeasured and not found:
         raise CannotCheck(" ".join(unmeasured))
     return found + unmeasured

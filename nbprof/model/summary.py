@@ -125,6 +125,8 @@ class Summary:
     worker_preempted_share: float | None = None
     #: A random name that two profiles share if their runs took turns.
     pairing: str | None = None
+    #: How far the outputs of those two differ, where they could be paired.
+    output_error: float | None = None
     #: What ends a step: "model", "optimizer", "trainer" (also `ProfilerStep`) or "hand".
     step_source: str | None = None
     #: How long the code stood still while nbprof summed events, at its end too. It is in no figure.
@@ -159,6 +161,10 @@ class Summary:
     def measured_with(self, other: Summary) -> bool:
         """Whether the two profiles' runs took turns, so that the machine's drift hit both."""
         return self.pairing is not None and self.pairing == other.pairing
+
+    def output_error_to(self, other: Summary) -> float | None:
+        """How far this profile's outputs are from the other's, if they were compared."""
+        return self.output_error if self.measured_with(other) else None
 
 
 def device_names(*summaries: Summary) -> dict[str, str]:
