@@ -13,7 +13,7 @@ from nbprof.capture.backend.native import build
 from nbprof.capture.tracebacks import PlainTracebacks
 from nbprof.formats import journal_folder
 from nbprof.magic.body import Body, awaits
-from nbprof.magic.options import asks_for_help, make_parser, parse
+from nbprof.magic.options import Options, asks_for_help, make_parser, parse
 from nbprof.magic.words import usage_error
 
 if TYPE_CHECKING:
@@ -37,33 +37,46 @@ class ModprofMagics(Magics):
         if asks_for_help(line):
             print(inspect.getdoc(ModprofMagics.modprof))
             return None
-        job, bodies = self._prepare(line, cell)
+        options, bodies = self._prepare(line, cell)
         if bodies[-1].awaits:
             raise usage_error("top-level await needs %%modprof on the first line of the cell.")
-        with PlainTracebacks(bodies[-1].place), job as runs:
+        if options.tune:
+            from nbprof.magic.tune import tune_cell
+
+            with PlainTracebacks(bodies[-1].place):
+                tune_cell(bodies[-1], options, self.shell.user_ns)
+            return None
+        with PlainTracebacks(bodies[-1].place), self._job(options) as runs:
             for side, capture in runs:
                 value = None  # The last run's value would stay in memory during this one.
                 with capture:
                     value = bodies[side].run()
+                runs.see_returned(value)
         return value
 
     async def modprof_async(self, line: str, cell: str) -> Any:
         """`modprof` for a cell with a top-level `await`."""
         __tracebackhide__ = True
-        job, bodies = self._prepare(line, cell)
-        with PlainTracebacks(bodies[-1].place), job as runs:
+        options, bodies = self._prepare(line, cell)
+        if options.tune:
+            raise usage_error("--tune cannot run a cell with a top-level await.")
+        with PlainTracebacks(bodies[-1].place), self._job(options) as runs:
             for side, capture in runs:
                 value = None
                 with capture:
                     value = await bodies[side].run_async()
+                runs.see_returned(value)
         return value
 
-    def _prepare(self, line: str, cell: str) -> tuple[Job, list[Body]]:
-        """The job, and the code of each of its sides. The cell is the last."""
-        __tracebackhide__ = True
-        options = parse(line, self.shell.user_ns)
+    def _job(self, options: Options) -> Job:
         from nbprof.magic.job import Job
 
+        return Job(options, self.shell.user_ns)
+
+    def _prepare(self, line: str, cell: str) -> tuple[Options, list[Body]]:
+        """The options, and the code of each side. The cell is the last."""
+        __tracebackhide__ = True
+        options = parse(line, self.shell.user_ns)
         bodies = [Body(self.shell, cell)]
         if options.against:
             try:
@@ -74,7 +87,7 @@ class ModprofMagics(Magics):
                 ) from None
             if bodies[0].awaits and not bodies[1].awaits:
                 raise usage_error("--against can await only if the cell does too.")
-        return Job(options, self.shell.user_ns), bodies
+        return options, bodies
 
 
 ModprofMagics.modprof.__doc__ = f"{ModprofMagics.modprof.__doc__}\n" + textwrap.indent(

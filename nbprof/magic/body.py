@@ -34,21 +34,21 @@ class Body:
 
         # One statement at a time, as in a plain cell, where `from __future__` may come anywhere.
         if shell.ast_node_interactivity == "all":
-            self._codes = [build(ast.Interactive([node]), "single") for node in nodes]
+            self.codes = [build(ast.Interactive([node]), "single") for node in nodes]
         else:
-            self._codes = [build(ast.Module([node], []), "exec") for node in nodes]
+            self.codes = [build(ast.Module([node], []), "exec") for node in nodes]
         if shown:
-            self._codes.append(build(ast.Expression(shown), "eval"))
+            self.codes.append(build(ast.Expression(shown), "eval"))
 
     @property
     def awaits(self) -> bool:
-        return any(map(_is_async, self._codes))
+        return any(map(_is_async, self.codes))
 
     def run(self) -> Any:
         """Run in the user's namespace, and return the value that the cell shows."""
         __tracebackhide__ = True
         value = None
-        for code in self._codes:
+        for code in self.codes:
             value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
         self._line = self._last_line
         return None if self._silent else value
@@ -56,7 +56,7 @@ class Body:
     async def run_async(self) -> Any:
         __tracebackhide__ = True
         value = None
-        for code in self._codes:
+        for code in self.codes:
             value = eval(code, self._shell.user_global_ns, self._shell.user_ns)
             if _is_async(code):
                 value = await value

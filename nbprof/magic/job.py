@@ -48,7 +48,7 @@ class Job:
     ) -> None:
         if self._live:
             self._live.stop()
-        with _reporting("build the profile"):
+        with reporting("build the profile"):
             self._series.close()
             if profiles := self._series.profiles(error):
                 self._deliver(Comparison(*profiles) if len(profiles) > 1 else profiles[0])
@@ -68,10 +68,10 @@ class Job:
         options = self._options
         name = self._output.store(result)
         if options.csv:
-            with _reporting("write the CSV"):
+            with reporting("write the CSV"):
                 result.to_csv(options.csv, verbatim=options.verbatim)
         if not options.quiet:
-            with _reporting(f"show the profile, which is in {name}"):
+            with reporting(f"show the profile, which is in {name}"):
                 from nbprof.ui.display import show
 
                 if options.baseline and isinstance(result, Profile):
@@ -80,7 +80,7 @@ class Job:
 
 
 @contextmanager
-def _reporting(task: str) -> Iterator[None]:
+def reporting(task: str) -> Iterator[None]:
     """Report a fault of ours in one line, so that it neither fails the cell nor hides its error."""
     try:
         yield

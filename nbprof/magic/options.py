@@ -25,12 +25,15 @@ from nbprof.errors import ProfileError
 from nbprof.magic.output import DEFAULT, torch_content
 from nbprof.magic.words import filled_in, split, unquoted, usage_error
 from nbprof.result import Profile
+from nbprof.tuning.result import GOALS, SECONDS, TOLERANCE
 
 if TYPE_CHECKING:
     from torch import nn
 
 #: A folder or a profile's suffix, outside any subscript.
 _LIKE_A_FILE = re.compile(r"[/\\][^\]]*$|\.(nbprof|csv|tsv|json|gz|html)$", re.IGNORECASE)
+_TUNING = {"goal": GOALS[0], "seconds": SECONDS, "tolerance": TOLERANCE}
+_WITH_TUNE = {"tune", "models", "output", "csv", "static", "verbatim", "quiet", *_TUNING}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -91,6 +94,19 @@ def make_parser() -> argparse.ArgumentParser:
         metavar="NAME|FILE",
         help="show the change from this earlier Profile, or from a saved file",
     )
+    other.add_argument(
+        "--tune",
+        action="store_true",
+        help="try the changes that may help, and show those that do; -o gets the Tuning",
+    )
+    add("--goal", choices=GOALS, help="what --tune lowers (default: time)")
+    add("--seconds", metavar="N", type=float, help=f"the time for --tune (default: {SECONDS})")
+    add(
+        "--tolerance",
+        metavar="SHARE",
+        type=float,
+        help=f"how far --tune lets outputs and gradients differ (default: {TOLERANCE})",
+    )
     add("--static", action="store_true", help="show a plain HTML tree instead of the widget")
     add_verbatim_option(parser)
     add("--quiet", action="store_true", help="display nothing")
@@ -117,6 +133,10 @@ class Options:
     repeat: int | None
     against: str | None
     baseline: Profile | None
+    tune: bool
+    goal: str
+    seconds: float
+    tolerance: float
     static: bool
     verbatim: bool
     quiet: bool
@@ -134,9 +154,19 @@ def parse(line: str, namespace: dict[str, Any]) -> Options:
     given["models"] = {text: _model(text, namespace) for text in given["models"]}
     if given["baseline"] is not None:
         given["baseline"] = _baseline(given["baseline"], namespace)
-    defaults = {"warmup": 2, "repeat": 20} if given["against"] else {"warmup": 0}
+    _check_tuning(given)
+    defaults = _TUNING | ({"warmup": 2, "repeat": 20} if given["against"] else {"warmup": 0})
     given |= {name: value for name, value in defaults.items() if given[name] is None}
     return Options(**given)
+
+
+def _check_tuning(given: dict[str, Any]) -> None:
+    """Refuse the options that would go unheeded, with --tune or without it."""
+    plain = vars(make_parser().parse_args([]))
+    for name in sorted(given.keys() - _WITH_TUNE if given["tune"] else _TUNING):
+        if given[name] != plain[name]:
+            flag = f"--{'no-' * (plain[name] is True)}{name}"
+            raise usage_error(f"{flag} {'does not go with' if given['tune'] else 'needs'} --tune.")
 
 
 def _look_up(text: str, namespace: dict[str, Any], role: str) -> object:

@@ -8,12 +8,15 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbprof.result import Views
+from nbprof.tuning.result import Tuning
 
 DEFAULT = "_modprof"
 #: How far a value is searched: a trainer's list of models is found, and a large data set is quick.
 _LEVELS, _OBJECTS_PER_LEVEL = 5, 10_000
 #: These lead to everything else in the process.
 _SHARED = (type, ModuleType, FunctionType)
+#: A tuning holds the user's models, but only beside their own variables.
+_Result = Views | Tuning
 
 
 def torch_content(value: object) -> str | None:
@@ -31,7 +34,7 @@ def torch_content(value: object) -> str | None:
         for name, kind in kinds.items():
             if any(issubclass(type(held), kind) for held in level):
                 return name
-        holders = [held for held in level if not issubclass(type(held), (Views, *_SHARED))]
+        holders = [held for held in level if not issubclass(type(held), (_Result, *_SHARED))]
         level = gc.get_referents(*holders)[:_OBJECTS_PER_LEVEL]
     return None
 
@@ -43,10 +46,10 @@ class Output:
         self._name, self._namespace = name, namespace
         self._before = namespace.get(name)
 
-    def store(self, result: Views) -> str:
+    def store(self, result: Views | Tuning) -> str:
         """Assign `result` to the variable or, if the cell took that, to another. Returns which."""
         name, value = self._name, self._namespace.get(self._name)
-        assigned = value is not self._before and not isinstance(value, Views | None)
+        assigned = value is not self._before and not isinstance(value, _Result | None)
         if assigned or torch_content(value):
             name = DEFAULT
             while name == self._name or torch_content(self._namespace.get(name)):

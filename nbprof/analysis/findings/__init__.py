@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from nbprof.analysis.findings import (
     checkpoint,
     compiles,
@@ -22,6 +24,14 @@ from nbprof.model.schema import ROOT
 from nbprof.model.summary import BY_GRAPHS, UNTIMED, Finding
 
 MAX_FINDINGS = 5
+#: The rules whose action a trial would settle, with its goal.
+_TRIED = {
+    "unused_gradients": "",
+    "launch_overhead": "",
+    "optimizer": "",
+    "roofline": "",
+    "checkpoint": " --goal memory",
+}
 _FAMILIES = (
     loader.find,
     rules.find,
@@ -44,10 +54,18 @@ def find(profile: ProfileData) -> list[Finding]:
     """The findings, ranked by the share of the cell's time or peak memory that each is about."""
     families = _WITHOUT_ROW_TIMES.get(profile.summary.device_timing, _FAMILIES)
     found = [finding for family in families for finding in family(profile)]
-    found = [finding for finding in found if not _is_explained(finding, found)]
+    found = [_with_trial(finding) for finding in found if not _is_explained(finding, found)]
     if any(finding.rule in ("untracked_memory", "garbage") for finding in found):
         found = [finding for finding in found if finding.rule not in _BLAMING_ACTIVATIONS]
     return sorted(found, key=Figures(profile).share, reverse=True)[:MAX_FINDINGS]
+
+
+def _with_trial(finding: Finding) -> Finding:
+    # An optimizer that has no saving cannot be fused, and no trial changes how often it steps.
+    if finding.rule not in _TRIED or (finding.rule == "optimizer" and not finding.saving_ms):
+        return finding
+    pointer = f"%%modprof --tune{_TRIED[finding.rule]} measures what such changes gain."
+    return replace(finding, action=f"{finding.action} {pointer}")
 
 
 def _is_explained(finding: Finding, found: list[Finding]) -> bool:

@@ -143,7 +143,7 @@ class Variables:
 
     def named(self) -> list[tuple[str, Any]]:
         """Every variable of the user's, the nearest to the capture first."""
-        found = [pair for pair in self._all() if _is_name(pair[0])]
+        found = [pair for pair in self._all() if is_name(pair[0])]
         return sorted(found, key=lambda pair: pair[0] in ("self", "cls"))
 
     def history(self) -> list[tuple[str, Any]]:
@@ -155,19 +155,19 @@ class Variables:
         return [
             (name, value)
             for name, value in self._all(widest_first)
-            if issubclass(type(value), nn.Module) and name != "self" and _is_name(name)
+            if issubclass(type(value), nn.Module) and name != "self" and is_name(name)
         ]
 
     def held(self, depth: int = _MAX_DEPTH) -> Named:
         """Modules inside the variables' lists, dicts and attributes."""
         return held_modules(
-            (pair for pair in self._all() if _lister(type(pair[1])) and _is_name(pair[0])), depth
+            (pair for pair in self._all() if _lister(type(pair[1])) and is_name(pair[0])), depth
         )
 
     def find(self, wanted: Callable[[Any], bool]) -> list[tuple[str, Any]]:
         """The variables with a wanted value, the globals first."""
         found = ((name, value) for name, value in self._all(widest_first=True) if wanted(value))
-        return [(name, value) for name, value in found if name != "self" and _is_name(name)]
+        return [(name, value) for name, value in found if name != "self" and is_name(name)]
 
     def find_held(self, wanted: Callable[[Any], bool]) -> list[tuple[str, Any]]:
         """The wanted values inside the variables' lists, dicts and attributes."""
@@ -179,7 +179,7 @@ class Variables:
         spaces = [frame.f_globals for frame in self._users]
         spaces = spaces if self._namespace is None else [self._namespace]  # type: ignore[list-item]
         distinct = {id(space): space for space in spaces}.values()
-        found = [pair for space in distinct for pair in list(space.items()) if _is_name(pair[0])]
+        found = [pair for space in distinct for pair in list(space.items()) if is_name(pair[0])]
         yield "global", [pair for pair in found if is_module(pair[1])]
         yield "global", held_modules(pair for pair in found if _lister(type(pair[1])))
         yield "local", self.plain()
@@ -210,5 +210,5 @@ class Variables:
         return module, []
 
 
-def _is_name(name: object) -> bool:
+def is_name(name: object) -> bool:
     return isinstance(name, str) and name.isidentifier() and not _HISTORY.fullmatch(name)

@@ -1,0 +1,1 @@
+"""Trials of changes to the user's code: `nbprof.tune` and `%%modprof --tune`."""
