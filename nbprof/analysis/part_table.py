@@ -56,6 +56,7 @@ def table_of(profile: ProfileData, parts: pd.DataFrame) -> ProfileData:
         df=table[shown].reset_index(drop=True),
         details=details[shown].reset_index(drop=True) if len(details) else {},
         ops=_operators(profile, parts),
+        pipeline=_stages(profile, parts),
     )
 
 
@@ -106,6 +107,13 @@ def _operators(profile: ProfileData, parts: pd.DataFrame) -> pd.DataFrame:
     time = ops["cpu_self_ms"].fillna(ops["cuda_ms"])
     order = np.lexsort((-time, ops["cpu_self_ms"].isna(), place))
     return ops.astype({"calls": int})[list(schema.OPS)].take(order).reset_index(drop=True)
+
+
+def _stages(profile: ProfileData, parts: pd.DataFrame) -> pd.DataFrame:
+    stages = profile.part_pipeline[profile.part_pipeline["part"].isin(parts["part"])]
+    keys = list(schema.FRAMES["pipeline"].keys)
+    sums = stages.groupby(keys, as_index=False)[["calls", "cpu_ms"]].sum()
+    return profile.pipeline[keys].merge(sums)
 
 
 def _summary(

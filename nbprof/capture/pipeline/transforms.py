@@ -58,6 +58,7 @@ class Transforms:
         self._swaps: list[Swap] = []
         #: By `id`, each value that was seen and its stand-in. Held here, it keeps its `id`.
         self._seen: dict[int, tuple[Any, Any]] = {id(clock): (clock, clock)}
+        self._read: set[FunctionType] = set()
         self._names: Counter[str] = Counter()
         self._kind = "transform"
         self._visits = 0
@@ -107,10 +108,14 @@ class Transforms:
 
     def _search_code(self, function: FunctionType, depth: int) -> None:
         """The objects that the user's function names. Functions that it names are its own code."""
-        code = function.__code__
-        if is_installed(code.co_filename) or id(code) in self._seen or depth > _MAX_DEPTH:
+        if function in self._read or depth > _MAX_DEPTH:
             return
-        self._seen[id(code)] = code, code
+        self._read.add(function)
+        if type(wrapped := vars(function).get("__wrapped__")) is FunctionType:
+            self._search_code(wrapped, depth)
+        code, package = function.__code__, str(function.__globals__.get("__name__"))
+        if is_installed(code.co_filename) or package.startswith("nbprof."):
+            return
         named = [(name, function.__globals__.get(name)) for name in _names_in(code)]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is empty.
