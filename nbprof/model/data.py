@@ -44,6 +44,7 @@ class ProfileData:
     pipeline = _Frame()
     compiles = _Frame()
     lines = _Frame()
+    line_calls = _Frame()
     sources = _Frame()
     details = _Frame()
     timeline = _Frame()

@@ -243,6 +243,7 @@ _OTHERS = (
     *map(_text, ("file", "function", "source", "fuses", "reason")),
     Column("ms", "ms"),
     Column("line", "count", mean=Mean.FIRST),
+    _text("spent_in", help='"user" for work on other lines of your own code, or else "library".'),
     Column("hits", "calls", "Hits", "How often the line began, recomputation aside.", type=int),
 )
 
@@ -347,6 +348,9 @@ LINE_FIGURES = tuple(
 
 #: `Profile.lines`: each row's self figures by line. One entry with no `line` has the rest.
 LINES = _frame("path", "file", "line", "function", "source", "hits", *LINE_FIGURES)
+
+#: `Profile.line_calls`: the figures of each row's children, by the row's line that called them.
+LINE_CALLS = _frame("path", "file", "line", "spent_in", *LINE_FIGURES)
 
 #: `Profile.sources`: passages of code, most of them whole functions, each with its first line
 #: and the first row that ran it.
@@ -468,6 +472,14 @@ FRAMES = {
         Merge.MEAN,
         Select.NOTHING,
         keys=("path", "file", "line"),
+    ),
+    "line_calls": FrameSpec(
+        LINE_CALLS,
+        "With `lines=True`, what each row's children cost, by the line that called them.",
+        Merge.MEAN,
+        Select.NOTHING,
+        keys=("path", "file", "line", "spent_in"),
+        required=("path", "file", "line"),
     ),
     "sources": FrameSpec(
         SOURCES,
