@@ -12,6 +12,7 @@ from nbprof._version import __version__
 from nbprof.errors import ProfileError
 
 if TYPE_CHECKING:
+    from nbprof.capture.dry.search import fit
     from nbprof.capture.measure import measure
     from nbprof.capture.session import profile, step
     from nbprof.checkpointing import checkpoint, undo_checkpoint
@@ -30,6 +31,7 @@ __all__ = [
     "check",
     "checkpoint",
     "compare",
+    "fit",
     "load",
     "measure",
     "profile",
@@ -49,6 +51,7 @@ _HOMES = {
     "check": "selfcheck",
     "checkpoint": "checkpointing",
     "compare": "comparison",
+    "fit": "capture.dry.search",
     "load": "loading",
     "measure": "capture.measure",
     "profile": "capture.session",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
 from nbprof.attribution.recording import Recording
@@ -12,6 +13,7 @@ from nbprof.capture.call_source import CallSource
 from nbprof.capture.clock import CellClock
 from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.compiled.source import CompiledSource
+from nbprof.capture.dry.meta_source import MetaSource
 from nbprof.capture.events.kineto import KinetoSource
 from nbprof.capture.events.native import NativeSource
 from nbprof.capture.events.source import EventSource
@@ -45,6 +47,8 @@ class Channels:
         #: The source code that the profile carries.
         self.code = Sources()
         calls = CallSource(log, totals, self.code)
+        if options.dry:  # It has blocks and operators of its own.
+            options = replace(options, memory=False, ops=False)
         self.events: EventSource = (
             NativeSource(log, totals, options, flush_now, library)
             if (library := native.load())
@@ -53,6 +57,11 @@ class Channels:
         self.gpus = GpuSource(log, totals, options, self.events)
         self.process = ProcessSource(log, totals, unflushed)
         self.lines = LineSource(log, totals, self.code) if options.lines else None
+        measured: list[Source] = [self.events, self.gpus, SampledSource(log, options)]
+        if options.dry:
+            from nbprof.capture.dry.source import DrySource
+
+            measured = [DrySource(log, options.dry, self.events, self.code)]
         #: They fill a recording in this order, and resume in the opposite one. So the first lie
         #: closest round the user's code, and each can read what those before it have filled in.
         self.sources: list[Source] = [
@@ -62,9 +71,8 @@ class Channels:
             StepSource(log, totals, options),
             calls,
             *([self.lines] if self.lines else []),
-            self.events,
-            self.gpus,
-            SampledSource(log, options),
+            *measured,
+            MetaSource(log, options),
             CompiledSource(log, totals, calls, self.code),
             XlaSource(log),
         ]

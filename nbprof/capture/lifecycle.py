@@ -133,6 +133,7 @@ class Run:
             finally:
                 _running.clear()
                 recorder.log.models.release()
+                recorder.channels.each(lambda source: source.release())
                 recorder.channels.process.spare.close()
             if self._abandoned:
                 result.notes.append(

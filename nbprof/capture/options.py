@@ -60,3 +60,16 @@ def wanted_steps(steps: object) -> range | None:
     if not wanted:
         raise ProfileError(f"steps={steps!r} names no step.")
     return wanted
+
+
+def wanted_dry(dry: object, device: object, namespace: Any) -> Dry | None:
+    """The dry run that the user's arguments ask for, if any."""
+    if not isinstance(dry, Integral | np.bool_ | None):
+        raise ProfileError(f"dry must be True or False, not {dry!r}.")
+    if device is None:
+        return Dry(None, namespace) if dry else None
+    if not dry:
+        raise ProfileError("A device can be named only for a dry run. Add --dry, or dry=True.")
+    from nbprof.analysis.dry import cards
+
+    return Dry(cards.find(device), namespace)

@@ -16,7 +16,7 @@ from nbprof.capture.backend import torch_state
 from nbprof.capture.call_log import Token
 from nbprof.capture.lifecycle import Run, end_step
 from nbprof.capture.modules.models import GivenModels
-from nbprof.capture.options import Options, wanted_steps
+from nbprof.capture.options import Options, wanted_dry, wanted_steps
 from nbprof.capture.tracebacks import PlainTracebacks, drop_own_frames
 from nbprof.errors import ProfileError
 from nbprof.model.summary import Progress
@@ -29,6 +29,8 @@ def profile(
     ops: bool = False,
     lines: bool = False,
     steps: slice | int | None = None,
+    dry: bool = False,
+    device: str | float | None = None,
 ) -> Capture:
     """Profile the body of a `with` block, as in `with nbprof.profile() as p:`.
 
@@ -44,8 +46,12 @@ def profile(
 
     Raises:
         ProfileError: If another profiler is running.
+
+    `dry=True` runs the block without computing or allocating, and changes no model: the profile has
+    memory and FLOPs, but no times. `device` is the GPU that a dry run is for: a card's name such as
+    "A100-40GB", or a size such as "24 GiB".
     """
-    return Capture(models, memory=memory, ops=ops, lines=lines, steps=steps)
+    return Capture(models, memory=memory, ops=ops, lines=lines, steps=steps, dry=dry, device=device)
 
 
 @torch_state.skipped_by_dynamo
@@ -96,6 +102,8 @@ class Capture:
         namespace: Mapping[str, Any] | None = None,
         keep_op_calls: bool = False,
         own_steps: bool = False,
+        dry: bool = False,
+        device: str | float | None = None,
     ) -> None:
         for model in models.values() if isinstance(models, Mapping) else models:
             if not isinstance(model, nn.Module):
@@ -105,7 +113,15 @@ class Capture:
         self._run = Run()
         self.profile = self._run.profile
         self._given: tuple[GivenModels, Mapping[str, Any] | None] | None = models, namespace
-        self._options = Options(memory, ops, lines, wanted_steps(steps), own_steps, keep_op_calls)
+        self._options = Options(
+            memory,
+            ops,
+            lines,
+            wanted_steps(steps),
+            own_steps,
+            keep_op_calls,
+            dry=wanted_dry(dry, device, namespace),
+        )
         self._run.end_with(self)
 
     @property

@@ -137,6 +137,11 @@ class Summary:
     limits: tuple[Limit, ...] = ()
     #: A random name of the process that recorded operators. No other measures limits for them.
     process: str | None = None
+    #: Whether the code ran on tensors without values, so that its memory is worked out.
+    dry: bool = False
+    #: The GPU that a dry run was for, and its size.
+    card: str | None = None
+    card_bytes: float | None = None
     #: For the whole run, also in a selection. A trace or a CSV has none.
     process_memory: ProcessMemory | None = None
     allocator: AllocatorMemory | None = None

@@ -1,0 +1,1 @@
+"""Runs torch on tensors that have shapes and no memory. Only a dry run imports this."""

@@ -1,0 +1,35 @@
+"""The memory that some kernels take for themselves, beside their results, while they run."""
+
+from __future__ import annotations
+
+from math import prod
+from typing import Any
+
+from nbprof.capture.backend.dry.hollow import Layout
+
+
+def size(name: str, args: Any, result: Any, device: str) -> int:
+    """The bytes for one call. The arguments have a `Layout` for each tensor."""
+    rule = _RULES.get((name, device))
+    return rule(args, result) if rule else 0
+
+
+def _bytes(layout: Layout) -> int:
+    return prod(layout.shape) * layout.dtype.itemsize
+
+
+def _flash_backward(args: Any, result: Any) -> int:
+    """The query's gradient is summed in float32, and grouped keys get one for every head."""
+    query, key = args[1:3]
+    heads, key_heads = query.shape[1], key.shape[1]
+    return 4 * prod(query.shape) + (heads != key_heads) * 2 * _bytes(key) * heads // key_heads
+
+
+def _efficient_backward(args: Any, result: Any) -> int:
+    return 4 * prod(args[1].shape)
+
+
+_RULES = {
+    ("aten::_scaled_dot_product_flash_attention_backward", "cuda"): _flash_backward,
+    ("aten::_scaled_dot_product_efficient_attention_backward", "cuda"): _efficient_backward,
+}

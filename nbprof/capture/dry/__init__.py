@@ -1,0 +1,1 @@
+"""Dry runs: what code would need, without computing or allocating. Imported when first used."""
