@@ -37,14 +37,13 @@ plugins:
             heading_level: 3
             inherited_members: true
             members_order: source
-            merge_init_into_class: true
             separate_signature: true
             show_bases: false
             show_root_heading: true
             show_source: false
 
 nav:
-  - nbprof: index.md
+  - Overview: index.md
   - Questions:
       - forecasts.md
       - comparing.md

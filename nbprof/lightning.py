@@ -39,10 +39,19 @@ _OPENERS = ("_epoch_start", "_next", "batch_to_device", "_batch_start")
 class ModuleProfiler(Profiler):
     """Profiles the LightningModule's modules, with the trainer's actions as sections beside them.
 
-    With `dirpath`, each stage and rank writes `{stage}-{filename}-rank{N}.nbprof` and `.csv`
-    there. With `filename` alone, they go to the trainer's log folder. A step is one batch of the
-    stage, with any validation that follows it. `verbatim` is that of `Profile.save`, and applies to
-    the printed report too. At the end of a stage, the trainer's loggers get `Profile.metrics`.
+    A step is one batch of the stage, with any validation that follows it. At the end of a stage,
+    the trainer's loggers get `Profile.metrics`.
+
+    Args:
+        dirpath: A local folder, in which each stage and rank writes
+            `{stage}-{filename}-rank{N}.nbprof` and `.csv`.
+        filename: A part of those files' names. Without `dirpath`, they go to the trainer's log
+            folder.
+        memory: Record memory too.
+        ops: Also record operators and FLOPs.
+        lines: Also split each row's own cost by line of code.
+        steps: Record only these steps of each stage in full.
+        verbatim: Keep private text in the files and in the printed report.
     """
 
     # For a profiler that was pickled without them.

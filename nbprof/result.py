@@ -40,21 +40,40 @@ class Views:
     def widget(
         self, view: str | None = None, depth: int | None = None, *, verbatim: bool = False
     ) -> Explorer:
-        """The interactive tree, showing `view` and opened to `depth` or along the hottest path."""
+        """The explorer, which is the interactive tree.
+
+        Args:
+            view: "cpu", "cuda" or "memory". The default is "cuda" if there are GPU times, or else
+                "cpu".
+            depth: Open the tree to this depth, and not along the hot path.
+            verbatim: Keep private text in what the notebook saves.
+        """
         from nbprof.ui.explorer import Explorer
 
         return Explorer(self._data(), view=view, depth=depth, verbatim=verbatim)
 
     def plot(self, kind: str = "icicle", *, view: str | None = None, **options: Any) -> Figure:
-        """A plotly chart: "icicle", "top", "timeline", "memory" or "roofline"."""
+        """One of the explorer's charts, as a plotly figure.
+
+        Args:
+            kind: "icicle", "top", "timeline", "memory", "steps" or "roofline".
+            view: The figures to draw: "cpu", "cuda" or "memory".
+            **options: `path` narrows the icicle and the top rows to that row's subtree, and
+                highlights it in the other charts. `limit` is the most rows, spans or points to
+                draw. The roofline also takes `peak_flops` and `bandwidth`.
+        """
         from nbprof.ui.charts.plot import plot
 
         return plot(self._data(), kind, view=view, **options)
 
     def to_csv(self, path: StrPath | None = None, *, verbatim: bool = False) -> str | None:
-        """Write `df` as raw numbers. With no path, return the text.
+        """Write `df` as raw numbers.
 
         A profile that can pass no check, as after an error, gets a last column that says so.
+
+        Args:
+            path: The file to write. With no path, the text is returned.
+            verbatim: Keep full paths, string literals, comments and exceptions' messages.
         """
         from nbprof.formats.csv.caveats import with_caveats
         from nbprof.formats.csv.write import write_csv
@@ -63,7 +82,12 @@ class Views:
         return write_csv(table if is_verbatim(verbatim) else redacted_frame(table), path)
 
     def to_html(self, path: StrPath, *, verbatim: bool = False) -> None:
-        """Write the explorer and its charts as one page that needs no kernel and no network."""
+        """Write the explorer and its charts as one page that needs no kernel and no network.
+
+        Args:
+            path: The file to write.
+            verbatim: Keep full paths, string literals, comments and exceptions' messages.
+        """
         from nbprof.ui.page import write_page
 
         write_page(redacted(self._data(), verbatim), path)
@@ -71,13 +95,25 @@ class Views:
     def to_text(
         self, view: str | None = None, depth: int | None = None, *, verbatim: bool = False
     ) -> str:
-        """The tree as text: every row down to `depth`, or else as much as fits a terminal."""
+        """The tree as text.
+
+        Args:
+            view: "cpu", "cuda" or "memory". The default is "cuda" if there are GPU times, or else
+                "cpu".
+            depth: Show every row down to this depth. By default, as much shows as fits a terminal.
+            verbatim: Keep full paths, string literals, comments and exceptions' messages.
+        """
         from nbprof.ui.text import render
 
         return render(redacted(self._data(), verbatim), view, depth)
 
     def to_markdown(self, top: int = 10, *, verbatim: bool = False) -> str:
-        """The headline, the findings and the `top` rows that matter most, for a pull request."""
+        """The headline, the findings and the rows that matter most, for a pull request.
+
+        Args:
+            top: How many rows to list.
+            verbatim: Keep full paths, string literals, comments and exceptions' messages.
+        """
         from nbprof.ui.markdown import render
 
         return render(redacted(self._data(), verbatim), top=top)
@@ -113,8 +149,8 @@ class Views:
 class Profile(ProfileData, Views):
     """What one cell, script or trace spent, by module.
 
-    It holds no module or tensor, so it can be pickled and opened on any machine. Its frames are
-    the user's to sort and edit, in place too.
+    Its data is in DataFrames such as `df` and `steps`, which are yours to sort and edit, in place
+    too. It holds no module or tensor, so it can be pickled and opened on any machine.
     """
 
     @classmethod
@@ -164,22 +200,39 @@ class Profile(ProfileData, Views):
     ) -> Profile:
         """The profile of some steps, of the time in a section or of a phase, in any combination.
 
-        `steps` is a number, a slice or a list. `section` is a name or a path. `phase` is "train"
-        or "eval", and the two add up to the cell. Raises `ProfileError` for steps that were not
-        kept.
+        Args:
+            steps: A step's number, a slice or a list. Negative numbers count from the end.
+            section: The name or the path of a `record_function` range.
+            phase: "train" or "eval". The two add up to the cell.
+
+        Raises:
+            ProfileError: For steps that were not kept.
         """
         from nbprof.analysis.selection import select
 
         return Profile._of(select(self._data(), steps, section, phase))
 
     def forecast(self, checkpoint: str | Iterable[str] | None = (), batch: float = 1.0) -> Forecast:
-        """The peak with these paths or classes checkpointed, and `batch` times the batch size."""
+        """The memory and time of a step after a change, worked out without running it.
+
+        Args:
+            checkpoint: The paths or classes of the modules to checkpoint.
+            batch: The factor on the batch size, such as 0.5 or 4.
+
+        Raises:
+            ProfileError: If the answer cannot be known, or checkpointing would do harm.
+        """
         from nbprof.analysis.forecast import forecast
 
         return forecast(self._data(), checkpoint, batch)
 
     def fit(self, bytes: float | str | None = None) -> Fit:
-        """The largest batch, and the cheapest checkpointing, for a device that holds `bytes`."""
+        """The largest batch, and the cheapest checkpointing, that stay within a budget.
+
+        Args:
+            bytes: The budget for the total memory, as a number or as text such as "16 GiB". The
+                default is the device's size.
+        """
         from nbprof.analysis.forecast import fit
 
         return fit(self._data(), bytes)
@@ -194,8 +247,14 @@ class Profile(ProfileData, Views):
     ) -> None:
         """Raise AssertionError if the run exceeds a budget, such as `total="8 GiB"`.
 
-        `time` is text such as "200 ms", or milliseconds. `peak` and `total` are sizes or bytes, on
-        the GPU if one was used. A partial run does not pass, nor a figure that was not measured.
+        Memory is the GPU's if one was used. A partial run does not pass, nor a figure that was not
+        measured.
+
+        Args:
+            time: The longest time per run, as text such as "200 ms", or in milliseconds.
+            peak: The highest peak, as text such as "2 GiB", or in bytes.
+            total: The same for the total memory, which includes weights and optimizer state.
+            flops: The most FLOPs. It needs `ops=True`.
         """
         __tracebackhide__ = True
         from nbprof.analysis.budgets import over_budget
@@ -224,8 +283,12 @@ class Profile(ProfileData, Views):
     ) -> pd.DataFrame:
         """Whether arithmetic, memory or overhead bounds each row. It needs `ops=True`.
 
-        The limits are FLOPs and bytes a second. Those that are neither given nor stored are
-        measured, if this process made the profile. `keep` stores the given ones, for all views.
+        Limits that are neither given nor stored are measured, if this process made the profile.
+
+        Args:
+            peak_flops: The most FLOPs that the device can do in a second.
+            bandwidth: The most bytes that it can move in a second.
+            keep: Store the given limits in the profile, for the explorer, the findings and `save`.
         """
         from nbprof.analysis.roofline import roofline
 
@@ -238,13 +301,23 @@ class Profile(ProfileData, Views):
         return frame
 
     def to_chrome_trace(self, path: StrPath, *, verbatim: bool = False) -> None:
-        """Write the timeline as module-named spans for Perfetto."""
+        """Write the timeline as module-named spans for Perfetto.
+
+        Args:
+            path: The file to write. A name that ends in `.gz` is compressed.
+            verbatim: Keep full paths, string literals, comments and exceptions' messages.
+        """
         from nbprof.formats.trace.write import write_trace
 
         write_trace(redacted(self._data(), verbatim), path)
 
     def save(self, path: StrPath, *, verbatim: bool = False) -> None:
-        """Store the whole profile for `nbprof.load`."""
+        """Store the whole profile for `nbprof.load`.
+
+        Args:
+            path: The file to write, whose name usually ends in `.nbprof`.
+            verbatim: Keep full paths, string literals, comments and exceptions' messages.
+        """
         from nbprof.formats.store import save
 
         save(redacted(self._data(), verbatim), path)

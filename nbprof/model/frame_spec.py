@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 
@@ -51,3 +51,5 @@ class FrameSpec:
     time: str = "start_ms"
     #: A stored file is refused unless these have a value, within range, in every entry.
     required: tuple[str, ...] = ()
+    #: For the reference: what a column holds here, where that is more exact than its own `help`.
+    meanings: dict[str, str] = field(default_factory=dict)

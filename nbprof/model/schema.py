@@ -1,6 +1,7 @@
 """Every column and frame of a profile, declared once.
 
-The table, the means, the comparison, the files and the explorer's headings all read this.
+The table, the means, the comparison, the files, the explorer's headings and the manual's table of
+columns all read this.
 """
 
 from __future__ import annotations
@@ -67,7 +68,7 @@ class Column:
     name: str
     #: "text", "count", "calls", "ms" or "bytes".
     unit: str
-    #: The heading in the explorer, and its explanation.
+    #: The heading in the explorer, and its explanation there and in the manual.
     label: str = ""
     help: str = ""
     rollup: Rollup = Rollup.NONE
@@ -83,8 +84,14 @@ def _text(name: str, label: str = "", help: str = "") -> Column:
     return Column(name, "text", label, help, mean=Mean.FIRST, type=str)
 
 
-def _index(name: str) -> Column:
-    return Column(name, "count", mean=Mean.FIRST, type=int)
+def _index(name: str, help: str) -> Column:
+    return Column(name, "count", help=help, mean=Mean.FIRST, type=int)
+
+
+def _figure(name: str, help: str, *needs: str) -> Column:
+    """One whose name ends in its unit, unless it is a count."""
+    unit = name.rpartition("_")[2]
+    return Column(name, unit if unit in ("ms", "bytes") else "count", help=help, needs=needs)
 
 
 def _times() -> Iterator[Column]:
@@ -125,21 +132,26 @@ def _on_gpu(name: str, unit: str, help: str, *needs: str) -> Column:
 
 
 _TABLE = (
-    _text("path"),
-    _text("parent"),
-    _text("name"),
-    _index("depth"),
+    _text("path", help="The row's full name, such as `model.layer1.0.conv1`."),
+    _text("parent", help="The path of the row above it in the tree."),
+    _text("name", help="The row's name within its parent."),
+    _index("depth", "How far down the tree the row is. The cell is at 0."),
     _text("type", "Class", "The module's class, or the kind of row."),
-    _text("kind"),
+    _text("kind", help=f"What the row stands for: {', '.join(KINDS)}."),
     Column(
         "calls", "calls", "Calls", "Forward calls. Recomputation is not one.", Rollup.OWN, type=int
     ),
     *_times(),
     *_memory(),
-    _size("params", "count", "Parameters", "Elements of the parameters, with children."),
+    _size(
+        "params",
+        "count",
+        "Parameters",
+        "Elements of the parameters, with children. A tied parameter counts once.",
+    ),
     _size("param_bytes", "bytes", "Params", "Size of the parameters, with children."),
-    _text("input_shapes"),
-    _text("output_shapes"),
+    _text("input_shapes", help="The shapes of up to eight tensors that its first call was given."),
+    _text("output_shapes", help="The shapes of up to eight tensors that its first call returned."),
     Column(
         "flops",
         "count",
@@ -151,11 +163,11 @@ _TABLE = (
 )
 
 _DETAILS = (
-    _text("extra_repr"),
-    _text("source_file"),
-    Column("source_line", "count", mean=Mean.FIRST),
-    _text("input_dtypes"),
-    _text("output_dtypes"),
+    _text("extra_repr", help="The module's settings, as it prints them."),
+    _text("source_file", help="The file that has the module's code."),
+    Column("source_line", "count", help="The line at which that code begins.", mean=Mean.FIRST),
+    _text("input_dtypes", help="The dtypes of the tensors in `input_shapes`."),
+    _text("output_dtypes", help="The dtypes of the tensors in `output_shapes`."),
     _text("variable", help="Python for the module or for what holds it, if its parent does not."),
     _text("variable_scope", help='"global", "local", or "none" if no variable leads to it.'),
     _text("submodule", help="The module's name within that variable."),
@@ -226,24 +238,49 @@ _CALL_TIMES = (
 )
 
 _OTHERS = (
-    *(Column(name, "count") for name in RATIO_COLUMNS),
-    *map(_text, STATUS_COLUMNS),
-    *(Column(name, "ms") for name in (*SPREAD_COLUMNS, "start_ms", "duration_ms", "time_ms")),
-    *map(_text, ("op", "phase", "device", "lane", "dtype")),
-    *map(_index, ("run", "rank")),
-    Column("bytes", "bytes"),
-    Column("rss_bytes", "bytes"),
-    Column("cuda_reserved_bytes", "bytes"),
-    Column("kernel_ms", "ms"),
-    Column("batch_bytes", "bytes"),
-    Column("squared_bytes", "bytes"),
-    *map(_text, ("role", "stage")),
-    *map(_index, ("kept_step", "passes")),
-    *(Column(name, "ms") for name in _CALL_TIMES[1:]),
-    *map(_text, ("file", "function", "source", "fuses", "reason")),
-    Column("ms", "ms"),
-    Column("line", "count", mean=Mean.FIRST),
+    *(_figure(name, "An end of the 95% interval for after / before.") for name in RATIO_COLUMNS),
+    *(_text(name, help="The verdict on this device's time.") for name in STATUS_COLUMNS),
+    *(Column(name, "ms", help="The standard deviation over the runs.") for name in SPREAD_COLUMNS),
+    _figure("start_ms", "When it began, counted from the start of the cell."),
+    _figure("end_ms", "When it ended."),
+    _figure("duration_ms", "How long it lasted."),
+    _figure("time_ms", "The moment, counted from the start of the cell."),
+    _text("op", help="The name of the operator or kernel."),
+    _text("phase", help='"forward" or "backward".'),
+    _text("device", help='"cpu" for the host, or "cuda" for the accelerator.'),
+    _text("lane", help='A thread, such as "main thread", or a stream, such as "GPU 0 stream 7".'),
+    _text("dtype", help="The dtype of the operator's largest call."),
+    _index("run", "The number of the repeat, from 0."),
+    _index("rank", "The rank of the process in a distributed job."),
+    _figure("bytes", "Its size."),
+    _figure("rss_bytes", "The process's resident memory at the step's end."),
+    _figure("cuda_reserved_bytes", "What the GPUs' allocators had reserved at the step's end."),
+    _figure("kernel_ms", "GPU time of the kernels that did the operator's work."),
+    _figure("batch_bytes", "How much of `bytes` would grow with the batch."),
+    _figure("squared_bytes", "How much of that would grow with the batch's square, if known."),
+    _text("role", help='"parameters", "gradients", "optimizer", "activations" or "other".'),
+    _text("stage", help="The name of the stage, such as a transform's."),
     _text("spent_in", help='"user" for work on other lines of your own code, or else "library".'),
+    _index("kept_step", "The step's number in `steps`."),
+    _index("passes", "How many backward passes went through the call."),
+    _figure("backward_start_ms", "When its backward pass began."),
+    _figure("backward_end_ms", "When its backward pass ended."),
+    *(
+        _figure(name, "The GPU time that the step had launched by that moment.")
+        for name in _CALL_TIMES
+        if name.startswith("cuda")
+    ),
+    _text("file", help="The source file. A notebook's cell has a name like `Cell In[3]`."),
+    _text("function", help="The function that the line is in."),
+    _text("source", help="The text of the code."),
+    _text("fuses", help="The paths of the modules that a compiled kernel works for, if several."),
+    _text(
+        "reason",
+        help="The cause of the break, or the guard that failed. Of several cached graphs, that is "
+        "the guard of the one whose guards differ least from the new graph's.",
+    ),
+    _figure("ms", "The time taken, with that of the backward graph. A graph break has none."),
+    Column("line", "count", help="The number of the line in the file.", mean=Mean.FIRST),
     Column("hits", "calls", "Hits", "How often the line began, recomputation aside.", type=int),
 )
 
@@ -269,16 +306,46 @@ def eval_column(device: str) -> str:
     return step_phases(device)[-1]
 
 
+_PHASE_HELP = {
+    "data": "in fetching batches",
+    "forward": "in the forward pass of modules and their methods",
+    "backward": "in the backward pass",
+    "optimizer": "in optimizers",
+    "other": "in the cell's own code",
+    EVAL: "in evaluation",
+}
+
+_LEVEL_HELP = {
+    "live_bytes": "The memory level at its end, above the cell's starting level.",
+    "net_bytes": "What the row allocated, less its blocks that were released.",
+    "peak_at_ms": "When the part reached its peak, on the row that was running then.",
+    "eval_peak_bytes": "The highest level in its evaluation, above the cell's starting level.",
+}
+
 _OF_PARTS = (
-    *map(_index, ("step", "steps", "part")),
-    *map(_text, ("sections", "loop_phase")),
-    *(Column(name, "count") for name in ("skipped_updates", "samples", "tokens")),
-    *(Column(name, "ms") for name in (*step_phases("cpu"), "gc_ms")),
-    *(Column(name, "ms", needs=("cuda",)) for name in (*step_phases("cuda"), "busy_ms")),
+    _index("step", "The number of the step, from 0."),
+    _index(
+        "steps",
+        "How many steps the row stands for. That is 1 for the first 100,000 steps. After those, "
+        "one row stands for each run of steps that were not kept.",
+    ),
+    _index("part", "The number of the part in `parts`."),
+    _text("sections", help="The paths of the sections that were open, as a JSON list."),
+    _text("loop_phase", help='"train" or "eval".'),
+    _figure("skipped_updates", "How many of its optimizers' updates `GradScaler` skipped."),
+    _figure("samples", "How many samples it worked on."),
+    _figure("tokens", "How many tokens it worked on, where the input is token ids."),
+    *(_figure(f"{phase}_ms", f"Host time {where}.") for phase, where in _PHASE_HELP.items()),
+    _figure("gc_ms", "The time that its training spent in Python's garbage collector."),
     *(
-        Column(f"{device}_{name}", name.rpartition("_")[2], needs=("memory", f"{device}_memory"))
+        _figure(f"cuda_{phase}_ms", f"GPU time launched {where}.", "cuda")
+        for phase, where in _PHASE_HELP.items()
+    ),
+    _figure("busy_ms", "The time during which at least one kernel ran.", "cuda"),
+    *(
+        _figure(f"{device}_{name}", help, "memory", f"{device}_memory")
         for device in DEVICES
-        for name in ("live_bytes", "net_bytes", "peak_at_ms", "eval_peak_bytes")
+        for name, help in _LEVEL_HELP.items()
     ),
 )
 
@@ -319,66 +386,44 @@ def _frame(*names: str) -> dict[str, type]:
 
 # Each frame's columns in order, with the type of their values.
 
-#: `Profile.df`.
 TABLE = _frame(*(column.name for column in _TABLE))
 
-#: `Profile.details`: one row for each row of the table, in the same order.
 DETAILS = _frame("path", *(column.name for column in _DETAILS))
 
-#: `Profile.ops`. `phase` is "forward" or "backward". An operator has `cpu_self_ms` and `flops`; a
-#: kernel has `cuda_ms`. Each is listed under the row whose self time it is part of. `bytes`
-#: are an operator's inputs and outputs, and `kernel_ms` is the GPU time of the kernels that did its
-#: work. `dtype` and `device` are those of its largest call. `fuses` has the paths of the modules
-#: that a compiled kernel does the work of, if they are several.
 OPS = _frame(
     *("path", "op", "phase", "calls", "cpu_self_ms", "cuda_ms", "flops"),
     *("bytes", "kernel_ms", "dtype", "device", "fuses"),
 )
 
-#: `Profile.compiles`. `kind` is "compile", "recompile", "graph_break" or "fallback". A graph break
-#: has no `ms` of its own. A mean of runs has the events of them all.
 COMPILES = _frame("kind", "path", "file", "line", "reason", "ms", "start_ms")
 
+_LINE_HELP = {
+    "fwd_ms": "The time in the line.",
+    "bwd_ms": "The time in the backward nodes that the line made.",
+    "alloc_bytes": "The tensor memory that the line and those nodes took.",
+    "at_peak_bytes": "The part of that which was live at the cell's peak.",
+    "held_bytes": "What the line allocated that was still live when backward began.",
+}
 #: The figures of `Profile.lines`, where they are without children.
-LINE_FIGURES = tuple(
-    f"{device}_{part}"
-    for device in DEVICES
-    for part in ("fwd_ms", "bwd_ms", "alloc_bytes", "at_peak_bytes", "held_bytes")
-)
+LINE_FIGURES = tuple(f"{device}_{part}" for device in DEVICES for part in _LINE_HELP)
 
-#: `Profile.lines`: each row's self figures by line. One entry with no `line` has the rest.
 LINES = _frame("path", "file", "line", "function", "source", "hits", *LINE_FIGURES)
 
-#: `Profile.line_calls`: the figures of each row's children, by the row's line that called them.
 LINE_CALLS = _frame("path", "file", "line", "spent_in", *LINE_FIGURES)
 
-#: `Profile.sources`: passages of code, most of them whole functions, each with its first line
-#: and the first row that ran it.
 SOURCES = _frame("path", "file", "line", "source")
 
-#: `Profile.timeline`: a bounded sample of spans. `lane` names a thread ("main thread",
-#: "thread 2") or a stream ("GPU 0 stream 7"); `device` is "cpu" or "cuda". Spans in a thread's
-#: lane nest. Times count from the start of the cell.
 TIMELINE = _frame("path", "phase", "device", "lane", "start_ms", "duration_ms")
 
-#: `Profile.memory_timeline`: the rise above the cell's starting level, thinned so that the peak
-#: is kept. `path` is the row that was running.
 MEMORY_TIMELINE = _frame("device", "time_ms", "bytes", "path")
 
-#: `Profile.blocks`: the allocations of the few steps that forecasts replay. `kept_step` is the
-#: step's number. `batch_bytes` is how much of `bytes` would grow with the batch, and
-#: `squared_bytes` how much of that with its square, where that can be told.
 BLOCKS = _frame("kept_step", "device", "path", "role", "bytes", "batch_bytes", "start_ms", "end_ms")
 BLOCKS |= _frame("squared_bytes", "loop_phase")
 
-#: `Profile.step_calls`: those steps' module calls, and the backward `passes` through each. A
-#: `cuda_` time is the GPU time that the step had launched by then.
 STEP_CALLS = _frame("kept_step", "path", "passes", *_CALL_TIMES, "loop_phase")
 
-#: `Profile.runs`: every repeat's own figures, with `run` counting from 0.
 RUNS = _frame("run", "path") | dict.fromkeys((*METRICS, "preempted_ms"), float)
 
-#: `Profile.ranks`: every rank's own table.
 RANKS = _frame("rank", *TABLE, "cpu_comm_ms", "cuda_comm_ms")
 
 #: How much work a step did. `Profile.steps` also has the rate of each.
@@ -403,21 +448,15 @@ STEP_FIGURES = (
     *(f"{device}_eval_peak_bytes" for device in DEVICES),
 )
 
-#: `Profile.steps`. `steps` is how many a row stands for, which is 1 unless there are very many.
 STEPS = _frame("step", "start_ms", *STEP_FIGURES, "input_shapes", "steps")
 
 #: The further columns of `Profile.steps` that parts lack: the process's resident memory, and what
 #: the accelerators' allocators had reserved, both at the step's end and in full.
 STEP_LEVELS = _frame("rss_bytes", "cuda_reserved_bytes")
 
-#: `Profile.parts`: one step's training, or its evaluation, while one set of sections was open.
-#: `sections` has their paths as a JSON list. Step -1 is all those whose parts were not kept.
 PARTS = _frame("part", "rank", "run", "step", "sections", "start_ms", "duration_ms", "busy_ms")
 PARTS |= _frame(*PART_FIGURES, "input_shapes", "loop_phase")
 
-#: `Profile.part_rows`: the rows' figures in each part, without children except for held bytes and
-#: spans. `net_bytes` is what the row allocated, less its blocks that were released. `peak_at_ms` is
-#: when the part reached its peak, on the row that was running.
 PART_ROWS = _frame(
     "part",
     "path",
@@ -428,12 +467,37 @@ PART_ROWS = _frame(
     *("flops", "span_ms", "graph_nodes", "launches", "syncs", "sync_ms", "preempted_ms"),
 ) | {"calls": float}
 
-#: `Profile.part_ops`: the operators and kernels in each part.
 PART_OPS = _frame("part", "path", "op", "phase", *(n for n, kind in OPS.items() if kind is not str))
 
-#: `Profile.pipeline`. `path` is the loader's, and `kind` one of `STAGE_KINDS`. `cpu_ms` is wall
-#: time without the stages that the stage called, summed over the workers.
 PIPELINE = _frame("path", "stage", "kind", "calls", "cpu_ms")
+
+_STEP_MEANINGS = {
+    "cpu_ms": "Wall time on the host.",
+    "cuda_ms": "GPU time of the kernels that it launched.",
+    **dict.fromkeys(
+        ("cpu_peak_bytes", "cuda_peak_bytes"),
+        "The highest memory level, above the cell's starting level. A step's is its training's.",
+    ),
+    "preempted_ms": "The time that it spent waiting for a core.",
+    "sync_ms": "The time that it spent waiting for the GPU. A step's is its training's.",
+    "flops": "The FLOPs of its operators.",
+    "input_shapes": "Those of the first call of the largest model that it trains, or else of its "
+    "largest model.",
+}
+_OP_MEANINGS = {
+    "path": "The row whose self time it is part of.",
+    "calls": "How often it ran.",
+    "cpu_self_ms": "An operator's time on the host, without the operators inside it.",
+    "cuda_ms": "A kernel's time on the GPU.",
+    "flops": "An operator's FLOPs. A multiply-add is 2.",
+    "bytes": "The size of an operator's inputs and outputs.",
+}
+_STAGE_MEANINGS = {
+    "path": "The loader's row.",
+    "kind": f"The sort of stage: {', '.join(STAGE_KINDS)}.",
+    "calls": "How often the stage ran.",
+    "cpu_ms": "Wall time without the stages that it called, summed over the workers.",
+}
 
 #: Every frame of a profile, by its attribute name.
 FRAMES = {
@@ -450,6 +514,7 @@ FRAMES = {
         Select.REBUILT,
         keys=("path", "op", "phase"),
         absent_is_zero=True,
+        meanings=_OP_MEANINGS,
     ),
     "pipeline": FrameSpec(
         PIPELINE,
@@ -459,12 +524,18 @@ FRAMES = {
         keys=("path", "stage", "kind"),
         absent_is_zero=True,
         required=tuple(PIPELINE),
+        meanings=_STAGE_MEANINGS,
     ),
     "compiles": FrameSpec(
         COMPILES,
         "Each compilation, recompilation, graph break and fallback of torch.compile's.",
         Merge.ALL,
         Select.BY_TIME,
+        meanings={
+            "kind": '"compile", "recompile", "graph_break" or "fallback".',
+            "path": "The row that was running, whose self time has the `ms`.",
+            "line": "The line of the break, or the one at which the function begins.",
+        },
     ),
     "lines": FrameSpec(
         LINES,
@@ -472,6 +543,11 @@ FRAMES = {
         Merge.MEAN,
         Select.NOTHING,
         keys=("path", "file", "line"),
+        meanings={
+            f"{device}_{name}": meaning
+            for device in DEVICES
+            for name, meaning in _LINE_HELP.items()
+        },
     ),
     "line_calls": FrameSpec(
         LINE_CALLS,
@@ -487,6 +563,7 @@ FRAMES = {
         Merge.DISTINCT,
         Select.ALL,
         keys=("file", "line"),
+        meanings={"path": "The first row that ran it.", "line": "The passage's first line."},
     ),
     "details": FrameSpec(
         DETAILS,
@@ -508,6 +585,7 @@ FRAMES = {
         Select.BY_TIME,
         time="time_ms",
         required=("device", "time_ms", "bytes", "path"),
+        meanings={"bytes": "The rise.", "path": "The row that was running."},
     ),
     "process_timeline": FrameSpec(
         MEMORY_TIMELINE,
@@ -516,6 +594,7 @@ FRAMES = {
         Select.BY_TIME,
         time="time_ms",
         required=tuple(MEMORY_TIMELINE),
+        meanings={"bytes": "The level.", "path": "The row that was running."},
     ),
     "blocks": FrameSpec(
         BLOCKS,
@@ -540,6 +619,7 @@ FRAMES = {
         "One row for each step of the loop. They add up to the cell.",
         Merge.REBUILT,
         Select.REBUILT,
+        meanings=_STEP_MEANINGS,
     ),
     "evaluations": FrameSpec(
         _frame("start_ms", "duration_ms"),
@@ -550,12 +630,18 @@ FRAMES = {
     ),
     "parts": FrameSpec(
         PARTS,
-        "The run cut up by step, section and phase, which is what `select` puts together.",
+        "The run cut into the parts that `select` puts together. A part is one step's training, "
+        "or its evaluation, while one set of sections was open.",
         Merge.REBUILT,
         Select.BY_PART,
+        meanings=_STEP_MEANINGS
+        | {"step": "The step's number, or -1 for all steps that were not kept."},
     ),
     "part_rows": FrameSpec(
-        PART_ROWS, "Each row's own figures in each of `parts`.", Merge.REBUILT, Select.BY_PART
+        PART_ROWS,
+        "Each row's figures in each of `parts`. Here only held bytes and spans include children.",
+        Merge.REBUILT,
+        Select.BY_PART,
     ),
     "part_pipeline": FrameSpec(
         _frame("part", *PIPELINE),
@@ -563,8 +649,13 @@ FRAMES = {
         Merge.REBUILT,
         Select.BY_PART,
         required=("part", *PIPELINE),
+        meanings=_STAGE_MEANINGS,
     ),
     "part_ops": FrameSpec(
-        PART_OPS, "The operators and kernels in each of `parts`.", Merge.REBUILT, Select.BY_PART
+        PART_OPS,
+        "The operators and kernels in each of `parts`.",
+        Merge.REBUILT,
+        Select.BY_PART,
+        meanings=_OP_MEANINGS,
     ),
 }
