@@ -26,9 +26,14 @@ TensorMetadata = _profiler._TensorMetadata
 MARK = "nbprof: is a range open?"
 
 
+# Has an entry while a capture runs. torch does not take the native recorder for a profiler.
+_giving_way: list[Callable[[], None]] = []
+
+
 def is_running() -> bool:
-    """Whether some profiler is recording, on this thread or through torch.profiler on another."""
-    return bool(_autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled)
+    """Whether some profiler is recording: nbprof, torch.profiler, or any other on this thread."""
+    is_theirs = _autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled
+    return bool(is_theirs or _giving_way)
 
 
 def gave_up() -> bool:
@@ -127,5 +132,7 @@ def give_way(undo: ExitStack, step_aside: Callable[[], None]) -> None:
             prepare_alone(config, activities)
         enable(config, activities, *args)
 
+    _giving_way.append(step_aside)
+    undo.callback(_giving_way.remove, step_aside)
     replace(undo, profiler, "_prepare_profiler", prepare_alone)
     replace(undo, profiler, "_enable_profiler", enable_alone)
