@@ -52,11 +52,23 @@ def add_capture_options(parser: ArgumentParser) -> None:
         type=step_range,
         help="record only these steps in full, such as 17, 100:110 or ::50, and just time the rest",
     )
+    parser.add_argument(
+        "--dry",
+        action="store_true",
+        help="work out memory and FLOPs without computing, allocating or changing anything",
+    )
+    parser.add_argument(
+        "--device",
+        metavar="GPU",
+        type=lambda word: word.strip("'\""),
+        help="with --dry, see whether it fits this card or size, such as A100-40GB or 24GiB",
+    )
 
 
 def capture_options(parsed: object) -> dict[str, Any]:
     """The keywords for `Capture`, from what `add_capture_options` has parsed."""
-    return {name: getattr(parsed, name) for name in ("ops", "memory", "lines", "steps")}
+    names = "ops", "memory", "lines", "steps", "dry", "device"
+    return {name: getattr(parsed, name) for name in names}
 
 
 def explained(message: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from nbprof.errors import ProfileError
 
 if TYPE_CHECKING:
-    from nbprof.analysis.dry.cards import Card
+    from nbprof.analysis.forecast.cards import Card
 
 
 class Dry(NamedTuple):
@@ -70,6 +70,6 @@ def wanted_dry(dry: object, device: object, namespace: Any) -> Dry | None:
         return Dry(None, namespace) if dry else None
     if not dry:
         raise ProfileError("A device can be named only for a dry run. Add --dry, or dry=True.")
-    from nbprof.analysis.dry import cards
+    from nbprof.analysis.forecast import cards
 
     return Dry(cards.find(device), namespace)

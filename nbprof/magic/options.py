@@ -129,6 +129,8 @@ class Options:
     memory: bool
     lines: bool
     steps: int | slice | None
+    dry: bool
+    device: str | None
     warmup: int
     repeat: int | None
     against: str | None
@@ -155,7 +157,8 @@ def parse(line: str, namespace: dict[str, Any]) -> Options:
     if given["baseline"] is not None:
         given["baseline"] = _baseline(given["baseline"], namespace)
     _check_tuning(given)
-    defaults = _TUNING | ({"warmup": 2, "repeat": 20} if given["against"] else {"warmup": 0})
+    is_timed = given["against"] and not given["dry"]
+    defaults = _TUNING | ({"warmup": 2, "repeat": 20} if is_timed else {"warmup": 0})
     given |= {name: value for name, value in defaults.items() if given[name] is None}
     return Options(**given)
 

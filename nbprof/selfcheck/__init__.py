@@ -18,7 +18,7 @@ from nbprof.capture.backend import accelerators
 from nbprof.capture.backend.accelerators.base import Accelerator, Device
 from nbprof.capture.backend.accelerators.untraced import Untraced
 from nbprof.capture.backend.accelerators.xla import Xla
-from nbprof.selfcheck import any_device, compiled, gpu, host, untraced
+from nbprof.selfcheck import any_device, compiled, dry, gpu, host, untraced
 from nbprof.selfcheck.outcome import Outcome
 
 Check = Callable[[], Iterator[Outcome]]
@@ -28,6 +28,7 @@ _NO_OTHER = "Nor is MPS, XPU, XLA or another accelerator."
 HOST_CHECKS: dict[str, Check] = {
     "Host times": host.times,
     "Host memory": host.memory,
+    "Host dry run": partial(dry.peaks, "cpu"),
     "Host results": partial(any_device.same_results, "cpu"),
     "Host overhead": partial(any_device.overhead, "cpu"),
 }
@@ -52,6 +53,7 @@ def device_checks(kind: Accelerator) -> dict[str, Check]:
         "Launch counts": partial(gpu.launch_counts, kind),
         **results,
         "Compiled kernels": partial(compiled.kernels, kind.type),
+        **({"GPU dry run": partial(dry.peaks, "cuda")} if kind is accelerators.CUDA else {}),
     }
 
 

@@ -37,7 +37,7 @@ def test_with_only_torch_numpy_and_pandas_it_checks_the_host_and_names_what_it_s
     failed = [line for line in lines if line.endswith("FAIL")]
     assert done.returncode == bool(failed) and all("overhead" in line for line in failed), done
     assert f"torch   {torch.__version__}" in done.stdout
-    assert sum(line.endswith("pass") for line in lines) + len(failed) == 8
+    assert sum(line.endswith("pass") for line in lines) + len(failed) == 9
     assert sum(line.endswith("skipped") for line in lines) == len(selfcheck.GPU_CHECKS)
     assert "No CUDA or ROCm GPU is available." in lines
 
@@ -68,6 +68,8 @@ def test_an_error_is_a_failure_and_the_users_state_is_kept(monkeypatch, capsys):
 @pytest.mark.parametrize("name", selfcheck.GPU_CHECKS)
 def test_the_gpu_checks_pass(name, monkeypatch):
     if "Simulated" in torch.cuda.get_device_properties(0).name:
+        # It has none of CUDA's own rules for attention and autocast.
+        monkeypatch.setitem(selfcheck.dry.STEPS, "cuda", selfcheck.dry.STEPS["cpu"])
         monkeypatch.setattr(selfcheck.gpu, "IDLE_GAPS_S", (0, 0))
     outcomes = list(selfcheck.GPU_CHECKS[name]())
     assert outcomes and not failures(outcomes), outcomes

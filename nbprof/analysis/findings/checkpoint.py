@@ -33,13 +33,13 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     if not found.code:
         known = addresses(profile)
         action = by_hand([known[path] for path in paths if path in known])
+    time = "" if profile.summary.dry else f" It adds about {format_ms(found.extra_ms)} to a step."
     yield Finding(
         "checkpoint",
         paths[0],
         "Checkpointing would lower the peak",
         f"Checkpointing {listed(paths)} would take the peak from "
-        f"{format_bytes(found.before_bytes)} to {format_bytes(found.peak_bytes)}{totals}. It adds "
-        f"about {format_ms(found.extra_ms)} to a step.",
+        f"{format_bytes(found.before_bytes)} to {format_bytes(found.peak_bytes)}{totals}.{time}",
         action,
         saving_bytes=saving,
         code=found.code,

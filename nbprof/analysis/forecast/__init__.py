@@ -9,12 +9,12 @@ from numbers import Real
 
 import numpy as np
 
+from nbprof.analysis.forecast import cards
 from nbprof.analysis.forecast.choice import Chooser
 from nbprof.analysis.forecast.code import addresses, by_hand, checkpoint_code
 from nbprof.analysis.forecast.replay import Replay
 from nbprof.analysis.forecast.results import Fit, Forecast
 from nbprof.analysis.forecast.search import cheapest
-from nbprof.analysis.forecast.sizes import parse_bytes
 from nbprof.errors import ProfileError
 from nbprof.model.data import ProfileData
 from nbprof.units import format_bytes
@@ -68,7 +68,8 @@ def forecast(
         if high > (1 + _TOLERANCE) * low:
             raise ProfileError(
                 f"{_DOUBT} The peak would be between {format_bytes(low)} and "
-                f"{format_bytes(high)}. Profile a batch whose size is no layer's width."
+                f"{format_bytes(high)}. Profile a batch whose size is no layer's width, or let "
+                "nbprof.fit(fn, budget) try sizes in dry runs."
             )
     return found
 
@@ -76,10 +77,11 @@ def forecast(
 def fit(profile: ProfileData, budget: float | str | None = None) -> Fit:
     """What stays within `budget`: all that the device has to hold, with the parameters.
 
-    The default is the device's size, less what an accelerator held beside its tensors.
+    It is a size or a card's name. The default is the device's size, less what an accelerator held
+    beside its tensors.
     """
     if isinstance(budget, str):
-        budget = parse_bytes(budget)
+        budget = cards.find(budget).memory_bytes
     if budget is not None and (
         isinstance(budget, bool) or not isinstance(budget, Real) or not 0 < budget <= _MAX_BUDGET
     ):
@@ -161,13 +163,15 @@ def forecast_of(replay: Replay, rows: list[int]) -> Forecast:
         before_bytes=before,
         total_bytes=None if older is None else older + gained + peak,
         total_before_bytes=None if older is None else older + before,
-        extra_ms=extra_ms,
+        extra_ms=math.nan if replay.profile.summary.dry else extra_ms,
         code=code,
         notes=(*_notes(replay, paths), *([by_hand(chosen)] if paths and not code else [])),
     )
 
 
 def _capacity(replay: Replay) -> float:
+    if size := replay.profile.summary.card_bytes:
+        return size
     devices = replay.profile.env.get("devices") or ()
     kind = replay.profile.summary.accelerator if replay.device == "cuda" else "cpu"
     sizes = [d.get("memory_bytes") for d in devices if d["device"].startswith(kind)]

@@ -32,7 +32,7 @@ class Forecast:
     before_bytes: float
     #: The peak and all that is older than the cell, such as parameters. `None` if not known.
     total_bytes: float | None
-    #: The time that the change adds to one forward and backward pass.
+    #: The time that the change adds to one forward and backward pass. NaN for a dry run.
     extra_ms: float
     #: Python that checkpoints the modules. It is empty if no variable leads to them.
     code: str
@@ -56,6 +56,8 @@ class Forecast:
         if self.total_bytes is not None and self.total_before_bytes is not None:
             sizes["Total"] = self.total_before_bytes, self.total_bytes
         lines = [f"  {name:6} {shift(*pair)}" for name, pair in sizes.items()]
+        if math.isnan(self.extra_ms):
+            return lines
         return [
             *lines,
             f"  {'Time':6} {'+' * (self.extra_ms > 0)}{format_ms(self.extra_ms)} a step",
@@ -134,5 +136,6 @@ def after_running_out(summary: Summary) -> str:
     why = " That size is what the device held here, less room for its allocator."
     return (
         "How much the rest of the step needs is not known. Profile a batch small enough to "
-        f"finish: that profile's fit({size}) gives the largest batch.{why * bool(size)}"
+        f"finish: that profile's fit({size}) gives the largest batch.{why * bool(size)} "
+        "A dry run (--dry) tells what this batch needs."
     )

@@ -121,7 +121,7 @@ class TotalMemory:
         if "meta" in places:
             return (
                 "The parameters or inputs are meta or fake tensors, which allocate nothing. "
-                "Profile a step on a real device, with a small batch if need be."
+                "Use a dry run (--dry), or profile a step on a real device."
             )
         traced = summary.accelerator if summary.device_timing == BY_KERNELS else "cuda"
         if others := sorted(places - {"cpu", traced}):
@@ -133,6 +133,7 @@ class TotalMemory:
             return (
                 "A CUDA graph was replayed, which uses memory without allocating it. Profile a "
                 'step without CUDA graphs, and so without mode="reduce-overhead" or "max-autotune".'
+                " A dry run (--dry) gives the figures for eager code."
             )
         if (traced in places or summary.gpu_busy_ms) and not _has_gpu_peak(summary):
             return (

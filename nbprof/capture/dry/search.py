@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 
-from nbprof.analysis.dry import cards, verdict
+from nbprof.analysis import dry_verdict
+from nbprof.analysis.forecast import cards
 from nbprof.capture.session import Capture
 from nbprof.errors import ProfileError
 from nbprof.result import Profile
@@ -81,7 +82,7 @@ def fit(
 
 
 def _total(profile: Profile, size: int) -> float:
-    if not (total := verdict.total_bytes(profile._data())):
+    if not (total := dry_verdict.total_bytes(profile._data())):
         why = profile.summary.no_forecast or "It allocated no tensor, or its steps are too long."
         raise ProfileError(f"The dry run of fn({size}) has no total. {why}")
     return total

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import numpy as np
 from torch import Tensor
 
-from nbprof.analysis.dry.cards import ANY_CARD
+from nbprof.analysis.forecast.cards import ANY_CARD
 from nbprof.attribution.recording import OP, Names, Recording, from_columns
 from nbprof.attribution.table import Table
 from nbprof.capture.backend import storage

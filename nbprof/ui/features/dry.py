@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from nbprof.analysis.dry import verdict
+from nbprof.analysis import dry_verdict
 from nbprof.ui.feature import Feature
 from nbprof.ui.header import Fact
 from nbprof.ui.view_model import ViewModel
@@ -21,7 +21,7 @@ def facts(model: ViewModel) -> list[Fact]:
         return []
     side = "" if all(dry) else " (after)" if dry[0] else " (before)"
     found, profile = [Fact(f"dry run{side}", _DRY, lead=True)], model.profile
-    if (spare := verdict.spare_bytes(profile)) is not None:
+    if (spare := dry_verdict.spare_bytes(profile)) is not None:
         card, size = profile.summary.card, format_bytes(abs(spare))
         text = (
             f"fits {card}, {size} to spare" if spare >= 0 else f"does not fit {card}, {size} over"
@@ -31,7 +31,7 @@ def facts(model: ViewModel) -> list[Fact]:
             "for CUDA's context, libraries' workspaces and the allocator's cache: none is counted."
         )
         found.append(Fact(text, explanation, lead=True))
-    if not model.is_comparison and (least := verdict.least_step_ms(profile)):
+    if not model.is_comparison and (least := dry_verdict.least_step_ms(profile)):
         found.append(Fact(f"at least {format_ms(least)} a step (roofline bound)", _BOUND))
     return found
 

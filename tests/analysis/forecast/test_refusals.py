@@ -102,10 +102,9 @@ def test_blocks_that_are_checkpointed_already(how):
     assert set(p.fit(1).forecast.checkpoint) <= set(rest)
 
 
-@pytest.mark.parametrize("model", [lambda: mlp(16), nn.GELU], ids=["weights", "only inputs"])
-def test_the_meta_device(model):
+def test_meta_inputs_to_a_model_with_no_weights():
     with torch.device("meta"):
-        model, x = model(), torch.ones(8, 16, requires_grad=True)
+        model, x = nn.GELU(), torch.ones(8, 16, requires_grad=True)
     with nbprof.profile() as p:
         model(x).sum().backward()
         torch.ones(10)

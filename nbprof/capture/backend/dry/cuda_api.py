@@ -12,7 +12,7 @@ import torch
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from nbprof.analysis.dry.cards import Card
+from nbprof.analysis.forecast.cards import Card
 from nbprof.capture.backend.dry.hollow import CUDA, GPU, Hollow, mapped
 from nbprof.capture.backend.dry.patches import Patches
 from nbprof.capture.python_stack import outward

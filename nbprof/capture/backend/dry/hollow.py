@@ -51,7 +51,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: Any, storage_bytes: int | None = None) -> Layout:
         size = tensor.untyped_storage().nbytes() if storage_bytes is None else storage_bytes
-        shape = tuple(tensor.shape)
+        shape = tuple(tensor.size())  # A lazy parameter refuses to tell its `shape`.
         return cls(shape, tensor.stride(), tensor.storage_offset(), tensor.dtype, size)
 
     def over(self, storage: Any) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from nbprof.analysis.dry.cards import Card
+from nbprof.analysis.forecast.cards import Card
 from nbprof.capture.backend.dry import cuda_api, cuda_rules, modes
 from nbprof.capture.backend.dry.calls import Calls
 from nbprof.capture.backend.dry.hollow import DEVICES, Hollow, kind_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from nbprof.analysis.dry import cards
+from nbprof.analysis.forecast import cards
 from nbprof.model import schema
 from nbprof.model.data import ProfileData
 

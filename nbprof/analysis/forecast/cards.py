@@ -33,10 +33,13 @@ CARDS = (
     Card("T4", 14.56 * _GIB, (7, 5), 320, 8.1, 8.1, 65),
     Card("V100-32GB", 34_084_028_416, (7, 0), 900, 15.7, 15.7, 125),
     Card("L4", 23_034 * _MIB, (8, 9), 300, 30.3, 60, 121),
+    Card("A10", 21.99 * _GIB, (8, 6), 600, 31.2, 62.5, 125),
+    Card("RTX-3090", 24_576 * _MIB, (8, 6)),
     Card("RTX-4090", 23.43 * _GIB, (8, 9), 1008, 82.6, 82.6, 165),
     Card("A100-40GB", 42_297_524_224, (8, 0), 1555, 19.5, 156, 312),
+    Card("L40S", 46_068 * _MIB, (8, 9), 864, 91.6, 183, 362),
     Card("A100-80GB", 84_990_623_744, (8, 0), 2039, 19.5, 156, 312),
-    Card("H100-80GB", 81_559 * _MIB, (9, 0), 3350, 67, 495, 990),
+    Card("H100-80GB", 79.11 * _GIB, (9, 0), 3350, 67, 495, 990),
     Card("H200", 143_771 * _MIB, (9, 0), 4800, 67, 495, 990),
 )
 #: The GPU of a run that names none.
@@ -44,7 +47,7 @@ ANY_CARD = Card("a CUDA GPU")
 
 
 def _key(name: str) -> str:
-    return re.sub(r"nvidia|geforce|tesla|rtx|[\s_-]", "", name.lower())
+    return re.sub(r"nvidia|geforce|tesla|rtx|[\s_-]", "", name.lower()).replace("a10g", "a10")
 
 
 def named(name: str) -> Card | None:

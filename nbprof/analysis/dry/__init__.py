@@ -1,1 +1,0 @@
-"""What a dry run tells of a GPU: whether it fits, and how long a step takes at least."""
