@@ -83,7 +83,11 @@ class Roles:
         """The parameters of the models that were made in the cell, among the `free` blocks."""
         blocks = step.blocks
         found = np.zeros(len(blocks), dtype=bool)
-        places = np.flatnonzero(free & (blocks["end"] >= step.end))
+        lasts = blocks["end"] >= step.end
+        if len(step.calls):  # A function's own model is dropped before its last step ends.
+            first, last = step.calls["start"].min(), min(step.calls["end"].max(), step.end)
+            lasts |= (blocks["start"] <= first) & (blocks["end"] >= last)
+        places = np.flatnonzero(free & lasts)
         spare = defaultdict(list)
         for place, size in zip(places.tolist(), blocks["size"][places].tolist(), strict=True):
             spare[size].append(place)

@@ -165,10 +165,11 @@ def _live(found: SortedStep, time: int) -> Floats:
 
 
 def _made(found: SortedStep) -> Floats:
-    """The bytes of each role once all is there. Gradients may be gone by the step's end."""
+    """The bytes of each role once all is there. Any may be gone by the step's end."""
     step = found.step
-    last = int(step.blocks["start"][found.role == GRADIENTS].max(initial=step.start))
-    return np.maximum(_live(found, last), _live(found, step.end - 1))
+    moments = [step.blocks["start"][found.role == role].max(initial=step.start) for role in _STATE]
+    most: Floats = np.max([_live(found, int(time)) for time in (*moments, step.end - 1)], axis=0)
+    return most
 
 
 def _divide(

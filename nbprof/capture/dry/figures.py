@@ -16,7 +16,9 @@ from nbprof.model.summary import Summary
 from nbprof.model.table import Columns
 
 #: These times only put blocks, calls and steps in order.
-_ORDERING = ("blocks", "step_calls", "memory_timeline")
+_ORDERING = ("blocks", "step_calls", "memory_timeline", "evaluations")
+#: These tell of nothing but time, or of the real process.
+_DROPPED = ("timeline", "process_timeline", "pipeline", "part_pipeline")
 _ORDERING_COLUMNS = {
     "parts": ("start_ms", "duration_ms"),
     "part_rows": ("cpu_peak_at_ms", "cuda_peak_at_ms"),
@@ -68,4 +70,4 @@ def without_times(frames: Mapping[str, Columns]) -> dict[str, Columns]:
             for name, values in columns.items()
         }
         for frame, columns in frames.items()
-    } | {"timeline": {}}
+    } | {frame: {} for frame in _DROPPED}

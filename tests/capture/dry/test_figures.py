@@ -37,6 +37,15 @@ def test_an_older_model_and_its_optimizer_state_count(given):
     assert_same_memory(found, real(lambda: train(model, optimizer, x)))
 
 
+@pytest.mark.parametrize("run", [real, dry])
+def test_a_model_that_is_dropped_with_its_only_step_counts_once(run):
+    def step():
+        model = nn.Linear(1024, 1024, bias=False)
+        train(model, torch.optim.SGD(model.parameters(), 0.1, 0.9), torch.ones(1, 1024), steps=1)
+
+    assert total(run(step)) == pytest.approx(3 * 4 * 2**20, rel=0.01)
+
+
 def test_no_frame_has_a_time_and_the_header_says_why():
     p = dry(job, lines=True)
     for frame in (p.df, p.steps, p.ops, p.lines, p.details):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.optim import optimizer
-from torch.utils import _foreach_utils
+from torch.utils import _foreach_utils, checkpoint
 
 from nbprof.analysis.forecast.cards import Card
 from nbprof.capture.backend.dry.hollow import CUDA, GPU, Hollow, mapped
@@ -93,6 +93,11 @@ def install(patches: Patches, card: Card) -> None:
         for name in ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check"):
             patches.answer(torch.optim.Optimizer, name, None)
     patches.wrap(torch.autocast, "__init__", lambda *a, **k: _autocast(machine.target, *a, **k))
+
+    # Checkpointing compares devices that it reads inside and outside of `Calls`.
+    checks = checkpoint._allowed_determinism_checks_to_fns
+    patches.undo.callback(checks.update, dict(checks))
+    checks["default"] = lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
 
     def grouped(real: Any, lists: Any, *args: Any) -> Any:
         found = real(mapped(lists, machine.stand_in), *args)
