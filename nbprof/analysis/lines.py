@@ -7,20 +7,36 @@ from collections.abc import Sequence
 import pandas as pd
 
 from nbprof.model import schema
+from nbprof.model.data import ProfileData
+from nbprof.model.source_files import is_library
 
-_FIGURES = ["hits", *schema.LINE_FIGURES]
+#: From this share of the whole, a line of the user's ranks before any of a library's.
+NOTABLE_SHARE = 0.01
+_FIGURES = list(schema.LINE_FIGURES)
 
 
-def costliest(lines: pd.DataFrame, columns: Sequence[str], most: int) -> pd.DataFrame:
+def costliest(profile: ProfileData, columns: Sequence[str], most: int) -> pd.DataFrame:
     """The lines with the largest sum of `columns`, each totalled over the rows that ran it.
 
-    That sum is `cost`, `rows` counts the rows, and `path` is the one that has the most.
+    The user's come first, each with the library code that it calls. That sum is `cost`, `rows`
+    counts the rows, and `path` is the one that has the most.
     """
+    own, calls = profile.lines.dropna(subset="line"), profile.line_calls
+    calls = calls[(calls["spent_in"] == "library") & _is_users(calls["file"])]
+    by_row = pd.concat([own, calls] if len(calls) else [own]).groupby(["path", "file", "line"])
+    lines = by_row[_FIGURES].sum().join(by_row["source"].first()).reset_index()
     lines = lines.assign(cost=lines[list(columns)].sum(axis=1))
     lines = lines[lines["cost"] > 0].sort_values("cost", ascending=False, kind="stable")
     groups = lines.groupby(["file", "line"], sort=False)
     totals = groups[["cost", *_FIGURES]].sum().join(groups[["path", "source"]].first())
-    return totals.assign(rows=groups.size()).nlargest(most, "cost").reset_index()
+    totals = totals.assign(rows=groups.size()).reset_index()
+    notable = totals["cost"] >= NOTABLE_SHARE * profile.lines[list(columns)].sum().sum()
+    totals["leads"] = notable & _is_users(totals["file"])
+    return totals.sort_values(["leads", "cost"], ascending=False).head(most)
+
+
+def _is_users(files: pd.Series[str]) -> pd.Series[bool]:
+    return ~files.map(is_library).astype(bool)
 
 
 def changed(

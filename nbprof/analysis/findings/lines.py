@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +11,13 @@ import pandas as pd
 from nbprof.analysis.findings.figures import Figures, largest
 from nbprof.analysis.findings.step_figures import MIN_STEPS, StepFigures
 from nbprof.model.data import ProfileData
+from nbprof.model.source_files import is_library
 from nbprof.model.summary import Finding
 from nbprof.units import format_bytes
 
 #: The share of the wall time, or of the peak, from which a row's own code dominates.
 OWN_SHARE = 0.5
 MIN_OWN_BYTES = 8 * 2**20
-_INSTALLED = re.compile(r"(site|dist)-packages")
 _ACTION = "Profile again with --lines, or lines=True, to see which lines it is."
 
 
@@ -88,7 +87,7 @@ def _memory(figures: Figures, candidates: pd.DataFrame) -> Iterator[Finding]:
 def _has_code_of_its_own(rows: pd.DataFrame) -> pd.Series[bool]:
     """A library's leaf, such as `Linear`, is one call, and its line would say nothing new."""
     files = rows["source_file"].tolist()
-    is_users = np.array([isinstance(file, str) and not _INSTALLED.search(file) for file in files])
+    is_users = np.array([isinstance(file, str) and not is_library(file) for file in files])
     is_module = (rows["kind"] == "module") & (rows["path"].isin(rows["parent"]) | is_users)
     # Compiled code has no lines.
     compiled = set(rows["path"][rows["kind"] == "compiled"])

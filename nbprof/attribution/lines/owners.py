@@ -39,12 +39,15 @@ _OPEN_RUN = 2**32
 
 
 class Site(NamedTuple):
-    """A line, with the name and first line of the function that it is in."""
+    """A line, with the name and first line of its function, as it is reached in one home."""
 
     file: str
     function: str
     first_line: int
     line: int
+    home: int = RowTree.ROOT_INDEX
+    #: The number of the site that called the home.
+    caller: int = NO_LINE
 
 
 class Sites:
@@ -54,9 +57,13 @@ class Sites:
         self.by_number = {NO_LINE: Site("", "", 0, 0)}
 
     def mark(self, site: Site) -> int:
-        """Number a new site, and return its mark in the root. Adding a home gives any other."""
+        """Number a new site, and return its mark."""
         self.by_number[number := len(self.by_number)] = site
-        return number * _HOMES
+        return number * _HOMES + site.home
+
+    @staticmethod
+    def number(mark: int) -> int:
+        return mark // _HOMES
 
 
 def home_of(row: Row) -> int:
@@ -115,6 +122,11 @@ class LineOwners:
 
     def at(self, positions: Ints) -> tuple[Ints, Ints, Ints]:
         """The row, phase and site at each place on the shared axis."""
+        rows, phases, sites, claimed = self.running_at(positions)
+        return rows, phases, np.where(claimed, sites, NO_LINE)
+
+    def running_at(self, positions: Ints) -> tuple[Ints, Ints, Ints, Bools]:
+        """As `at`, but with the site that was on, and whether it claims what the row did."""
         owners, lines = self.rows, self._lines
         span = owners.intervals.at(positions)
         rows, phases = owners.owner_of_span(span)
@@ -133,7 +145,7 @@ class LineOwners:
         )
         claimed = (homes == self._homes[rows]) | (in_node & (homes == BACKWARD))
         claimed &= rows != RowTree.UNATTRIBUTED_INDEX
-        return rows, phases, np.where(claimed, sites, NO_LINE)
+        return rows, phases, sites, claimed
 
     def hits(self) -> tuple[Ints, Ints]:
         """The row and site of each line that began in a forward pass."""

@@ -19,7 +19,7 @@ _SITES = 2**32
 
 
 class LineTotals(Accumulator):
-    """Running totals for `Profile.lines`. An entry is a row and a site."""
+    """Running totals for `Profile.lines`. An entry is a row, a site, and whether it claims."""
 
     name = "lines"
 
@@ -54,7 +54,7 @@ class LineTotals(Accumulator):
     def _add_hits(self, recording: Recording, owners: Ownership, shape: Hierarchy) -> LineOwners:
         learn_makers(self._makers, recording.lines)
         found = LineOwners(recording, owners, shape, self._makers)
-        self._sums.add("hits", self._entries_of(*found.hits()))
+        self._sums.add("hits", self._entries_of(*found.hits(), claimed=True))
         return found
 
     def _add_host_time(self, found: LineOwners, idles: Bools, sign: int = 1) -> None:
@@ -62,15 +62,16 @@ class LineTotals(Accumulator):
         self._add_time("cpu", found, start, sign * length)
 
     def _add_time(self, device: str, found: LineOwners, positions: Ints, time: Ints) -> None:
-        rows, phases, sites = found.at(positions)
-        entries = self._entries_of(rows, sites)
+        rows, phases, sites, claimed = found.running_at(positions)
+        entries = self._entries_of(rows, sites, claimed)
         self._sums.add(f"{device}_fwd_ms", entries, time * (1 - phases))
         self._sums.add(f"{device}_bwd_ms", entries, time * phases)
 
     def _add_memory(self, device: str, blocks: Blocks, found: LineOwners) -> None:
         new, size = slice(blocks.older, None), blocks.size
-        rows, _, sites = found.at(found.rows.position(blocks.thread[new], blocks.time[new]))
-        made = self._entries_of(rows, np.where(size[new] > 0, sites, NO_LINE))
+        positions = found.rows.position(blocks.thread[new], blocks.time[new])
+        rows, _, sites, claimed = found.running_at(positions)
+        made = self._entries_of(rows, np.where(size[new] > 0, sites, NO_LINE), claimed)
         entries = np.concatenate([self._live.get(device, made[:0]), made])
         self._live[device] = entries[blocks.survives]
         self._sums.add(f"{device}_alloc_bytes", made, np.maximum(size[new], 0))
@@ -92,14 +93,16 @@ class LineTotals(Accumulator):
         self._sums.add(name, gone, -self._sums.own(name, len(outdated))[gone].astype(np.int64))
         self._sums.add(name, entries, amounts)
 
-    def _entries_of(self, rows: Ints, sites: Ints) -> Ints:
-        keys, group = np.unique(rows * _SITES + sites, return_inverse=True)
+    def _entries_of(self, rows: Ints, sites: Ints, claimed: Bools | bool) -> Ints:
+        keys, group = np.unique(2 * (rows * _SITES + sites) + claimed, return_inverse=True)
         numbers = np.array([self._entries[key] for key in keys.tolist()], dtype=np.int64)
         return numbers[group]
 
-    def entries(self) -> tuple[Ints, Ints]:
-        """The row and the site of each entry."""
-        return np.divmod(np.fromiter(self._entries, np.int64, len(self._entries)), _SITES)
+    def entries(self) -> tuple[Ints, Ints, Bools]:
+        """The row and the site of each entry, and whether that site claims it."""
+        keys = np.fromiter(self._entries, np.int64, len(self._entries))
+        rows, sites = np.divmod(keys // 2, _SITES)
+        return rows, sites, (keys % 2 == 1) & (sites != NO_LINE)
 
     def figure(self, column: str) -> Floats:
         """One of the columns of `Profile.lines`, by entry."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from types import CodeType, FrameType
@@ -12,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nbprof.attribution.lines.callers import caller_of
 from nbprof.attribution.lines.owners import BACKWARD, NO_LINE, Site, Sites, home_of
 from nbprof.attribution.recording import LINE, Events, events, from_columns, join
 from nbprof.attribution.rows import RowTree
@@ -37,11 +37,18 @@ _pack = LINE_RECORD.pack
 class _Function:
     """A function as it runs in one row. A muted one, and all that it calls, claims nothing."""
 
-    def __init__(self, code: CodeType, home: int, marks: dict[int, int], muted: bool) -> None:
+    def __init__(self, code: CodeType, home: int, muted: bool) -> None:
         self.place = code.co_filename, code.co_name, code.co_firstlineno
         self.home, self.muted = home, muted
-        #: Those of its file by line number, each yet to have a home added.
-        self.marks = marks
+        #: By the mark that was on when it was called.
+        self.marks: dict[int, _Marks] = {}
+
+
+class _Marks(dict[int, int]):
+    """A function's marks by line number, for the calls of its home from the site `caller`."""
+
+    def __init__(self, caller: int) -> None:
+        self.caller = caller
 
 
 class _Stack:
@@ -56,13 +63,28 @@ class _Stack:
 class Followed:
     """A running function. It knows its frame by `id`, so as to keep no tensor alive."""
 
-    __slots__ = ("call", "function", "id", "mark", "outer", "stack")
+    __slots__ = (
+        "call",
+        "function",
+        "id",
+        "line",
+        "mark",
+        "marks",
+        "offset",
+        "offsets",
+        "outer",
+        "stack",
+    )
 
     @skipped_by_dynamo
     def __init__(self, frame: FrameType, function: _Function, stack: _Stack, call: Any) -> None:
         self.id, self.function, self.stack, self.call = id(frame), function, stack, call
         self.outer = outer = stack.top
         self.mark: int = outer.mark if outer else NO_LINE
+        self.marks = function.marks.get(self.mark) or stack.log.first_call(function, self.mark)
+        #: The latest line, where in the bytecode it began, and the same for each line so far.
+        self.line = self.offset = -1
+        self.offsets: dict[int, int] = {}
         stack.top = self
 
     @skipped_by_dynamo
@@ -82,13 +104,18 @@ class Followed:
                     frame.f_trace = None  # A generator or a traceback may outlive the capture.
             elif event != "exception" and not (function := self.function).muted:
                 number = number or frame.f_lineno
-                mark = function.marks.get(number) or stack.log.first_mark(function, number)
-                self.mark = mark = mark + function.home
+                mark = self.marks.get(number) or stack.log.first_mark(function, self.marks, number)
+                # A statement over several lines comes back to them further on, which is no hit.
+                offset = frame.f_lasti
+                loops = offset <= self.offset or number == self.line
+                is_hit = event == "line" and (loops or offset <= self.offsets.get(number, offset))
+                self.mark, self.line = mark, number
+                self.offset = self.offsets[number] = offset
                 if wait := stack.thread.wait_for_device:
                     wait(False)
                 if (now := clock.now()) > stack.thread.next_reading:
                     now = stack.thread.take_readings()
-                records += _pack(mark, now, next_seq(), event == "line")
+                records += _pack(mark, now, next_seq(), is_hit)
                 if len(records) > CROWDED_BYTES:
                     stack.log.make_room(stack.thread)
         except Exception as error:
@@ -110,13 +137,14 @@ class LineLog:
         # By row code and place. `None` is a function that is not followed there.
         self._functions: dict[tuple[int, str, str, int], _Function | None] = {}
         self._ran_forward: set[tuple[str, str, int]] = set()
-        self._marks: dict[str, dict[int, int]] = defaultdict(dict)
+        # By place, home and caller.
+        self._marks: dict[tuple[tuple[str, str, int], int, int], _Marks] = {}
 
     def begin(self, running: list[FrameType]) -> list[Followed]:
         """Start on the main thread, in these frames of the user's, given outermost first."""
         self._local = threading.local()
         stack = self._local.stack = _Stack(self, self._log.main)
-        functions = (self._function(frame.f_code, RowTree.ROOT_INDEX, False) for frame in running)
+        functions = (_Function(frame.f_code, RowTree.ROOT_INDEX, False) for frame in running)
         return [Followed(*pair, stack, None) for pair in zip(running, functions, strict=True)]
 
     @property
@@ -182,16 +210,13 @@ class LineLog:
         if stack and (top := stack.top) and top.id == id(frame):
             top.on_event(frame, "return", None)
 
-    def _function(self, code: CodeType, home: int, muted: bool) -> _Function:
-        return _Function(code, home, self._marks[code.co_filename], muted)
-
     @hidden_from_dynamo
     def _meet(self, frame: FrameType, row: LiveRow) -> _Function | None:
         code = frame.f_code
         in_pass = row.code >= PASS
         # An operator is one line, also where a tensor subclass carries it out in Python.
         muted = code.co_name == "__torch_dispatch__"
-        function = self._function(code, BACKWARD if in_pass else home_of(row), muted)
+        function = _Function(code, BACKWARD if in_pass else home_of(row), muted)
         if in_pass and function.place in self._ran_forward:
             return function  # It is being recomputed.
         if not self.scope.includes(frame, row):
@@ -204,13 +229,26 @@ class LineLog:
         return function
 
     @hidden_from_dynamo
-    def first_mark(self, function: _Function, number: int) -> int:
+    def first_call(self, function: _Function, running: int) -> _Marks:
+        if running in function.marks:
+            return function.marks[running]
+        if function.marks and in_backward():
+            # Recomputation is for the line that made the call in forward.
+            marks = next(reversed(function.marks.values()))
+        else:
+            caller = caller_of(self._sites, function.home, Sites.number(running))
+            marks = self._marks.setdefault((function.place, function.home, caller), _Marks(caller))
+        return function.marks.setdefault(running, marks)
+
+    @hidden_from_dynamo
+    def first_mark(self, function: _Function, marks: _Marks, number: int) -> int:
         if not number:
             return NO_LINE  # An empty module runs a line 0.
         with self._log.lock:
-            if number not in function.marks:
-                function.marks[number] = self._sites.mark(Site(*function.place, number))
-        return function.marks[number]
+            if number not in marks:
+                site = Site(*function.place, number, function.home, marks.caller)
+                marks[number] = self._sites.mark(site)
+        return marks[number]
 
     @hidden_from_dynamo
     def make_room(self, thread: ThreadLog) -> None:

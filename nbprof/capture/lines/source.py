@@ -13,7 +13,7 @@ from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
 from nbprof.capture import calibration
 from nbprof.capture.call_log import CallLog
-from nbprof.capture.lines.frame import line_columns
+from nbprof.capture.lines.frame import call_columns, line_columns
 from nbprof.capture.lines.log import LineLog
 from nbprof.capture.lines.scope import users_frames
 from nbprof.capture.lines.tracers import tracer_for
@@ -98,7 +98,8 @@ class LineSource(Source):
     def frames(self, table: Table, finished: Mapping[str, Columns]) -> dict[str, Columns]:
         if not self._has_traced:
             return {}
-        return {"lines": line_columns(self._totals, table.paths, finished["df"], self._code)}
+        given = self._totals, table.paths, finished["df"], self._code
+        return {"lines": line_columns(*given), "line_calls": call_columns(*given)}
 
     def notes(self, table: Table) -> Iterator[str]:
         if self._displaced and self._has_traced:

@@ -137,7 +137,7 @@ class Inquiry:
                 found.path = self.table.paths[row]
                 site = max((key for key in takers if key[0] == row), key=takers.__getitem__)[1]
                 if site != NO_LINE:
-                    file, _, _, found.line = self._sites[site]
+                    file, found.line = self._sites[site].file, self._sites[site].line
                     found.file = self.code.name(file)
         found.is_fragmented = found.is_kept and (free or 0) >= 0.8 * kept
         return found

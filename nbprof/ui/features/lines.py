@@ -8,9 +8,10 @@ from typing import Any
 
 import pandas as pd
 
-from nbprof.analysis.lines import changed, costliest
+from nbprof.analysis.lines import NOTABLE_SHARE, changed, costliest
 from nbprof.formats.redaction import blanked_lines
 from nbprof.model import schema
+from nbprof.model.source_files import is_library
 from nbprof.ui import packing
 from nbprof.ui.feature import Feature, Listing
 from nbprof.ui.metrics import Metric
@@ -37,7 +38,7 @@ def _listings(model: ViewModel, view: str) -> Sequence[Listing]:
 
 
 def _top(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
-    figures = {"Self": "cost"} | dict(zip(("Forward", "Backward"), metric.parts, strict=False))
+    figures = {"Cost": "cost"} | dict(zip(("Forward", "Backward"), metric.parts, strict=False))
     rows = [
         [
             _place(line["file"], line["line"]),
@@ -45,9 +46,9 @@ def _top(model: ViewModel, metric: Metric, columns: list[str]) -> Listing:
             line["path"] + (f" and {line['rows'] - 1:,} more" if line["rows"] > 1 else ""),
             line["source"] if isinstance(line["source"], str) else "",
         ]
-        for line in costliest(model.profile.lines, columns, TOP_LINES).to_dict("records")
+        for line in costliest(model.profile, columns, TOP_LINES).to_dict("records")
     ]
-    title = f"{metric.title}: the costliest lines."
+    title = f"{metric.title}: the costliest lines. Yours are first, with the libraries they call."
     return Listing(title, ["Line", *figures, "Module", "Code"], rows, list(figures), runs_on=True)
 
 
@@ -76,10 +77,19 @@ def _data(model: ViewModel) -> Any:
         return None
     keys = ["file", "line", "source"]
     sites = lines[keys].drop_duplicates()
-    numbers = lines[keys].merge(sites.assign(site=range(len(sites))), how="left")["site"]
+    sites = sites.assign(site=range(len(sites)))
+    numbers = lines[keys].merge(sites, how="left")["site"]
     entries = lines[["path", "hits", *schema.LINE_FIGURES]].assign(site=numbers.to_numpy())
-    frames: dict[str, pd.DataFrame] = {"entries": entries, "sites": sites, "sources": sources[keys]}
-    return {name: packing.frame(frame) for name, frame in frames.items()}
+    calls = model.profile.line_calls.merge(sites.drop_duplicates(["file", "line"]))
+    frames: dict[str, pd.DataFrame] = {
+        "entries": entries,
+        "calls": calls[["path", "site", "spent_in", *schema.LINE_FIGURES]],
+        "sites": sites[keys],
+        "sources": sources[keys],
+    }
+    libraries = list(filter(is_library, sites["file"].dropna().unique()))
+    packed = {name: packing.frame(frame) for name, frame in frames.items()}
+    return packed | {"libraries": libraries, "notableShare": NOTABLE_SHARE}
 
 
 FEATURE = Feature("lines", listings=_listings, data=_data)

@@ -42,7 +42,7 @@ function describe(store, node) {
   const extra = recordOf(store.data.details, node.path);
   const gpu = store.table.views.cuda.label;
   const figures = store.data.isComparison ? changeFacts(node, gpu) : figureFacts(node, gpu);
-  // Their figures are those of the whole run.
+  // Their facts are those of the whole run. A section says so itself.
   const features = store.part ? [] : store.features;
   const facts = [
     ...identityFacts(node, extra),
@@ -54,12 +54,12 @@ function describe(store, node) {
     ...(node.members ? spreadFacts(store, node) : []),
   ].filter(([, value]) => value);
   const lists = [
-    ...features.map((feature) => feature.section?.(store, node)),
+    ...store.features.map((feature) => feature.section?.(store, node)),
     !isRow && instanceList(store, node),
     operatorList(store, node),
   ].filter(Boolean);
   const hint = store.part
-    ? `${store.part.label}. Figures that only the whole run has are left out.`
+    ? `${store.part.label}. Other figures that only the whole run has are left out.`
     : !lists.length && store.data.whyNoOps;
 
   const title = node.members ? `${node.path} and ${node.members.length - 1} repeats` : node.path;

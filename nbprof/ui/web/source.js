@@ -2,12 +2,12 @@
 
 import { h } from "./dom.js";
 import { formatCount } from "./format.js";
-import { lineCostCells, lineCosts, lineScope, placeOfLine } from "./line-costs.js";
+import { lineCostCells, lineCosts, lineScope, placeOfLine, rankedLines } from "./line-costs.js";
 
 const COSTLIEST_SHOWN = 30;
 // A passage that is longer than this shows only the surroundings of the lines that matter.
 const SHORT_PASSAGE = 12;
-// A line matters from this share of the row's own figure.
+// A line matters from this share of the row's figure.
 const NOTABLE_SHARE = 0.01;
 
 function passagesOf(store) {
@@ -83,7 +83,7 @@ function revealLine(scroller, line) {
 function sourceView(store, node) {
   const passages = passagesOf(store);
   const rows = store.table.instances(node);
-  const costs = lineCosts(store, new Set(rows.map((row) => row.path)));
+  const costs = lineCosts(store, new Set(rows.map((row) => row.path)), () => true);
   const claimed = costs.filter(({ line }) => line);
   if (!claimed.length) return classCode(store, passages, rows[0]);
 
@@ -111,7 +111,7 @@ function sourceView(store, node) {
   );
   revealLine(scroller, claimed[0].line);
   const over = rows.length > 1 ? `, over ${formatCount(rows.length)} rows` : "";
-  return sourcePane(`${store.metric.title} without children${over}${lineScope(store)}`, scroller);
+  return sourcePane(`${store.metric.title} with children${over}${lineScope(store)}`, scroller);
 }
 
 /** Without figures, the code of a class that is from a notebook. */
@@ -133,11 +133,12 @@ const sourcePane = (heading, code) =>
   );
 
 function costliestLines(store) {
-  const costs = lineCosts(store).filter(({ line, cost }) => line && cost > 0);
+  const costs = rankedLines(store).slice(0, COSTLIEST_SHOWN);
+  const most = Math.max(...costs.map(({ cost }) => cost));
   const chosen = store.choices.lines;
   const entry = (cost) => {
     const { file, line, source } = cost;
-    const rows = cost.rows.sort((a, b) => b.cost - a.cost).map(({ path }) => path);
+    const rows = [...cost.rows].sort((a, b) => b[1] - a[1]).map(([path]) => path);
     const isChosen = chosen?.file === file && chosen.line === line;
     const at = isChosen ? rows.indexOf(store.selectedPath) : -1;
     const onclick = () => {
@@ -148,11 +149,11 @@ function costliestLines(store) {
     const next = rows.length > 1 ? `, and ${rows.length - 1} more rows with further clicks` : "";
     return h(
       "li",
-      { "aria-current": at >= 0 && "true" },
+      { class: cost.leads ? "leading" : "", "aria-current": at >= 0 && "true" },
       h(
         "button",
         { type: "button", title: `${source ?? ""}\nGo to ${rows[0]}${next}`.trim(), onclick },
-        lineCostCells(store, cost, costs[0].cost),
+        lineCostCells(store, cost, most),
         h("span", { class: "code" }, source),
         h("span", { class: "muted" }, rows.length > 1 && count),
         h("span", { class: "line-place muted" }, h("bdi", {}, placeOfLine(file, line))),
@@ -160,13 +161,13 @@ function costliestLines(store) {
     );
   };
   const heading = costs.length
-    ? `${store.metric.title}, summed over rows${lineScope(store)}`
+    ? `${store.metric.title}${lineScope(store)}. Your lines are first, with the libraries they call.`
     : `No line has any ${store.metric.title}.`;
   return h(
     "div",
     { class: "costliest" },
     h("div", { class: "muted" }, heading),
-    h("ol", { "aria-label": "Costliest lines" }, costs.slice(0, COSTLIEST_SHOWN).map(entry)),
+    h("ol", { "aria-label": "Costliest lines" }, costs.map(entry)),
   );
 }
 

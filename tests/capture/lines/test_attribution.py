@@ -16,7 +16,7 @@ import nbprof
 from nbprof.capture import schedule
 from nbprof.capture.lines import log, scope
 from tests.support import models
-from tests.support.lines import assert_lines_add_up, entries, line
+from tests.support.lines import assert_lines_add_up, children, entries, line
 from tests.support.models import Does, Sleeper, mlp
 
 X = torch.ones(4, 8)
@@ -76,6 +76,62 @@ def test_time_goes_to_the_innermost_line_and_a_child_keeps_its_own(spend, flushi
     (helper,) = entries(p, "spend(2)", "model").itertuples()
     assert (helper.file, helper.function) == (__file__, "helper")
     assert helper.line == Parent.helper.__code__.co_firstlineno + 1
+
+
+def test_a_childs_cost_is_on_each_line_that_calls_it(spend, flushing):
+    class Model(nn.Module):
+        def forward(self, x):
+            first = self.shared(x)
+            again = [self.shared(x) for _ in range(2)]
+            with record_function("pause"):
+                spend(5)
+            return first, again
+
+    model = Model()
+    model.shared = Parent(spend, Parent(spend, nn.Identity()))
+    with nbprof.profile(lines=True) as p:
+        model(X)
+    assert_lines_add_up(p)
+    for text, path, ms in (
+        ("first = self", "model", 22),
+        ("again = [self", "model", 44),
+        ("spend(5)", "model", 5),
+        ("self.child(x)", "model.shared", 33),
+        ("model(X)", "(cell)", 71),
+    ):
+        assert children(p, text, path).cpu_fwd_ms == pytest.approx(ms, abs=1e-2), text
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_calling_line_has_backward_and_memory_and_leads_the_list(recompute):
+    def forward(self, x):
+        return checkpoint(self.big, x, use_reentrant=False) if recompute else self.big(x)
+
+    model, x = Does(forward, big=nn.Sequential(nn.Linear(8, 2**16), nn.Tanh())), torch.ones(64, 8)
+    with nbprof.profile(lines=True) as p:
+        model(x).sum().backward()
+    assert_lines_add_up(p)
+    called, big = children(p, "self.big(x)", "model"), p.df.set_index("path").loc["model.big"]
+    assert called.cpu_alloc_bytes == big.cpu_alloc_bytes
+    assert called.cpu_bwd_ms == pytest.approx(big.cpu_bwd_ms, rel=0.2)
+    listed = p.to_text(view="memory").partition("the costliest lines")[2]
+    assert "self.big(x)" in listed.partition("linear.py")[0].partition("activation.py")[0]
+
+
+def test_a_statement_over_several_lines_is_one_hit():
+    with nbprof.profile(lines=True) as p:
+        for _ in zip(
+            range(3),
+            range(3),
+            strict=True,
+        ):
+            with torch.no_grad():
+                torch.cat(
+                    [X, X],
+                    dim=0,
+                )
+    texts = ("for _ in zip(", "no_grad", "torch.cat(", "[X, X]")
+    assert [line(p, text).hits for text in texts] == [4, 3, 3, 3]
 
 
 def test_a_library_is_opened_only_in_the_file_of_the_running_class():
