@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections import Counter
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -43,9 +44,10 @@ LONG_MS = 0.1
 #: A row has no figures if more than this share of its time went to work that was not counted.
 UNCOUNTED_SHARE = 0.10
 
+_OPERATOR = r"(?!torch::|autograd::)\w+::"
 _UNCOUNTED = (
-    "Too much of its time is in work that the roofline does not cover: compiled code, custom "
-    "operators, packed weights, or transfers."
+    "Too much of its time is in work that is not counted, such as compiled code, transfers or "
+    "other threads."
 )
 _UNTIMED = "Its operators ran on a device whose time was not measured."
 
@@ -56,7 +58,16 @@ def why_none(profile: ProfileData) -> str | None:
         return None
     if reason := profile.summary.missing.get("flops"):
         return f"A roofline needs operators and their shapes. {reason}"
+    if profile.ops["bytes"].notna().any() and len(uncounted := _uncounted(profile.ops)):
+        name = uncounted.groupby("op")["cpu_self_ms"].sum().idxmax()
+        return f"This profile has only operators whose work is not counted, such as {name}."
     return "This profile has no operators with known bytes. Record it with --ops or ops=True."
+
+
+def _uncounted(ops: pd.DataFrame) -> pd.DataFrame:
+    """The operators whose FLOPs or bytes are not known."""
+    ops = ops[ops["cpu_self_ms"].notna() & (ops["bytes"].isna() | ops["flops"].isna())]
+    return ops[ops["op"].astype(str).str.match(_OPERATOR)]
 
 
 class Roofline:
@@ -116,7 +127,25 @@ class Roofline:
         sums, depths = self._own_sums.to_numpy(copy=True), self._profile.df["depth"].to_numpy()
         for depth in range(depths.max(), 0, -1):
             np.add.at(sums, self._parents[depths == depth], sums[depths == depth])
-        return self._judged(pd.DataFrame(sums, columns=self._own_sums.columns))
+        rows = self._judged(pd.DataFrame(sums, columns=self._own_sums.columns))
+        self._name_uncounted(rows)
+        return rows
+
+    def _name_uncounted(self, rows: pd.DataFrame) -> None:
+        """Where an operator that is not counted is reason enough, give it as the reason."""
+        ops = _uncounted(self._ops)
+        times = ops["kernel_ms"].fillna(ops["cpu_self_ms"])
+        spent: Counter[tuple[int, str]] = Counter()
+        for row, name, time in zip(self._places[ops.index], ops["op"], times, strict=True):
+            spent[0, name] += time
+            while row:
+                spent[row, name] += time
+                row = self._parents[row]
+        reasons, whole = rows["why_missing"].tolist(), rows["time_ms"].tolist()
+        for (row, name), time in spent.most_common():
+            if reasons[row] == _UNCOUNTED and time > UNCOUNTED_SHARE * whole[row]:
+                reasons[row] = f"Too much of its time is in {name}, whose work is not counted."
+        rows["why_missing"] = pd.Series(reasons, dtype=object)
 
     @cached_property
     def own_rows(self) -> pd.DataFrame:
@@ -152,7 +181,7 @@ class Roofline:
         ops, df = self._ops, self._profile.df
         time = df["cpu_self_ms"].to_numpy(float)
         # Other ranges, such as autograd's nodes, spend their self time between operators.
-        is_operator = ops["op"].str.match(r"(?!torch::|autograd::)\w+::")
+        is_operator = ops["op"].str.match(_OPERATOR)
         inside, calls = (self._by_row(ops[name], is_operator) for name in ("cpu_self_ms", "calls"))
         between = (time - inside).clip(min=0)
         # Generated kernels are no operators, and other threads' operators are not recorded.

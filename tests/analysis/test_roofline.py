@@ -85,6 +85,15 @@ def test_a_row_whose_work_is_not_counted_has_no_figures(tmp_path):
     assert list(table.attrs["missing"].values()) == [["(cell)", "Net", "Net.Fused"]]
 
 
+def test_the_reason_names_the_operator_that_is_not_counted(asked):
+    model, x = Does(lambda _, x: torch.cdist(x, x, p=1)), torch.ones(400, 64)
+    with pytest.raises(ProfileError, match=r"not counted, such as aten::\w*cdist"):
+        profiled(lambda: model(x)).roofline()
+    missing = profiled(lambda: model(x + 1)).roofline().attrs["missing"]
+    (reason,) = (why for why, paths in missing.items() if "model" in paths)
+    assert "cdist" in reason and "compiled" not in reason
+
+
 def test_a_fused_row_is_not_said_to_move_nothing(tmp_path):
     p = layers_with_shapes().load(tmp_path)
     p.df.loc[p.df.path == "Net.Flatten", "kind"] = "fused"
