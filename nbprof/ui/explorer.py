@@ -140,7 +140,10 @@ class Explorer(anywidget.AnyWidget):
 
 
 def _answer(explorer: Explorer, message: dict[str, Any], buffers: list[bytes]) -> None:
-    """Take a report of the rows on screen, or send a resource. Neither is saved as state."""
+    """Take a report of the rows on screen, or send the traits or a resource that it asks for."""
+    if "resend" in message:
+        explorer.send_state(["view", "selected", "rank"])
+        return
     if "onScreen" in message:
         explorer._on_screen = message["onScreen"]
         return

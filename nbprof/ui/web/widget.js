@@ -37,6 +37,23 @@ function askKernel(model, name) {
   });
 }
 
+/**
+ * anywidget holds the kernel's messages until the widget has started, and drops them for good if
+ * that took over 2 s (`Runtime.ready` in its source). They then go straight to the handler of
+ * ipywidgets that it wraps, and the kernel sends the traits again.
+ */
+async function recoverMessages(proxy) {
+  // `render` is given a proxy, whose `set` returns the model behind it.
+  const model = proxy.set("view", proxy.get("view"));
+  try {
+    await model?._handle_comm_msg?.({ content: { data: {} } });
+  } catch {
+    const { _handle_comm_msg: handle } = Object.getPrototypeOf(model.constructor).prototype;
+    model.comm?.on_msg(handle.bind(model));
+    reachesKernel(() => proxy.send({ resend: true }));
+  }
+}
+
 /** Keep a trait and its value in the store the same, whichever of them changes. */
 function link(model, store, trait, read, write) {
   const pull = () => model.get(trait) !== read() && write(model.get(trait));
@@ -70,6 +87,7 @@ async function showVerbatim(store, el) {
 }
 
 async function render({ model, el }) {
+  await recoverMessages(model);
   const data = await unpack(model.get("_payload"));
   const resources = new Resources((name) => askKernel(model, name), WAITING);
   const store = new Store(data, resources, model.get("view"));
