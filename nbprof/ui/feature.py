@@ -22,6 +22,8 @@ class Mark:
     help: str
     #: Drawn in red, as something to mend.
     alert: bool = False
+    #: The one view that shows it, if it is a figure of that view's.
+    view: str | None = None
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def test_a_wait_is_charged_to_its_row_and_step_and_survives_selection_and_saving
     assert p.df.cpu_ms.tolist() == pytest.approx([460, 460, 80, 380])
     assert running_table(p).cpu_ms.tolist() == pytest.approx([160, 160, 80, 80], abs=1e-3)
     assert p.steps.preempted_ms.round().tolist() == [0, 0, 0, 300, 0, 0, 0, 0]
-    assert "busy machine: 65% waiting for a core" in str(p)
+    assert "busy machine (65% waiting)" in str(p)
     assert preempted_ms(p.select(steps=3)) == pytest.approx(300, abs=1e-3)
     assert "busy machine" not in str(p.select(steps=4))
 
@@ -89,7 +89,7 @@ def test_time_that_a_worker_thread_may_have_cost_is_no_finding(fake_clock):
     p = loop(nn.Sequential(fake_clock.layer(10)))
     assert [finding.rule for finding in p.findings] == ["self_time"]
     p.summary.worker_preempted_share = 0.8
-    assert p.findings == [] and "busy machine: 80%" in str(p)
+    assert p.findings == [] and "busy machine (80%" in str(p)
 
 
 def test_where_the_system_cannot_tell_it_is_missing(monkeypatch, tmp_path):

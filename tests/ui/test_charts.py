@@ -80,7 +80,7 @@ def test_memory_marks_the_peak_and_its_owners():
     layout = samples.decoder().plot("memory").layout
     assert (layout.shapes[0].x1, layout.shapes[0].y1, layout.xaxis.range[0]) == (28, 60, 0)
     assert layout.annotations[0].text.startswith(
-        "<b>Peak 60.0 MiB</b> in model.head<br>model.embed: self 30.0 MiB, total 30.0 MiB"
+        "<b>Peak 60.0 MiB</b> in model.head<br>self 30.0 MiB, total 30.0 MiB: model.embed"
     )
 
 

@@ -35,7 +35,8 @@ def test_every_view_divides_the_total_and_gives_the_code(profile):
     page = html.unescape(render_html(ViewModel(profile._data()), "cpu", None))
     markdown = profile.to_markdown()
     for shown in (str(profile), page, markdown):
-        assert f"total {format_bytes(budget.total_bytes)}" in shown
+        total, older = format_bytes(budget.total_bytes), format_bytes(budget.older_bytes)
+        assert f"total {total} (peak + {older} already in use)" in shown.replace("\\", "")
         assert f"Of the total: parameters {format_bytes(budget.parameter_bytes)}" in shown
         assert f"activations {format_bytes(budget.peak_activation_bytes)}" in shown
     assert code in str(profile) and code in page
@@ -71,8 +72,9 @@ def test_ticked_rows_are_forecast_as_in_python(profile, open_page):
     start, end = page.locator(".nbprof-plot").evaluate("plot => plot.layout.xaxis.range")
     assert 0 < end - start < max(chart(page, "tensor memory")[0]["x"]) / 2
 
-    row(page, "model.layers.1").get_by_role("checkbox").uncheck()
+    row(page, "model.layers.1").get_by_role("checkbox").press("Space")
     shows([f"model.layers.{i}" for i in (0, 2, 3, 4, 5)])
+    expect(row(page, "model.layers.1").get_by_role("checkbox")).to_be_focused()
     row(page, "model").get_by_role("checkbox").check()
     shows("model")
     expect(row(page, "model.layers.0").get_by_role("checkbox")).not_to_be_checked()

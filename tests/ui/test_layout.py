@@ -4,7 +4,7 @@ import pytest
 
 import nbprof
 from tests.ui import samples
-from tests.ui.screen import chart, press, row
+from tests.ui.screen import chart, choose, press, row
 
 pytestmark = pytest.mark.browser
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -44,6 +44,15 @@ def test_findings_tree_chart_and_details_share_a_small_screen(open_page):
         assert page.get_by_role("treegrid").bounding_box()["height"] > 9 * 22
 
 
+def test_the_header_is_one_line_that_opens_to_every_fact_and_its_meaning(open_page):
+    page = open_page(nbprof.compare(samples.decoder(), samples.decoder(layers=5)), width=330)
+    header = page.locator(".nbprof-about")
+    assert header.bounding_box()["height"] < 26
+    header.get_by_text("More").click()
+    expect(header.get_by_role("term").last).to_have_text("1 run before, 1 after")
+    expect(header.get_by_role("definition").last).to_have_text("Repeats tell a change from noise.")
+
+
 def test_a_name_comes_before_its_badges(open_page):
     blocks = [samples.layer(f"TransformerBlock_{n}", 9 if n == 0 else 1) for n in range(36)]
     df = samples.table(samples.node("GptOssForCausalLM", "GptOssForCausalLM", *blocks))
@@ -65,8 +74,38 @@ def test_a_comparisons_figures_and_amounts_are_whole_and_apart(open_page):
     assert all(names < box["x"] < plot["x"] + plot["width"] - box["width"] for box in amounts)
 
     page.set_viewport_size({"width": 1100, "height": 720})
-    expect(row(page, "model.layers.1")).to_contain_text("+4450%")
+    expect(row(page, "model.layers.1")).to_contain_text("46×")
     assert page.locator(".nbprof-number").evaluate_all(CLIPPED) == []
+
+
+def test_a_class_takes_the_room_that_the_names_on_screen_leave(open_page):
+    def with_bias(type_):
+        hidden = samples.node("a_very_long_name_that_is_out_of_sight_for_now", "Linear", fwd=1)
+        top = samples.node("m", "Net", samples.node("bias", type_, hidden, fwd=1))
+        return samples.profile_of(samples.table(top))
+
+    page = open_page(nbprof.compare(with_bias("PositionBias"), with_bias("RotaryEmbedding")))
+    choose(page, "Depth", "Depth 2")
+    expect(row(page, "m.bias")).to_contain_text("PositionBias → RotaryEmbedding")
+    assert page.locator(".nbprof-text").evaluate_all(CLIPPED) == []
+
+
+def test_a_narrow_memory_view_keeps_one_scale_and_the_owners_values(open_page):
+    long = samples.node("vision_tower_with_a_long_name", "Tower", samples.layer("0"), mib=30)
+    df, full = samples.table(samples.node("model", "Net", long)), samples.decoder()
+    frames = {"memory_timeline": full.memory_timeline}
+    page = open_page(samples.profile_of(df, frames=frames, memory=full.summary.memory), width=330)
+    press(page, "Memory")
+    assert len({box["width"] for box in boxes(page, ".nbprof-budget .nbprof-meter")}) == 1
+    page.get_by_role("tab", name="Peak over time").click()
+    chart(page, "tensor memory")
+    owner = page.locator(".annotation-text .line").nth(1)
+    end = owner.evaluate(
+        "line => line.getBoundingClientRect().left"
+        " + line.getSubStringLength(0, line.textContent.lastIndexOf('MiB') + 3)"
+    )
+    (plot,) = boxes(page, ".nbprof-plot")
+    assert end < plot["x"] + plot["width"]
 
 
 def boxes(page, selector):

@@ -18,7 +18,7 @@ def test_the_memory_chart_and_the_tree_agree_and_any_part_of_the_chart_selects(o
     assert (model["Self at peak"], model["At peak"]) == ("9.00 MiB", "69.0 MiB")
     page.get_by_role("tab", name="Peak over time").click()
     chart(page, "tensor memory")
-    for text, path in (("model: self 9.00 MiB, total 69.0", "model"), ("Peak", "model.head")):
+    for text, path in (("self 9.00 MiB, total 69.0", "model"), ("Peak", "model.head")):
         page.locator(".annotation .line", has_text=text).click(force=True)
         expect(selected(page)).to_have_attribute("data-path", path)
         page.wait_for_function(

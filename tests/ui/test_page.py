@@ -1,9 +1,11 @@
 """Every interaction, in the exported page, which runs the same code as the widget."""
 
+import io
 import math
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import nbprof
@@ -200,7 +202,9 @@ def test_findings_and_a_failure_lead_to_their_rows(open_page):
     expect(page.get_by_role("alert")).to_contain_text("out of memory in model.head")
     expect(row(page, "model.head")).to_contain_text("stopped here")
     page.get_by_role("searchbox").fill("head")
+    press(page, "Memory")
     page.get_by_role("button", name="A module makes the host wait").click()
+    expect(page.get_by_role("button", name="CPU")).to_have_attribute("aria-pressed", "true")
     expect(selected(page)).to_have_attribute("data-path", "model.layers.0.attn.proj")
     expect(page.get_by_role("searchbox")).to_have_value("")
     press(page.get_by_role("alert"), "model.embed")
@@ -215,6 +219,18 @@ def test_the_csv_button_gives_all_rows_or_those_on_screen(open_page):
     sort_by(page, "Total")
     on_screen = profile.df.set_index("path").loc[paths(page)].reset_index()
     assert download(page, page, "Rows on screen") == write_csv(on_screen)
+
+
+def test_the_rows_on_screen_are_saved_with_the_columns_on_screen(open_page):
+    page = open_page(samples.decoder())
+    page.evaluate("addEventListener('click', ({ target }) => (window.saved ??= target.download))")
+    press(page, "Memory")
+    sort_by(page, "Self at peak")
+    saved = pd.read_csv(io.StringIO(download(page, page, "Rows on screen")), index_col="path")
+    assert saved.index.tolist() == paths(page)
+    own = saved.cpu_self_at_peak_bytes[["model", "model.embed"]]
+    assert own.tolist() == [0, 30 * samples.MIB]
+    assert page.evaluate("saved") == "profile.csv"
 
 
 @pytest.mark.parametrize("name", ["\x1f-1", "carriage\rreturn"])
@@ -272,6 +288,43 @@ def test_a_click_in_a_chart_selects_and_the_selection_is_highlighted(open_page):
     expect(selected(page)).to_have_attribute("data-path", "model.layers.2.mlp.fc")
     page.get_by_role("tab", name="Top rows").click()
     expect(page.locator(".nbprof-plot")).to_be_hidden()
+
+
+@pytest.mark.parametrize("tab", ["Timeline", "Peak over time"])
+def test_reset_undoes_a_zoom(open_page, tab):
+    page = open_page(samples.decoder())
+    page.get_by_role("tab", name=tab).click()
+    chart(page, "Timeline" if tab == "Timeline" else "tensor memory")
+    plot = page.locator(".nbprof-plot")
+    whole = plot.evaluate("plot => plot.layout.xaxis.range[1]")
+    zoom(page, 0.1, 0.3)
+    assert plot.evaluate("plot => plot.layout.xaxis.range[1]") < whole / 2
+    press(page, "Reset")
+    page.wait_for_function(
+        f"document.querySelector('.nbprof-plot').layout.xaxis.range[1] == {whole}"
+    )
+
+
+def test_a_zoom_makes_room_for_a_short_spans_name(open_page):
+    profile = samples.decoder()
+    profile.timeline.loc[1, ["start_ms", "duration_ms"]] = 4.0, 0.5
+    page = open_page(profile)
+    page.get_by_role("tab", name="Timeline").click()
+    chart(page, "Timeline")
+    name = page.locator(".bartext", has_text="embed")
+    expect(name).to_be_hidden()
+    zoom(page, 0.08, 0.14)
+    expect(name).to_be_visible()
+
+
+def zoom(page, start, end):
+    """Drag between these shares of the chart's width."""
+    area = page.locator(".nsewdrag").bounding_box()
+    page.mouse.move(area["x"] + start * area["width"], area["y"] + area["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(area["x"] + end * area["width"], area["y"] + area["height"] / 2, steps=3)
+    page.mouse.up()
+    page.wait_for_function("document.querySelector('.nbprof-plot').layout.xaxis.range[0] > 0")
 
 
 def test_a_comparison_has_diverging_bars(open_page):

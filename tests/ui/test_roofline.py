@@ -62,3 +62,6 @@ def test_the_explorer_draws_it_and_gives_each_row_its_fix(p, open_page):
     page.get_by_role("tab", name="Roofline").click()
     names = [trace["name"] for trace in chart(page, "1 TFLOP/s")]
     assert names == ["roof", "compute", "memory", "overhead"]
+    points = page.locator(".scatterlayer .point")
+    others, own, more = points.evaluate_all("all => all.map(point => +point.style.opacity)")
+    assert own > 3 * max(others, more)

@@ -27,8 +27,6 @@ from nbprof.units import format_bytes, format_ms
 TIMELINE_SPANS = 1500
 MEMORY_POINTS = 2000
 _OWNERS_SHOWN = 4
-#: A span narrower than this share of the chart has no room for its name.
-_LABELLED_SHARE = 0.02
 _EDGED_SHARE = 0.004
 _EDGE = "rgba(28,33,40,0.5)"
 
@@ -101,10 +99,8 @@ def _span_trace(
         "y": spans["level"].tolist(),
         "width": 0.9,
         "customdata": [path for path, _ in pairs],
-        "text": [
-            plain(names.get(path, path)) if ms >= _LABELLED_SHARE * end else ""
-            for path, ms in pairs
-        ],
+        # The layout's `uniformtext` hides a name until a zoom makes room for it.
+        "text": [plain(names.get(path, path)) for path, _ in pairs],
         "textposition": "inside",
         "insidetextanchor": "start",
         "textangle": 0,
@@ -221,7 +217,8 @@ def _peak_label(model: ViewModel, device: str, peak: float, path: object) -> tup
     owners, totals = model.owners(device, _OWNERS_SHOWN), model.values(f"{device}_at_peak_bytes")
     for owner, own in owners:
         total = format_bytes(totals[model.outline.position[owner]])
-        lines.append(f"{tail(owner, 28)}: self {format_bytes(own)}, total {total}")
+        # The figures come first, as a narrow chart cuts off a line's end.
+        lines.append(f"self {format_bytes(own)}, total {total}: {tail(owner, 28)}")
     return "<br>".join(lines), [running, *(owner for owner, _ in owners)]
 
 

@@ -12,10 +12,10 @@ def facts(model: ViewModel) -> list[Fact]:
     shares = [waiting_share(profile) for profile in model.profiles if is_busy(profile)]
     if not shares:
         return []
-    explanation = "The code was ready to run, but other threads or processes had the cores."
+    explanation = "For that share of the time, the code was ready to run but had no core."
     if not model.is_comparison:
         explanation += " The table's times include that wait, and the findings leave it out."
-    return [Fact(f"busy machine: {max(shares):.0%} waiting for a core", explanation)]
+    return [Fact(f"busy machine ({max(shares):.0%} waiting)", explanation, True)]
 
 
 FEATURE = Feature("busy", facts=facts)

@@ -24,14 +24,12 @@ _SPANS = 1000
 def _facts(model: ViewModel) -> list[header.Fact]:
     device = total_memory.main_device(model)
     name = f"{model.device_name()} " * (device == "cuda")
-    return [
-        header.Fact(
-            f"{name}total {format_bytes(total.bytes)}",
-            f"{total.help} {total_memory.line(model, ', ')}.",
-            lead=True,
-        )
-        for total in total_memory.shares(model, device)[:1]
-    ]
+    if not (shares := total_memory.shares(model, device)):
+        return []
+    text = f"{name}total {format_bytes(shares[0].bytes)}"
+    if (older := (shares[0].bytes or 0) - model.profile.summary.memory[device].peak_bytes) > 0:
+        text += f" (peak + {format_bytes(older)} already in use)"
+    return [header.Fact(text, f"{shares[0].help} {total_memory.line(model, ', ')}.", lead=True)]
 
 
 def _has_graph(model: ViewModel) -> bool:

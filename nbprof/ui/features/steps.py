@@ -25,7 +25,11 @@ _SOURCES = {
     "trainer": "The trainer, or ProfilerStep, ends each step.",
     "hand": "nbprof.step() ends each step.",
 }
-_SPAN_HELP = "Host time from entry to exit. The modules that ran inside have theirs in their rows."
+_SPAN_HELP = {
+    "cpu": "Host time from entry to exit. The modules that ran inside have theirs in their rows.",
+    "cuda": "All device time that was launched from entry to exit. Modules have theirs in their "
+    "rows, and backward work is in the row whose forward caused it.",
+}
 #: A section's span is shown when it is this many times its total.
 SPAN_FACTOR = 1.05
 _SUMMED = ("calls", "flops", *(f"{d}_{p}_ms" for d in schema.DEVICES for p in ("fwd", "bwd")))
@@ -79,9 +83,23 @@ def _marks(model: ViewModel) -> dict[str, list[Mark]]:
     df, details = model.df, model.profile.details
     if model.is_comparison or len(details) != len(df):
         return {}
-    longer = (df["kind"] == "section") & (details["span_ms"] > SPAN_FACTOR * df["cpu_ms"])
-    spans = zip(df["path"][longer], details["span_ms"][longer], strict=True)
-    return {path: [Mark(f"span {format_ms(span)}", _SPAN_HELP)] for path, span in spans}
+    marks: dict[str, list[Mark]] = {}
+    if not (is_section := df["kind"] == "section").any():
+        return marks
+    launched = _spans(model.profile.parts, ["path"])["cuda_ms"]
+    for view, spans in (("cpu", details["span_ms"]), ("cuda", df["path"].map(launched))):
+        longer = is_section & (spans > SPAN_FACTOR * df[f"{view}_ms"])
+        for path, span in zip(df["path"][longer], spans[longer], strict=True):
+            mark = Mark(f"span {format_ms(span)}", _SPAN_HELP[view], view=view)
+            marks.setdefault(path, []).append(mark)
+    return marks
+
+
+def _spans(parts: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """The host's and the device's time while the section at `path` was open, per run."""
+    sections = parts.assign(path=parts["sections"].map(json.loads)).explode("path")
+    runs = len(parts.groupby(["rank", "run"]))
+    return sections.groupby(keys)[["duration_ms", "cuda_ms"]].sum() / runs
 
 
 def _data(model: ViewModel) -> dict[str, Any] | None:
@@ -100,8 +118,6 @@ def _by_step(model: ViewModel) -> dict[str, Any]:
     runs = len(parts.groupby(["rank", "run"]))
     lines = rows_by_step(profile)
     lines = lines[lines["step"].isin(kept)][["step", "row", *_SUMMED, *schema.MEMORY_COLUMNS]]
-    sections = parts.assign(path=parts["sections"].map(json.loads)).explode("path")
-    spans = sections.groupby(["step", "path"])["duration_ms"].sum() / runs
     ops = profile.part_ops.merge(parts[["part", "step"]]).groupby(["step", "path", "op", "phase"])
     totals = (ops[["calls", "cpu_self_ms", "cuda_ms"]].sum() / runs).reset_index()
     codes, names = pd.factorize(totals["op"])
@@ -120,7 +136,7 @@ def _by_step(model: ViewModel) -> dict[str, Any]:
             for name, values in lines.items()
             if values.any() or name in ("step", "row")
         },
-        "spans": spans.reset_index().to_numpy().tolist(),
+        "spans": _spans(parts, ["step", "path"]).reset_index().to_numpy().tolist(),
         "ops": {**packing.frame(totals.assign(op=codes)), "names": names.tolist()},
     }
 

@@ -178,11 +178,14 @@ export class Charts {
     const { selection, table, metric } = this.#store;
     const paths = selection && selection.path !== table.root.path && table.pathsWithin(selection);
     const hiddenPhase = { Forward: "backward", Backward: "forward" }[metric?.label];
-    return traces.map((trace) => {
-      const points =
-        paths && trace.customdata?.flatMap((path, at) => (paths.has(path) ? [at] : []));
+    const points = traces.map(
+      ({ customdata }) => paths && customdata?.flatMap((path, at) => (paths.has(path) ? [at] : [])),
+    );
+    // An empty list dims its whole trace, which is right only while another has some of the rows.
+    const isDrawn = points.some((found) => found?.length);
+    return traces.map((trace, at) => {
       const visible = !hiddenPhase || trace.name !== hiddenPhase;
-      return { selectedpoints: points?.length ? points : null, ...trace, visible };
+      return { selectedpoints: (isDrawn && points[at]) || null, ...trace, visible };
     });
   }
 }
@@ -200,10 +203,12 @@ function fitted(layout, width) {
   };
 }
 
-function themed(layout, { color, fontFamily, backgroundColor }) {
+function themed(cached, { color, fontFamily, backgroundColor }) {
   const grid = "rgba(128,128,128,0.2)";
+  // plotly writes a zoom into the ranges that it is given.
+  const layout = structuredClone(cached);
   return {
-    ...structuredClone(layout),
+    ...layout,
     paper_bgcolor: backgroundColor,
     plot_bgcolor: backgroundColor,
     font: { ...layout.font, color, family: fontFamily },

@@ -64,12 +64,7 @@ export class Grid {
       this.#body,
     );
     const { nodes, depths, frame, classFrame } = store.table;
-    const marks = (path) => store.marks.get(path) ?? [];
-    const length = ({ name, path }) =>
-      marks(path).reduce((sum, { text }) => sum + text.length + 1, name.length);
-    const widths = nodes.map((node, row) => depths[row] * INDENT + length(node) * CHARACTER);
-    // With room for the twisty and a count of repeats.
-    this.#longestName = largestOf(widths) + 40;
+    this.#longestName = largestOf(nodes.map((node, row) => this.#nameWidth(node, depths[row])));
     this.#mostCalls = Math.max(largestOf(frame.columns.calls), largestOf(classFrame.columns.calls));
     this.#body.addEventListener("click", (event) => this.#click(event));
     this.#observer.observe(this.element);
@@ -120,6 +115,7 @@ export class Grid {
 
   #layOut() {
     const store = this.#store;
+    const focused = this.#body.querySelector("input:focus")?.closest("[role=row]").dataset.path;
     this.element.hidden = !store.metric;
     this.#drawn.clear();
     fill(this.#body);
@@ -129,14 +125,7 @@ export class Grid {
     const deepest = store.lines.reduce((most, { level }) => Math.max(most, level), 0);
     this.#squeeze = Math.min(1, (this.#width > 900 ? 14 : 8) / (deepest || 1));
     this.#columns = this.#fittingColumns();
-    const widths = this.#columns.map((column) => {
-      const width = this.#widthOf(column);
-      return column.key === "type" ? `minmax(${width}px,3fr)` : `${width}px`;
-    });
-    const left = this.#width - this.#widthBesideName(this.#columns);
-    const name = Math.max(WIDTHS.name, Math.min(this.#longestName, left));
-    const template = `minmax(${name}px,5fr) ${widths.join(" ")} minmax(${WIDTHS.bar}px,3fr)`;
-    this.element.style.setProperty("--nbprof-columns", template);
+    this.element.style.setProperty("--nbprof-columns", this.#template());
     this.element.setAttribute("aria-rowcount", store.lines.length + 1);
     this.#body.style.height = `${Math.max(1, store.lines.length) * ROW_HEIGHT}px`;
     if (!store.lines.length) {
@@ -145,6 +134,33 @@ export class Grid {
     }
     this.#drawHead();
     this.#drawRows();
+    // Ticking a row's box draws the row anew.
+    const row = focused && [...this.#body.children].find(({ dataset }) => dataset.path === focused);
+    if (row) row.querySelector("input")?.focus({ preventScroll: true });
+  }
+
+  /** With room for its marks, the twisty and a count of repeats. */
+  #nameWidth({ name, path }, level) {
+    const marks = this.#store.marks.get(path) ?? [];
+    const length = marks.reduce((sum, { text }) => sum + text.length + 1, name.length);
+    return level * INDENT + length * CHARACTER + 40;
+  }
+
+  /** Spare width goes to the names on screen, then to their classes, then to all that stretch. */
+  #template() {
+    const { lines } = this.#store;
+    let left = this.#width - this.#widthBesideName(this.#columns);
+    const names = largestOf(lines.map(({ node, level }) => this.#nameWidth(node, level)));
+    const widths = this.#columns.map((column) => {
+      const width = this.#widthOf(column);
+      if (column.key !== "type") return `${width}px`;
+      const wanted = (largestOf(lines.map(({ node }) => node.classes.length)) + 1) * CHARACTER;
+      const extra = Math.max(0, Math.min(wanted - width, left - Math.max(WIDTHS.name, names)));
+      left -= extra;
+      return `minmax(${width + extra}px,3fr)`;
+    });
+    const name = Math.max(WIDTHS.name, Math.min(this.#longestName, left));
+    return `minmax(${name}px,5fr) ${widths.join(" ")} minmax(${WIDTHS.bar}px,3fr)`;
   }
 
   #widthOf({ key, label, unit, signed }) {

@@ -12,10 +12,26 @@ function withCode(text) {
   return text.split(/`([^`]+)`/).map((piece, at) => (at % 2 ? h("span", { class: "code" }, piece) : piece));
 }
 
+/** One line, with the facts that fit. It opens to all of them, each with its meaning. */
 export function headerLine({ data }) {
-  const fact = ({ text, help, lead }) =>
-    h("span", { class: lead ? "lead" : "", title: help }, text);
-  return h("div", { class: "header" }, data.facts.map(fact));
+  const fact = ({ text, help, lead }) => {
+    const [figure, aside] = text.split(/(?= \(.*\)$)/);
+    const parts = [figure, aside && h("span", { class: "aside" }, aside)];
+    return h("span", { class: lead ? "lead" : "", title: help }, parts);
+  };
+  const meaning = ({ text, help }) => [h("dt", {}, text), h("dd", { class: "muted" }, help)];
+  const list = h("dl", { class: "meanings" });
+  return h(
+    "details",
+    { class: "about", ontoggle: () => fill(list, data.facts.map(meaning)) },
+    h(
+      "summary",
+      {},
+      h("span", { class: "header" }, data.facts.map(fact)),
+      h("span", { class: "explain" }, "More"),
+    ),
+    list,
+  );
 }
 
 export function failureBanner(store) {
@@ -49,9 +65,9 @@ export function findingList(store) {
         other.setAttribute("aria-expanded", other === button);
       }
       const isAboutMemory = (finding.saving_ms ?? finding.cost_ms ?? null) === null;
-      if (isAboutMemory && store.table.views.memory.metrics.length) {
-        store.setView("memory");
-      }
+      const views = isAboutMemory ? ["memory"] : ["cuda", "cpu"];
+      const view = views.find((name) => store.table.views[name].metrics.length);
+      if (view && !views.includes(store.view)) store.setView(view);
       if (store.part) store.setPart(null);
       for (const feature of store.features) await feature.onFinding?.(store, finding);
       store.selectPath(finding.path);

@@ -59,12 +59,14 @@ function nameCell(store, { node, level, open }, squeeze) {
 }
 
 /**
- * The marks from Python on a row or, for folded repeats, one of each that any of them has.
+ * This view's marks on a row or, for folded repeats, one of each that any of them has.
  * @param {Store} store
  * @param {TreeNode} node
  */
 export function marksOf(store, node) {
-  const marks = (node.members ?? [node]).flatMap(({ path }) => store.marks.get(path) ?? []);
+  const marks = (node.members ?? [node])
+    .flatMap(({ path }) => store.marks.get(path) ?? [])
+    .filter(({ view }) => !view || view === store.view);
   const distinct = [...new Map(marks.map((mark) => [mark.text, mark])).values()];
   return distinct.sort((a, b) => (b.alert ? 1 : 0) - (a.alert ? 1 : 0));
 }

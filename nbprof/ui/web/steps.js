@@ -129,15 +129,20 @@ function classesInSteps({ classes, parents }, columns, figures, moduleKinds) {
   return { ...classes, columns: totals };
 }
 
+/** The marks of sections, as `_marks` in features/steps.py gives them for the whole run. */
 function spansInSteps({ spanHelp, spanFactor }, { rows }, { spans }, wanted) {
   const totals = new Map();
-  for (const [step, path, ms] of spans) {
-    if (wanted.has(step)) totals.set(path, (totals.get(path) ?? 0) + ms);
+  for (const [step, path, cpu, cuda] of spans) {
+    const sum = totals.get(path) ?? { cpu: 0, cuda: 0 };
+    if (wanted.has(step)) totals.set(path, { cpu: sum.cpu + cpu, cuda: sum.cuda + cuda });
   }
-  const { path: paths, cpu_ms: time } = rows.columns;
-  return [...totals]
-    .filter(([path, ms]) => ms > spanFactor * time[paths.indexOf(path)])
-    .map(([path, ms]) => [path, [{ text: `span ${formatValue(ms, "ms")}`, help: spanHelp }]]);
+  const own = (path, view) => rows.columns[`${view}_ms`]?.[rows.columns.path.indexOf(path)];
+  return [...totals].map(([path, times]) => [
+    path,
+    Object.entries(times)
+      .filter(([view, ms]) => ms > spanFactor * own(path, view))
+      .map(([view, ms]) => ({ text: `span ${formatValue(ms, "ms")}`, help: spanHelp[view], view })),
+  ]);
 }
 
 function opsInSteps(ops, wanted) {
