@@ -46,6 +46,7 @@ nav:
   - Overview: index.md
   - Questions:
       - forecasts.md
+      - tuning.md
       - comparing.md
   - Going further:
       - explorer.md
