@@ -43,13 +43,13 @@ def profile(
         lines: Also split each row's own cost by line of code, in `p.lines`.
         steps: Record only these steps in full, such as `17` or `slice(100, 110)`. The others are
             only timed.
+        dry: Run the block without computing or allocating, and without changing any model. The
+            profile then has memory and FLOPs, but no times.
+        device: The GPU that a dry run is for: a card's name such as "A100-40GB", or a size such as
+            "24 GiB".
 
     Raises:
         ProfileError: If another profiler is running.
-
-    `dry=True` runs the block without computing or allocating, and changes no model: the profile has
-    memory and FLOPs, but no times. `device` is the GPU that a dry run is for: a card's name such as
-    "A100-40GB", or a size such as "24 GiB".
     """
     return Capture(models, memory=memory, ops=ops, lines=lines, steps=steps, dry=dry, device=device)
 

@@ -23,9 +23,11 @@ _GROWTH = 8
 class LargestFit:
     """What `nbprof.fit` found."""
 
-    #: The largest number that fits, and its dry run.
+    #: The largest number that fits.
     size: int
+    #: Its dry run.
     profile: Profile
+    #: The total to stay within.
     budget_bytes: float
     #: The total in bytes of each number that was tried.
     totals: dict[int, float]
@@ -47,12 +49,17 @@ def fit(
 ) -> LargestFit:
     """Find the largest `n` for which `fn(n)` fits, by calling it dry a few times.
 
-    `n` can be a batch size, a sequence length or a depth: anything with which memory never falls.
-    `budget` is a size such as "24 GiB" or a number of bytes, which is held to the total on the
-    device that the code uses. It can also be a card's name such as "A100-40GB", and the runs are
-    then for that card. `low` and `high` are the least and the most that `fn` accepts.
+    Args:
+        fn: A function that runs a step. Its `n` can be a batch size, a sequence length, a depth, or
+            anything else with which memory never falls.
+        budget: A size such as "24 GiB" or a number of bytes, which is held to the total on the
+            device that the code uses. With a card's name, such as "A100-40GB", the runs are for
+            that card.
+        low: The least `n` that `fn` accepts.
+        high: The most that it accepts.
 
-    Raises `ProfileError` if `low` does not fit. An error of `fn`'s is raised as it is.
+    Raises:
+        ProfileError: If `low` does not fit. An error of `fn`'s is raised as it is.
     """
     if not callable(fn) or inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
         raise ProfileError("fit needs a plain function of one whole number, which runs a step.")
