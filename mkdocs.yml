@@ -45,6 +45,7 @@ plugins:
 nav:
   - Overview: index.md
   - Questions:
+      - memory.md
       - forecasts.md
       - tuning.md
       - comparing.md

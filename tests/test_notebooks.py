@@ -46,6 +46,13 @@ assert second.details.graph_breaks.isna().all()
 assert second.df.kind[second.df.name == "norm"].tolist() == ["fused"] * 2
 assert change.df.status[change.df.name == "act"].tolist() == ["faster"] * 2, change
 """,
+    "out_of_memory": """
+(found,) = [finding for finding in leaking.findings if finding.rule == "untracked_memory"]
+assert "scores.append(" in found.evidence and "`scores`" in found.action, found
+assert "untracked_memory" not in [finding.rule for finding in mended.findings]
+assert failed.summary.failure.path == "ranker.1"
+assert failed.summary.failure.post_mortem.cause == "too large"
+""",
     "memory_peak": """
 at_peak = f"{device}_at_peak_bytes"
 for profile, owner in ((plain, "model.head.loss"), (chunked, "model.blocks")):

@@ -55,7 +55,9 @@ def find(profile: ProfileData) -> list[Finding]:
     families = _WITHOUT_ROW_TIMES.get(profile.summary.device_timing, _FAMILIES)
     found = [finding for family in families for finding in family(profile)]
     found = [_with_trial(finding) for finding in found if not _is_explained(finding, found)]
-    if any(finding.rule in ("untracked_memory", "garbage") for finding in found):
+    causes = profile.summary.memory_causes
+    is_held = causes.holders and any(finding.rule == "memory_growth" for finding in found)
+    if causes.untracked or causes.garbage or is_held:
         found = [finding for finding in found if finding.rule not in _BLAMING_ACTIVATIONS]
     return sorted(found, key=Figures(profile).share, reverse=True)[:MAX_FINDINGS]
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,15 +25,48 @@ if TYPE_CHECKING:
 #: of row or line, at one that follows the last reading directly, and at a step's end. Another
 #: thread reads by the clock.
 START, SAMPLED, ADJACENT, STEP_END, TIMED = range(5)
-#: This much cannot be touched in the millisecond for which changes of row go unread.
-_SURE_BYTES = 16 * 2**20
-_UNREAD_NS = 1_000_000
+#: Changes of row go unread for this long after a reading. Touching this many fresh bytes takes
+#: about as long, so a larger rise is that of the row that was running when the next fell due.
+UNREAD_S, _SURE_BYTES = 0.005, 16 * 2**20
 #: Importing is taken to explain no more than this for each new module.
 _MODULE_BYTES = 2**20
 _MAX_STEP_ENDS = 400_000
 
-#: Bytes by row and site.
-Takers = Counter[tuple[int, int]]
+
+@dataclass
+class Takers:
+    """A sample of the growth that is not tensors, in bytes by row and site, counted in two ways."""
+
+    by_pages: Counter[tuple[int, int]] = field(default_factory=Counter)
+    by_malloc: Counter[tuple[int, int]] = field(default_factory=Counter)
+    #: The growth beside tensors that the sample covers.
+    covered: int = 0
+
+    def clearest(self) -> Counter[tuple[int, int]]:
+        """The count that explains more, or nothing if neither explains a fair part."""
+        count = max(self.by_pages, self.by_malloc, key=Counter.total)
+        return count if count.total() > max(self.covered / 4, 0) else Counter()
+
+    def add(self, batch: Batch, readings: Events) -> None:
+        """Count the changes between these readings, where it can be told whose code made them."""
+        time, is_adjacent = readings["time"], readings["kind"][1:] == ADJACENT
+        level = np.zeros_like(time)
+        if (blocks := batch.blocks.get("cpu")) is not None:
+            level = blocks.level[blocks.time[blocks.older :].searchsorted(time)]
+        since = np.minimum(time[:-1] + int(UNREAD_S * 1e9) * ~is_adjacent, time[1:])
+        middle = (since + time[1:]) // 2
+
+        rise, net = np.diff(readings["private"]), np.diff(level)
+        # A tensor may or may not bring fresh pages, and its release may or may not give them back.
+        change = rise - rise.clip(net.clip(max=0), net.clip(min=0))
+        sure = is_adjacent | (np.abs(change) >= _SURE_BYTES)
+        self.covered += int(np.where(is_adjacent, rise - net, change)[sure].sum())
+        _count(self.by_pages, batch, middle[sure], change[sure])
+
+        known = np.flatnonzero(readings["handed_out"] != UNKNOWN)
+        change, spans = np.diff((readings["handed_out"] - level)[known]), known[1:] - 1
+        sure = is_adjacent[spans]
+        _count(self.by_malloc, batch, middle[spans[sure]], change[sure])
 
 
 class ProcessTotals(Accumulator):
@@ -47,9 +82,8 @@ class ProcessTotals(Accumulator):
         self.growth = self.peak_growth = 0
         #: The growth when the first step ended, if one has.
         self.first_step_growth: int | None = None
-        #: A sample of who took the growth that is not tensors: in all, and up to its peak.
-        self.takers: Takers = Counter()
-        self.peak_takers: Takers = Counter()
+        #: Who took the growth: in all, and up to its peak.
+        self.takers, self.peak_takers = Takers(), Takers()
 
     def skip(self, recording: Recording) -> None:
         readings = recording.readings
@@ -74,16 +108,16 @@ class ProcessTotals(Accumulator):
                 self.first_step_growth = int(growth[ends & (time <= first_end)].max(initial=0))
 
         top = int(growth.argmax())
-        if growth[top] - growth.min() >= _MODULE_BYTES:
+        if growth[top] - growth.min() >= _SURE_BYTES or (readings["kind"] == ADJACENT).any():
             readings = readings.copy()
             readings["private"] = growth
             # A timed reading falls inside an operator, whose output is yet to be touched.
             own = readings["kind"] != TIMED
             if growth[top] > self.peak_growth:
-                self.peak_takers = self.takers.copy()
+                self.peak_takers = copy.deepcopy(self.takers)
                 to_peak = join(readings[:top][own[:top]], readings[top : top + 1])
-                self.peak_takers.update(_takers(batch, to_peak))
-            self.takers.update(_takers(batch, readings[own]))
+                self.peak_takers.add(batch, to_peak)
+            self.takers.add(batch, readings[own])
         self.growth, self.peak_growth = int(growth[-1]), max(self.peak_growth, int(growth[top]))
 
     def _add_levels(self, readings: Events, rows: Ints) -> None:
@@ -122,27 +156,18 @@ class ProcessTotals(Accumulator):
         return {"process_timeline": columns}
 
 
-def _takers(batch: Batch, readings: Events) -> Takers:
-    """Each change that tensors do not explain, where it is certain whose code made it."""
-    time, change = readings["time"], np.diff(readings["private"])
-    if (blocks := batch.blocks.get("cpu")) is not None:
-        net = np.diff(blocks.level[blocks.time[blocks.older :].searchsorted(time)])
-        change -= change.clip(net.clip(max=0), net.clip(min=0))
-    is_adjacent = readings["kind"][1:] == ADJACENT
-    sure = (change != 0) & (is_adjacent | (np.abs(change) >= _SURE_BYTES))
-    takers: Takers = Counter()
-    if not sure.any():
-        return takers
-    since = np.minimum(time[:-1] + _UNREAD_NS * ~is_adjacent, time[1:])
-    middle = ((since + time[1:]) // 2)[sure]
-    thread = np.full_like(middle, MAIN_THREAD)
-    rows, phases = batch.owners.owner(thread, middle)
+def _count(count: Counter[tuple[int, int]], batch: Batch, time: Ints, change: Ints) -> None:
+    """Add each change to the row and the line that were running."""
+    time, change = time[change != 0], change[change != 0]
+    if not len(time):
+        return
+    thread = np.full_like(time, MAIN_THREAD)
+    rows, phases = batch.owners.owner(thread, time)
     sites = np.full_like(rows, NO_LINE)
     if len(batch.recording.lines):
         lines = LineOwners(batch.recording, batch.owners, batch.shape, BackwardOwners())
-        sites = lines.at(batch.owners.position(thread, middle))[2]
+        sites = lines.at(batch.owners.position(thread, time))[2]
     # No reading is made between the nodes of a backward pass.
     rows[phases == 1], sites[phases == 1] = RowTree.ROOT_INDEX, NO_LINE
-    for row, site, size in zip(rows.tolist(), sites.tolist(), change[sure].tolist(), strict=True):
-        takers[row, site] += size
-    return takers
+    for row, site, size in zip(rows.tolist(), sites.tolist(), change.tolist(), strict=True):
+        count[row, site] += size

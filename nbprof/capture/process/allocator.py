@@ -21,6 +21,11 @@ class AllocatorWatch:
     def devices(self) -> list[Device]:
         return self._watch.met() or accelerators.in_use()
 
+    @property
+    def is_known(self) -> bool:
+        """Whether a device told its reserve at the last reading."""
+        return bool(self._last)
+
     def read(self) -> int:
         """The reserved bytes, or `UNKNOWN`."""
         found = (kind.allocator_statistics(index) for kind, index in self.devices())

@@ -120,7 +120,7 @@ class Inquiry:
         least = max(UNTRACKED_BYTES, tensors.peak_bytes / 2)
         slack = _SLACK_FACTOR * tensors.peak_bytes
         kept = totals.growth - loaded - max(tensors.level, 0)
-        free = system.malloc_free_bytes() if kept >= least else None
+        free = malloc.free_bytes if kept >= least and (malloc := system.malloc()) else None
         passing = totals.peak_growth - loaded - tensors.peak_bytes
         if kept - (slack if free is None else min(slack, free)) >= least:
             found, takers = Untracked(float(kept), is_kept=True), totals.takers
@@ -129,18 +129,24 @@ class Inquiry:
         else:
             return None
 
-        by_row: Counter[int] = Counter()
-        for (row, _), size in takers.items():
-            by_row[row] += size
-        for row, size in by_row.most_common(1):
-            if size > 0:
-                found.path = self.table.paths[row]
-                site = max((key for key in takers if key[0] == row), key=takers.__getitem__)[1]
-                if site != NO_LINE:
-                    file, found.line = self._sites[site].file, self._sites[site].line
-                    found.file = self.code.name(file)
+        if count := takers.clearest():
+            self._place(found, count)
         found.is_fragmented = found.is_kept and (free or 0) >= 0.8 * kept
         return found
+
+    def _place(self, found: Untracked, count: Counter[tuple[int, int]]) -> None:
+        """Name the deepest row that took most of it, and that row's own line if one did."""
+        shape = self.table.shape
+        total = shape.total(
+            np.bincount([row for row, _ in count], list(count.values()), shape.size)
+        )
+        row = int(np.where(total > total[0] / 2, shape.depth, -1).argmax())
+        found.path = self.table.paths[row]
+        own = Counter({site: size for (other, site), size in count.items() if other == row})
+        for site, size in own.most_common(1):
+            if site != NO_LINE and size > total[row] / 4:
+                file, found.line = self._sites[site].file, self._sites[site].line
+                found.file = self.code.name(file)
 
 
 def _among(found: Iterable[Found], live: Live) -> list[Found]:

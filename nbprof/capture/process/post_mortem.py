@@ -228,11 +228,13 @@ class _Account:
             memory.FRAGMENTATION: size(UNUSABLE),
         }
         cause = max(suspects, key=suspects.__getitem__)
-        smaller = after_running_out(self._inquiry.table.summary)
         if suspects[cause] >= least:
             return cause, self._remedy(cause)
         if space.capacity and requested > space.capacity:
-            return memory.TOO_LARGE, f"That one request is too large: check its shape. {smaller}"
+            return (
+                memory.TOO_LARGE,
+                "That one request is more than there is in all. Check its shape.",
+            )
         if not self._has_blocks:
             why = "Whose the blocks were was not recorded, so the cause is not known."
             return memory.UNKNOWN_CAUSE, f"{why} Try a smaller batch."
@@ -242,6 +244,7 @@ class _Account:
                 "The model's own state is too large, and a smaller batch would free little. Use a "
                 "smaller dtype, train fewer parameters, or take an optimizer with less state."
             )
+        smaller = after_running_out(self._inquiry.table.summary)
         return memory.TOO_LARGE, f"The step is too large. {smaller}"
 
     def _leak(self) -> str:
@@ -264,8 +267,8 @@ class _Account:
         if self.sizes[TRACEBACK] >= self.sizes[OLDER]:
             return (
                 "The cause is leftovers: Python keeps the last error's frames, and their tensors. "
-                "This error now takes its place, so run `import gc, sys; sys.last_traceback = "
-                "sys.last_value = sys.last_exc = None; gc.collect()` before you try again."
+                "This error now takes its place. Before you try again, run `1 / 0` to replace it "
+                "in turn, and then `import gc; gc.collect()`."
             )
         names = ", ".join(holder.name for holder in self._older[:_NAMED])
         action = f"run `del {names}`" if names else "delete their variables"

@@ -16,6 +16,7 @@ from nbprof.attribution.memory.process import (
     START,
     STEP_END,
     TIMED,
+    UNREAD_S,
     ProcessTotals,
 )
 from nbprof.attribution.memory.survivors import Survivors
@@ -34,10 +35,12 @@ from nbprof.model.memory import ProcessMemory
 from nbprof.model.table import Columns
 
 #: A `READING` with its time in seconds. Unlike tuples, these bring no collection nearer.
-_RECORD = struct.Struct("dqqqqq")
+_RECORD = struct.Struct("dqqqqqq")
 #: Once a step ends this far above the first, this many changes of row or line are all read, to
 #: tell whose the growth is. That is done again whenever the growth has doubled.
 _SUSPECT_BYTES, _BURST = 16 * 2**20, 4096
+#: In a burst, malloc is asked after a row or line if that costs less than this share of its time.
+_MALLOC_SHARE = 0.5
 #: The allocator is read at a step's end only if that keeps its cost under this share of the time.
 _ALLOCATOR_SHARE = 0.01
 
@@ -63,9 +66,11 @@ class ProcessSource(Source):
         #: It is in use from the last `fill` until the profile has been made, and must be closed.
         self.spare = system.Spare()
         self._start_bytes = self._peak_bytes = self._end_bytes = self._highest_before = 0
-        self._step_due = self._allocator_due = -math.inf
+        self._sample_due = self._step_due = self._allocator_due = -math.inf
+        self._step_bytes = 0
         self._first_step_bytes, self._suspect_bytes = 0, _SUSPECT_BYTES
         self._burst = 0
+        self._span_start = self._malloc_cost_s = 0.0
         self.optimizers = log.optimizers.living
 
     def start(self, undo: ExitStack) -> None:
@@ -87,43 +92,67 @@ class ProcessSource(Source):
         self._watcher.start(undo)
 
     def leave_child(self) -> None:
-        self._watcher.leave_child()
         self.spare.close()
 
     def resume(self, in_full: bool) -> None:
         self.spare.set_aside()
         self._records.clear()
         self._read(START, self.allocator.read())
-        self._thread.next_reading = clock.now() + READING_INTERVAL_S
+        now = clock.now()
+        self._thread.next_reading, self._sample_due = now + READING_INTERVAL_S, now + UNREAD_S
 
-    def _read(self, kind: int, reserved: int = UNKNOWN, time: float | None = None) -> int:
+    def _read(
+        self,
+        kind: int,
+        reserved: int = UNKNOWN,
+        time: float | None = None,
+        handed_out: int = UNKNOWN,
+    ) -> int:
         time = clock.now() if time is None else time
         resident, private = self._resident.read()
         self._records.extend(
-            _RECORD.pack(time, resident, private, reserved, len(sys.modules), kind)
+            _RECORD.pack(time, resident, private, reserved, handed_out, len(sys.modules), kind)
         )
         return resident
 
     def _between_rows(self) -> None:
-        self._read(ADJACENT if 0 < self._burst < _BURST else SAMPLED)
-        self._burst = max(self._burst - 1, 0)
+        if self._burst:
+            self._read_in_burst(clock.now())
+            self._burst -= 1
+        elif (now := clock.now()) >= self._sample_due:
+            self._read(SAMPLED, time=now)
+            self._sample_due = now + UNREAD_S
         self._thread.next_reading = -math.inf if self._burst else clock.now() + READING_INTERVAL_S
+
+    def _read_in_burst(self, time: float) -> None:
+        """An array that takes the place of a freed tensor shows only in malloc's own count."""
+        is_first, handed_out = self._burst == _BURST, UNKNOWN
+        if is_first or time - self._span_start > self._malloc_cost_s / _MALLOC_SHARE:
+            began, found = clock.now(), system.malloc()
+            handed_out = found.handed_out_bytes if found else UNKNOWN
+            self._malloc_cost_s = min(clock.now() - began, 2 * self._malloc_cost_s or math.inf)
+        self._read(SAMPLED if is_first else ADJACENT, time=time, handed_out=handed_out)
+        self._span_start = clock.now()
 
     def _at_mark(self) -> None:
         """A step has ended, or may have."""
         counter, now = self._log.steps.counter, clock.now()
-        if now < self._step_due:
+        # A device's reserve is wanted at every step, as far as that is cheap.
+        if now < self._step_due and not (self.allocator.is_known and now >= self._allocator_due):
             return
         # The reading counts as the mark's, unless that was made in hindsight.
         time = counter.marks[-1].time
         time = time if now - time < READING_INTERVAL_S else now
-        self._step_due, reserved = time + READING_INTERVAL_S, UNKNOWN
+        reserved = UNKNOWN
         if self._burst:  # What came before the mark is still one row's.
-            self._read(ADJACENT, time=time)
-        if time >= self._allocator_due:
+            self._read_in_burst(time)
+        if now >= self._allocator_due:
             began, reserved = clock.now(), self.allocator.read()
             self._allocator_due = began + (clock.now() - began) / _ALLOCATOR_SHARE
         resident = self._read(STEP_END, reserved, time)
+        # While the level stands still, quick steps share a reading.
+        self._step_due = now + (UNREAD_S if resident == self._step_bytes else READING_INTERVAL_S)
+        self._step_bytes, self._sample_due = resident, now + UNREAD_S
         if not counter.step:
             self._first_step_bytes = resident
         elif (growth := resident - self._first_step_bytes) >= self._suspect_bytes:

@@ -10,7 +10,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -164,12 +164,42 @@ def room(found: Limit) -> tuple[int, int]:
 
 
 class _MallocInfo(ctypes.Structure):
-    _fields_ = (("before", ctypes.c_size_t * 8), ("free", ctypes.c_size_t), ("_", ctypes.c_size_t))
+    """glibc's `mallinfo2`."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        )
+    )
 
 
-def malloc_free_bytes() -> int | None:
-    """What malloc holds and has not handed out. Only glibc tells."""
-    if sys.platform != "linux" or not (read := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+class Malloc(NamedTuple):
+    handed_out_bytes: int
+    #: What it holds beside that.
+    free_bytes: int
+
+
+@functools.cache
+def _mallinfo() -> Any:
+    read = getattr(ctypes.PyDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if read is not None:
+        read.restype = _MallocInfo
+    return read
+
+
+def malloc() -> Malloc | None:
+    """Only glibc tells. It goes through every free block, which can take a millisecond."""
+    if (read := _mallinfo()) is None:
         return None
-    read.restype = _MallocInfo
-    return int(read().free)
+    found = read()
+    return Malloc(found.uordblks + found.hblkhd, found.fordblks)

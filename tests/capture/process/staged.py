@@ -31,6 +31,13 @@ class Notebook:
     def run(self, code):
         exec(code, self.names)
 
+    def run_as_cell(self, code):
+        """As Python's prompt does, it keeps the last error."""
+        try:
+            self.run(code)
+        except ZeroDivisionError as error:
+            sys.last_value, sys.last_traceback = error, error.__traceback__
+
     def profile(self, code):
         """The profile, also if the cell ran out of memory."""
         cell = "with nbprof.profile() as p:\n" + re.sub("(?m)^", "    ", code)
@@ -71,7 +78,8 @@ def leak_outside_torch(notebook):
 
 def _follow(notebook, cell):
     failed = notebook.profile(cell)
-    notebook.run(re.search("run `(.*)`", failed.summary.failure.post_mortem.remedy)[1])
+    for code in re.findall("`(.*?)`", failed.summary.failure.post_mortem.remedy):
+        notebook.run_as_cell(code)
     return failed, notebook.profile(cell)
 
 
@@ -82,10 +90,7 @@ def leftovers(notebook):
 
 def last_traceback(notebook):
     notebook.run("def fail():\n    big = torch.ones(35 * 2**20, device=device)\n    1 / 0")
-    try:
-        notebook.run("fail()")
-    except ZeroDivisionError as error:
-        sys.last_value, sys.last_traceback = error, error.__traceback__
+    notebook.run_as_cell("fail()")
     return _follow(notebook, step(3072))
 
 
