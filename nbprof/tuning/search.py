@@ -244,9 +244,10 @@ class Search:
         row = self._trial(plan, (), max(self._left / 2, self._least_seconds()), precise=True)
         if row.status == "skipped":
             return
-        if self._goal == "time" and row.status in ("same", "smaller") and row.speedup_low > 1:
-            # Its parts were each shown to be faster, so this need only bear that out.
-            row.status = "faster" if row.speedup > 1 + WORTH_HAVING else row.status
+        # Its parts were each shown to be faster, so this need only bear that out.
+        least = 1 + WORTH_HAVING * (1 if row.speedup_low > 1 else 2)
+        if self._goal == "time" and row.status in ("same", "smaller") and row.speedup > least:
+            row.status = "faster"
         # By now the compiled code is cached.
         alone = [r.compile_ms for r in self._rows.values() if r.change in map(name_of, plan)]
         row.compile_ms = max(row.compile_ms, earlier.compile_ms, *alone)

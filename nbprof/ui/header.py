@@ -15,7 +15,7 @@ from nbprof.model.schema import DEVICES
 from nbprof.model.summary import KILLED
 from nbprof.ui import total_memory
 from nbprof.ui.view_model import ViewModel, format_value
-from nbprof.units import format_bytes, format_interval, format_ms
+from nbprof.units import format_bytes, format_error, format_interval, format_ms
 
 _MODELS_OWN = "the weights, optimizer state and inputs that the models had already"
 _OWNERS_SHOWN = 5
@@ -161,6 +161,9 @@ def _compared_facts(model: ViewModel) -> list[Fact]:
         name = f"{model.device_name(device)} total " if device == "cuda" else "total "
         older = "all older tensors" if device == "cuda" and not total.own else _MODELS_OWN
         found += _change(name, "bytes", total.before, total.after, f"The peak, and {older}.")
+    if (error := after.summary.output_error_to(before.summary)) is not None:
+        text = f"outputs differ by {format_error(error)}" if error else "same outputs"
+        found.append(Fact(text, "The largest difference in the outputs, over their largest value."))
     counts = Counter(status)
     counts.update(replaced=len(model.replaced), reconfigured=len(model.reconfigured))
     found += [
