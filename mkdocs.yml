@@ -46,11 +46,13 @@ nav:
   - Overview: index.md
   - Questions:
       - memory.md
+      - memory.md
       - forecasts.md
       - tuning.md
       - comparing.md
   - Going further:
       - explorer.md
+      - tuning.md
       - steps.md
       - lines.md
       - roofline.md
@@ -72,8 +74,10 @@ nav:
       - measurement.md
       - recorder.md
       - reference/steps.md
+      - reference/memory.md
       - reference/forecasts.md
       - reference/comparisons.md
+      - reference/tuning.md
       - reference/roofline.md
       - reference/compiled.md
       - reference/accuracy.md
