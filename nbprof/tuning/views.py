@@ -171,8 +171,8 @@ def _chart(report: Report) -> str:
     values = [row.speedup if is_time else row.total_bytes for row in rows]
     mark = 1.0 if is_time else report.original.total_bytes
     full = 1.1 * max([value for value in (mark, *values) if value > 0], default=1)
-    grid = "display:grid;grid-template-columns:140px 56px 180px 56px 112px 76px 60px 1fr"
-    grid += ";column-gap:10px;min-width:880px"
+    grid = "display:grid;grid-template-columns:150px 56px 1fr 76px 124px 80px 64px"
+    grid += ";column-gap:10px;min-width:720px;max-width:900px"
     title = "Speed-up" if is_time else "Total memory"
     lines = [_line(f"{grid};font-weight:600;border-bottom:1px solid {_GREY}", _HEADINGS, "")]
     for row, value in zip(rows, values, strict=True):
@@ -203,9 +203,9 @@ def _layer(start: float, end: float, inset: float, colour: str) -> str:
 def _line(style: str, cells: list[str] | tuple[str, ...], bar: str) -> str:
     name, status, *figures, remark = map(escape, cells)
     numbers = "".join(f'<span style="text-align:right">{figure}</span>' for figure in figures)
-    quiet = "line-height:18px;padding:2px 0 2px 6px" + ";opacity:0.7;font-weight:400" * bool(bar)
+    below = '<div style="margin:0 0 4px 16px;line-height:18px;opacity:0.7">'
     return (
         f'<div style="{style}"><span style="overflow-wrap:anywhere">{name}</span>'
-        f"<span>{status}</span>{bar or '<span></span>'}{numbers}"
-        f'<span style="{quiet}">{remark}</span></div>'
+        f"<span>{status}</span>{bar or '<span></span>'}{numbers}</div>"
+        + (f"{below}{remark}</div>" if remark and bar else "")
     )
