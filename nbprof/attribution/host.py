@@ -85,7 +85,7 @@ class HostTotals(Accumulator):
     def notes(self, table: Table) -> Iterator[str]:
         charged_ms = float((table.own("cpu_fwd_ms") + table.own("cpu_bwd_ms")).sum()) / NS_PER_MS
         wall_ms = table.summary.wall_ms or 0
-        if charged_ms > wall_ms * 1.001:
+        if wall_ms and charged_ms > wall_ms * 1.001:
             yield (
                 f"Threads overlapped, so the rows add up to {format_ms(charged_ms)} of host "
                 f"time, more than the {format_ms(wall_ms)} of wall time."

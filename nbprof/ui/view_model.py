@@ -214,11 +214,12 @@ class ViewModel:
         return [metrics.compared(metric, status, with_interval=with_interval) for metric in found]
 
     def resolve(self, view: str | None) -> str:
-        """`view`, checked. By default, CUDA if there are CUDA times and otherwise CPU."""
+        """`view`, checked. By default CUDA if it has times, Memory for a dry run, or else CPU."""
         if view is not None:
             return check_view(view)
         on_gpu = all((self.values(key) > 0).any() for key in self.keys("cuda_ms")[:2])
-        return "cuda" if on_gpu else "cpu"
+        is_dry = any(profile.summary.dry for profile in self.profiles)
+        return "cuda" if on_gpu else "memory" if is_dry else "cpu"
 
     def why_empty(self, view: str) -> str:
         reasons = (profile.summary.missing.get(view) for profile in self.profiles)

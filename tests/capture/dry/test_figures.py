@@ -54,6 +54,7 @@ def test_no_frame_has_a_time_and_the_header_says_why():
     assert p.lines["cpu_alloc_bytes"].sum() == p.df["cpu_alloc_bytes"][0]
     assert p.summary.wall_ms is None
     assert "dry run" in p.to_text().splitlines()[0]
+    assert "At peak" in p.to_text() and "overlapped" not in p.to_text()
 
 
 def test_files_selections_forecasts_and_comparisons_work(tmp_path):
