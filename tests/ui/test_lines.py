@@ -1,14 +1,14 @@
 """Lines in the text, the Markdown and the explorer."""
 
 import pytest
+import torch
 from torch import nn
 
 import nbprof
-from nbprof.capture.lines import scope
 from nbprof.model import schema
 from tests.support.models import Does
 from tests.support.synthetic import make_profile
-from tests.ui.screen import chart, choose, row, selected
+from tests.ui.screen import chart, choose, press, row, selected
 
 CELL = "Cell In[1]"
 HOT = 'y = hot(x, "<img src=x> | *", with_a_long_list_of_options=True)'
@@ -84,22 +84,16 @@ def test_a_notebooks_class_shows_its_cell_and_code_without_lines(open_page):
 
 
 @pytest.mark.browser
-def test_the_users_line_leads_with_its_childs_cost_also_with_a_step_chosen(
-    open_page, fake_clock, monkeypatch
-):
+def test_the_users_line_leads_with_its_childs_cost_also_with_a_step_chosen(open_page):
     expect = pytest.importorskip("playwright.sync_api").expect
-    slow = nn.Identity()
-    # The hook and the clock stand for a library's code.
-    monkeypatch.setattr(scope, "is_written_by_user", lambda frame: frame.f_code is forward.__code__)
-    slow.register_forward_hook(lambda *_: fake_clock.spend(30) and None)
 
     def forward(self, x):
-        self.slow(x)
+        return self.wide(x)
 
-    model = Does(forward, slow=slow)
+    model, x = Does(forward, wide=nn.Linear(1, 2**18, bias=False)), torch.ones(1, 1)
     with nbprof.profile(lines=True) as p:
         for _ in range(3):
-            model(1)
+            model(x)
     page = open_page(p)
     page.get_by_role("tab", name="Steps").click()
     chart(page, "by step")
@@ -108,10 +102,11 @@ def test_the_users_line_leads_with_its_childs_cost_also_with_a_step_chosen(
     page.mouse.down()
     page.mouse.up()
     expect(page.locator(".nbprof-chip")).to_contain_text("Step 1")
+    press(page, "Memory")
     page.get_by_role("tab", name="Lines").click()
     first = page.get_by_role("list", name="Costliest lines").get_by_role("button").first
-    expect(first).to_contain_text("90.0 msself.slow(x)")
+    expect(first).to_contain_text("1.00 MiBreturn self.wide(x)")
     first.click()
     source = page.get_by_role("group", name="Source")
-    expect(source.locator("[aria-current]")).to_contain_text("90.0 ms")
+    expect(source.locator("[aria-current]")).to_contain_text("1.00 MiB")
     expect(source).to_contain_text("over the whole run")

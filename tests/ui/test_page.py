@@ -204,7 +204,7 @@ def test_findings_and_a_failure_lead_to_their_rows(open_page):
     page.get_by_role("searchbox").fill("head")
     press(page, "Memory")
     page.get_by_role("button", name="A module makes the host wait").click()
-    expect(page.get_by_role("button", name="CPU")).to_have_attribute("aria-pressed", "true")
+    expect(page.get_by_role("button", name="CPU", exact=True, pressed=True)).to_be_visible()
     expect(selected(page)).to_have_attribute("data-path", "model.layers.0.attn.proj")
     expect(page.get_by_role("searchbox")).to_have_value("")
     press(page.get_by_role("alert"), "model.embed")
@@ -306,15 +306,20 @@ def test_reset_undoes_a_zoom(open_page, tab):
 
 
 def test_a_zoom_makes_room_for_a_short_spans_name(open_page):
-    profile = samples.decoder()
-    profile.timeline.loc[1, ["start_ms", "duration_ms"]] = 4.0, 0.5
-    page = open_page(profile)
+    spans = samples.decoder().timeline
+    spans.loc[1, ["start_ms", "duration_ms"]] = 4.0, 0.5
+    page = open_page(samples.profile_of(samples.decoder_table(), frames={"timeline": spans}))
     page.get_by_role("tab", name="Timeline").click()
     chart(page, "Timeline")
     name = page.locator(".bartext", has_text="embed")
     expect(name).to_be_hidden()
     zoom(page, 0.08, 0.14)
     expect(name).to_be_visible()
+    # It began before the range.
+    start = page.locator(".bartext", has_text="model").first.bounding_box()["x"]
+    assert start >= page.locator(".nsewdrag").bounding_box()["x"]
+    page.locator(".nsewdrag").dblclick(force=True)
+    expect(name).to_be_hidden()
 
 
 def zoom(page, start, end):
@@ -420,9 +425,10 @@ def test_a_large_tree_draws_only_what_is_near_the_viewport(open_page):
     assert paths(page) == profile.df.path[1496:1526].tolist()
 
 
-def test_nothing_overflows_a_notebook_700_pixels_wide(open_page):
-    # JupyterLab's margins take the rest.
-    page = open_page(samples.decoder(layers=32, waits=True), width=590)
+@pytest.mark.parametrize("width", [590, 360])
+def test_nothing_overflows_a_notebook_700_pixels_wide(open_page, width):
+    # JupyterLab's margins take the rest, and then its sidebar.
+    page = open_page(samples.decoder(layers=32, waits=True), width=width)
     row(page, "model.head").click()
     for view in ("CPU", "Memory"):
         press(page, view)

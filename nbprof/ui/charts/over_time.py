@@ -107,6 +107,7 @@ def _span_trace(
         "textfont": {"color": colours.INK},
         "hovertext": [f"<b>{plain(path)}</b><br>{format_ms(ms)}" for path, ms in pairs],
         "hoverinfo": "text+name",
+        "meta": {"edge": _EDGE},
         "marker": {
             "color": fill,
             # An edge parts wide spans. On a narrow one it takes the fill, and keeps it visible.

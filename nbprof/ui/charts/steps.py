@@ -25,8 +25,8 @@ _COLOURS = {
     "evaluation": "#c9a227",
     "only timed": "rgba(154,163,173,0.4)",
 }
-# Below the chart, where it can wrap without meeting the title.
-_LEGEND = {"x": 0, "xanchor": "left", "yref": "container", "y": 0, "yanchor": "bottom"}
+# Beside the chart. Above or below it, up to ten entries would take most of a low panel.
+_LEGEND = {"orientation": "v", "x": 1, "xanchor": "left", "y": 1, "yanchor": "top"}
 _GRID = "rgba(128,128,128,0.2)"
 
 
@@ -166,6 +166,8 @@ def _add_memory(
         diamond = {"symbol": "diamond", "size": 7, "color": _COLOURS["evaluation"]}
         points = {"x": steps["step"][wanted].tolist(), "y": (evaluation[wanted] / size).tolist()}
         spec["data"].append(_points("evaluation's peak", diamond) | points | {"yaxis": "y2"})
+        # It has the colour of evaluation's bars, whose entry serves both.
+        spec["data"][-1]["showlegend"] = False
     layout = spec["layout"]
     layout["xaxis"]["anchor"] = "y2"
     layout["yaxis"]["domain"] = [0.4, 1]

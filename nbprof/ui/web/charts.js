@@ -5,7 +5,7 @@ import { TABS } from "./tabs.js";
 
 // Where JupyterLab, VS Code, marimo and Colab name their theme.
 const THEME_ATTRIBUTES = ["data-jp-theme-name", "data-vscode-theme-name", "data-theme", "theme"];
-const PLOTLY_CONFIG = { displayModeBar: false, typesetMath: false, showTips: false };
+const PLOTLY_CONFIG = { displayModeBar: false, typesetMath: false, showTips: false, doubleClick: false };
 
 // After this long, a chart says what it is waiting for.
 const PATIENCE_MS = 1500;
@@ -148,7 +148,13 @@ export class Charts {
       uirevision: `${tab.kind} ${store.metric.device} ${this.#resets}`,
     };
     const isNew = !this.#plot.on;
-    const traces = this.#highlighted(figure.data);
+    let traces = this.#highlighted(figure.data);
+    if (tab.inRange) {
+      const shown = this.#plot.layout;
+      const { range } = (shown?.uirevision === layout.uirevision ? shown : layout).xaxis;
+      layout.xaxis.range = range;
+      traces = traces.map((trace) => tab.inRange(trace, range));
+    }
     const drawing = this.#plotly.react(this.#plot, traces, layout, PLOTLY_CONFIG);
     if (isNew) this.#listen();
     await drawing;
@@ -165,6 +171,8 @@ export class Charts {
     };
     plot.on("plotly_icicleclick", click);
     plot.on("plotly_click", (event) => this.#tab?.kind !== "icicle" && click(event));
+    plot.on("plotly_doubleclick", () => this.#reset());
+    plot.on("plotly_relayout", () => this.#tab?.inRange && this.#refresh());
     plot.on("plotly_selected", (event) => event?.range?.x && this.#tab?.onRange?.(store, event.range.x));
     plot.on("plotly_clickannotation", ({ index, event }) => {
       const paths = (index === 0 && plot.layout.meta?.labelPaths) || [];
@@ -194,7 +202,8 @@ function fitted(layout, width) {
   // By characters, with an entity as one. A title's middle is a path, and its ends say the rest.
   const [title, room] = [layout.title?.text?.match(/&[#\w]+;|./gu) ?? [], Math.floor(width / 13)];
   if (title.length > 2 * room) title.splice(room, title.length - 2 * room, "…");
-  const top = layout.margin?.t + (layout.showlegend && width < TITLE_AND_LEGEND ? 18 : 0);
+  const isAbove = layout.showlegend && layout.legend.orientation === "h";
+  const top = layout.margin?.t + (isAbove && width < TITLE_AND_LEGEND ? 18 : 0);
   return {
     ...layout,
     width,

@@ -12,6 +12,7 @@ const ALWAYS_DRAWN = 120;
 const OVERSCAN = 4;
 const WIDTHS = {
   name: 160,
+  narrowName: 88,
   bar: 104,
   type: 96,
   spread: 122,
@@ -150,6 +151,9 @@ export class Grid {
   #template() {
     const { lines } = this.#store;
     let left = this.#width - this.#widthBesideName(this.#columns);
+    // The figures come before the bar, which only draws one of them.
+    const isNarrow = this.#width > 0 && left < WIDTHS.name;
+    this.element.classList.toggle("nbprof-narrow", isNarrow);
     const names = largestOf(lines.map(({ node, level }) => this.#nameWidth(node, level)));
     const widths = this.#columns.map((column) => {
       const width = this.#widthOf(column);
@@ -159,6 +163,7 @@ export class Grid {
       left -= extra;
       return `minmax(${width + extra}px,3fr)`;
     });
+    if (isNarrow) return `minmax(${WIDTHS.narrowName}px,1fr) ${widths.join(" ")}`;
     const name = Math.max(WIDTHS.name, Math.min(this.#longestName, left));
     return `minmax(${name}px,5fr) ${widths.join(" ")} minmax(${WIDTHS.bar}px,3fr)`;
   }

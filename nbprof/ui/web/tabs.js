@@ -12,6 +12,7 @@
 //   isOffered(store)        whether this profile gets the tab
 //   followsPart             true if it draws the tree's figures, and not always the whole run's
 //   onReset(store)          for the Reset button, beside undoing a zoom
+//   inRange(trace, [a, b])  a trace as it is drawn for this range of the x axis, after any zoom
 
 import { icicleFigure, topFigure } from "./row-charts.js";
 
@@ -36,6 +37,19 @@ function levelled({ data: [curve, ...others], layout }) {
   };
 }
 
+// A span under this share of the chart has no room for its name, and one under the next no edge.
+const [NAMED_SHARE, EDGED_SHARE] = [0.02, 0.004];
+
+/** A name stands at its bar's start, so bars are cut to the range. Names are slow to draw. */
+function spansInRange(trace, [from, until]) {
+  const base = trace.base.map((start) => Math.max(start, from));
+  const x = base.map((start, at) => Math.max(0, Math.min(trace.base[at] + trace.x[at], until) - start));
+  const shares = x.map((length) => length / (until - from));
+  const text = trace.text.map((name, at) => (shares[at] >= NAMED_SHARE ? name : ""));
+  const color = shares.map((share) => (share >= EDGED_SHARE ? trace.meta.edge : trace.marker.color));
+  return { ...trace, base, x, text, marker: { ...trace.marker, line: { ...trace.marker.line, color } } };
+}
+
 export const TABS = [
   {
     kind: "icicle",
@@ -55,6 +69,7 @@ export const TABS = [
   {
     kind: "timeline",
     label: "Timeline",
+    inRange: spansInRange,
     figure: ({ resources, view }) => resources.json(`timeline:${view === "cuda" ? view : "cpu"}`),
   },
   {
