@@ -9,9 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from nbprof.capture.backend import accelerators, storage, torch_state
 from nbprof.capture.backend.hooks.outermost import watch_outermost_calls
@@ -141,8 +141,3 @@ def parameters(model: nn.Module) -> list[Tensor]:
     modules = torch_state.named_modules(model)
     found = (p for _, module in modules for p in torch_state.own_parameters(module))
     return list({id(p): p for p in found}.values())
-
-
-def is_lazy(tensor: Tensor) -> bool:
-    """Whether it belongs to a lazy module that has not run yet, and so has no values."""
-    return isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)

@@ -142,7 +142,7 @@ class AttributeChange(Change):
 
 def _places(work: Workload) -> list[dict[Any, Any]]:
     modules = list(work.modules())
-    owners = {id(module): module for module in modules}
+    owners: dict[int, Any] = {id(module): module for module in modules}
     configs = [vars(module).get("config") for module in modules]
     while configs:
         if hasattr(config := configs.pop(), "__dict__") and id(config) not in owners:

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from nbprof.capture.backend import accelerators, storage, torch_state
@@ -19,7 +20,6 @@ from nbprof.capture.backend.accelerators import precision
 from nbprof.capture.backend.accelerators.base import Device
 from nbprof.capture.classes import per_class
 from nbprof.capture.guard import signals_held
-from nbprof.capture.outputs import is_lazy
 from nbprof.capture.random_state import GENERATORS, RandomState
 from nbprof.errors import ProfileError
 from nbprof.tuning.reach import reachable
@@ -82,7 +82,9 @@ class Snapshot:
             tensors = self._save_contents(vars(value), self._contents)
             if issubclass(cls, torch.jit.ScriptModule):  # It keeps these in C++.
                 tensors += torch_state.own_parameters(value) + storage.own_buffers(value)
-                self._settings.append(partial(_set_training, value, getattr(value, "training", 0)))
+                self._settings.append(
+                    partial(_set_training, value, getattr(value, "training", False))
+                )
         elif _is_scheduler(value):
             held = self._save_contents(vars(value), self._schedules)
             tensors = [tensor for tensor in held if tensor.numel() == 1]

@@ -26,6 +26,7 @@ def watch_outermost_calls(
     compiles nothing again on its account. Calls inside a compiled function go unreported.
     """
     plain, thread = nn.Module.__call__, threading.get_ident()
+    base: Any = nn.Module
     is_away = False
 
     @skipped_by_dynamo
@@ -36,10 +37,10 @@ def watch_outermost_calls(
             return plain(module, *args, **kwargs)
         before(module, args, kwargs)
         try:
-            is_away, nn.Module.__call__ = True, plain
+            is_away, base.__call__ = True, plain
             output = plain(module, *args, **kwargs)
         finally:
-            is_away, nn.Module.__call__ = False, watched
+            is_away, base.__call__ = False, watched
         after(module, output)
         return output
 
@@ -50,7 +51,7 @@ def watch_outermost_calls(
         @skipped_by_dynamo
         def switching(callback: Any) -> Any:
             if not is_away and threading.get_ident() == thread:
-                nn.Module.__call__ = watched if callback is None else plain
+                base.__call__ = watched if callback is None else plain
             return switch(callback)
 
         replace(undo, eval_frame, "_maybe_set_eval_frame", switching)
