@@ -277,7 +277,10 @@ class Search:
         ]
         for row in rows:
             row.chosen = row.change in map(name_of, plan)
-            row.reason = "" if row.chosen else row.reason
+            if row.chosen:
+                row.reason = ""
+            elif best and self._helps(row) and not (row.reason or unfinished):
+                row.reason = f"It adds nothing to {best.change}."
         if not work.models:
             self._notes.append("Only models that exist before the code runs can be changed.")
         original = Row("original", total_bytes=total_bytes(work.profile))
