@@ -138,11 +138,11 @@ class Ownership:
         tails["start"] = appended(last_ends, -1)[last_ends.searchsorted(outer["end"], "right") - 1]
         tails = tails[tails["start"] >= outer["start"]]
         rows = tails["row"] if reducer is None else reducer
-        parts = []
+        by_thread = []
         for thread in {MAIN_THREAD, *np.unique(nodes["thread"]).tolist()}:
             tails["thread"] = thread
-            parts.append(_spans(tails, rows, tails["end"]))
-        return join(*parts)
+            by_thread.append(_spans(tails, rows, tails["end"]))
+        return join(*by_thread)
 
     def _linger(self, nodes: Events, passes: Events, tails: Events) -> tuple[Ints, Ints]:
         """Extend each node over the engine's work on its results.

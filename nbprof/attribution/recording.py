@@ -80,10 +80,10 @@ def from_columns(dtype: np.dtype[np.void], **columns: Any) -> Events:
     return made
 
 
-def join(*parts: Events) -> Events:
+def join(*chunks: Events) -> Events:
     """Events of one type, end to end."""
-    flat = np.concatenate([np.ascontiguousarray(part).view(np.int64) for part in parts])
-    return flat.view(parts[0].dtype)
+    flat = np.concatenate([np.ascontiguousarray(chunk).view(np.int64) for chunk in chunks])
+    return flat.view(chunks[0].dtype)
 
 
 class Names(dict[Any, int]):

@@ -104,10 +104,10 @@ class Timeline(Accumulator):
 
 def _memory_columns(curves: dict[str, Ints], paths: Any) -> dict[str, Any]:
     """The columns of `Profile.memory_timeline`, given each device's curve."""
-    parts = []
+    chunks = []
     for device, curve in curves.items():
         time, level, rows = np.concatenate([np.zeros((3, 1), dtype=np.int64), curve], axis=1)
-        parts.append(
+        chunks.append(
             {
                 "device": np.full(len(time), device, dtype=object),
                 "time_ms": time / NS_PER_MS,
@@ -115,9 +115,9 @@ def _memory_columns(curves: dict[str, Ints], paths: Any) -> dict[str, Any]:
                 "path": paths[rows],
             }
         )
-    return _stacked(parts)
+    return _stacked(chunks)
 
 
-def _stacked(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    names = parts[0] if parts else ()
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}
+def _stacked(chunks: list[dict[str, Any]]) -> dict[str, Any]:
+    names = chunks[0] if chunks else ()
+    return {name: np.concatenate([chunk[name] for chunk in chunks]) for name in names}

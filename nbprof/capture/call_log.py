@@ -350,7 +350,7 @@ class CallLog:
     ) -> Events:
         """Every thread's calls. The logs in `drain` then forget those that have ended."""
         drained = set(map(id, drain))
-        parts = [
+        by_thread = [
             thread.calls(cell, end, drain=id(thread) in drained, final=final)
             for thread in self.thread_logs
         ]
@@ -363,7 +363,7 @@ class CallLog:
             or thread.waits
             or thread.python_thread.is_alive()
         ]
-        return join(*parts)
+        return join(*by_thread)
 
     def workers(self) -> list[ThreadLog]:
         """The logs of the user's other threads, which Kineto does not follow."""

@@ -1,4 +1,4 @@
-"""Checks that a stored profile's parts agree, as every view assumes. Faults are `ValueError`s."""
+"""Checks that a stored profile's frames agree, as every view assumes. Faults are `ValueError`s."""
 
 from __future__ import annotations
 

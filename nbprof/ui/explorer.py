@@ -77,8 +77,8 @@ class Explorer(anywidget.AnyWidget):
             frame, rows = model.classes() if screen["byClass"] else model.df, screen["rows"]
             if steps := screen.get("steps"):
                 # The browser's rows are those of the whole table, of which the steps may lack some.
-                part = ViewModel(select(model.profile, steps, None))
-                key, own = ("type", part.classes()) if screen["byClass"] else ("path", part.df)
+                chosen = ViewModel(select(model.profile, steps, None))
+                key, own = ("type", chosen.classes()) if screen["byClass"] else ("path", chosen.df)
                 found = pd.Index(own[key]).get_indexer(pd.Index(frame[key].take(rows)))
                 frame, rows = own, found[found >= 0]
         else:

@@ -5,6 +5,8 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.profiler import record_function
 from torch.utils.data import DataLoader
@@ -34,6 +36,8 @@ class Evaluated(Loops):
         "inside_a_step_by_hand": ([13] * 3, [20] * 3),
         "generator_first": ([47] * 3, [0] * 3),
         "generator_between": ([47] * 3, [0] * 3),
+        "generator_in_eval_mode": ([47] * 3, [0] * 3),
+        "without_auxiliary_head": ([15] * 3, [20] * 3),
         "teacher": ([16] * 4, [0, 34, 0, 34]),
         "agent": ([15, 25, 15, 25], [0] * 4),
         "agent_in_eval_mode": ([33] * 3, [0] * 3),
@@ -139,13 +143,13 @@ class Evaluated(Loops):
         for _ in range(3):
             self.train(), self.evaluate(), nbprof.step()
 
-    def _gan(self, order):
+    def _gan(self, order, in_eval_mode=False):
         maker, optimizer = self.trained(step_ms=4)
 
         def critic():
             with torch.no_grad():
-                maker(self.x)
-            self.train()
+                maker.train(not in_eval_mode)(self.x)
+            maker.train(), self.train()
 
         def generator():
             self.net(maker(self.x)).sum().backward()
@@ -159,6 +163,15 @@ class Evaluated(Loops):
 
     def generator_between(self):
         self._gan(-1)
+
+    def generator_in_eval_mode(self):
+        self._gan(-1, in_eval_mode=True)
+
+    def without_auxiliary_head(self):
+        head = self.model(2, size=2)
+        for _ in range(3):
+            head(self.net(self.x)).sum().backward()
+            self.optimizer.step(), self.evaluate()
 
     def teacher(self):
         teacher = self.model(2, size=100).eval()
@@ -252,6 +265,26 @@ def test_the_phases_add_up_to_the_cell_also_from_a_file(loops, tmp_path):
         assert "evaluation 52%" in str(found) and "median 14.0 ms" in str(found)
 
 
+def test_repeats_have_the_mean_of_each_phase(loops):
+    p = nbprof.measure(loops.eval_mode_without_loader, repeat=2, progress=False)
+    assert split(p.steps) == Evaluated.EXPECTED["eval_mode_without_loader"]
+    assert p.select(phase="eval").df.cpu_ms[0] == pytest.approx(40, abs=1e-3)
+
+
+def test_a_compiled_model_is_seen_to_be_in_eval_mode():
+    net, target = torch.compile(nn.Linear(1, 1), backend="eager"), nn.Linear(1, 1)
+    optimizer, x = torch.optim.SGD(net.parameters(), 0.1), torch.ones(4, 1)
+    with nbprof.profile() as p:
+        for _ in range(2):
+            with torch.no_grad():
+                target(x)  # With this in each step, only the mode tells evaluation.
+            net.train()(x).sum().backward()
+            optimizer.step()
+            with torch.no_grad():
+                net.eval()(x)
+    assert (p.steps.eval_ms > 0).tolist() == [True, True]
+
+
 def test_a_phase_that_is_not_there_is_refused(loops):
     with nbprof.profile() as p:
         loops.train(2)
@@ -326,3 +359,43 @@ def test_a_trace_tells_evaluation_and_skipped_updates(tmp_path):
     assert (p.steps.eval_ms > 0).tolist() == [False, True, False, True]
     assert p.steps.skipped_updates.tolist() == [1, 1, 0, 0]
     assert rows(p.select(phase="eval")).calls["Sequential"] == 6
+
+
+@settings(max_examples=8, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.sampled_from("ttteennggfllvvuuo!"), max_size=12), st.integers(0, 2))
+def test_any_loop_has_the_same_evaluation_however_it_is_cut_or_sampled(fake_clock, program, first):
+    def run(flush=False, **options):
+        loops = Evaluated(fake_clock)
+        other, larger = loops.model(2, 2), loops.model(5, 100).eval()
+        batches = {name: iter(loops.loader(3, 1, loops.x)) for name in "lv"}
+        actions = {
+            "t": loops.train,
+            "e": loops.evaluate,
+            "g": lambda: loops.evaluate(1, grad=True),
+            "f": lambda: loops.net(loops.x),
+            "o": loops.optimizer.step,
+            "n": torch.no_grad()(lambda: larger(loops.x)),
+            "u": torch.no_grad()(lambda: other(other(loops.x))),
+            "l": lambda: next(batches["l"], None),
+            "v": lambda: next(batches["v"], None),
+            "!": nbprof.step,
+        }
+        with (capture := nbprof.profile(memory=False, **options)) as p:
+            for word in program:
+                fake_clock.spend(1)
+                if flush:
+                    capture.flush()
+                actions[word]()
+            fake_clock.spend(1)
+        return p
+
+    whole, cut, sampled = run(), run(flush=True), run(steps=slice(first, None, 2))
+    assert split(cut.steps) == split(whole.steps)
+    for p in (whole, cut):
+        assert_steps_add_up(p)
+        assert p.evaluations.duration_ms.sum() == pytest.approx(p.steps.eval_ms.sum())
+        evaluated = p.parts.duration_ms[p.parts.loop_phase == "eval"].sum()
+        assert evaluated == pytest.approx(p.steps.eval_ms.sum())
+    assert_adds_up(sampled)
+    assert sampled.steps.eval_ms.sum() == pytest.approx(whole.steps.eval_ms.sum())
+    assert set(sampled.steps.dropna(subset="other_ms").step) <= set(range(first, 30, 2))

@@ -48,13 +48,15 @@ class EvaluationFinder:
         # What has run since `since`.
         self._loader: Row | None = None
         self._uses: set[_Use] = set()
-        self._has_graph = False
+        # If set, it was evaluation if a model in it is the next to be trained.
+        self._next_call_tells = False
         # What training has shown.
         self._trained: set[Row] = set()
         self._trained_in_train_mode: set[Row] = set()
         self._training_loaders: set[Row] = set()
         self._feeders: set[_Use] = set()
         self._previous_uses: set[_Use] = set()
+        self._training_passes = 0
         self._awaits_backward = False
         # The passes before the first training pass, each with its samples. Then `None`.
         self._early: dict[_Use, int] | None = {}
@@ -94,8 +96,10 @@ class EvaluationFinder:
         if self.since is None:
             self.since = time
         self._uses.add(use)
-        if how.has_grad:
-            self._has_graph = True  # Only the lack of a backward pass will tell.
+        # A backward pass may yet come. And after one pass of a GAN, its generator may be feeding.
+        is_early_subset = self._training_passes == 1 and self._trained > self._models()
+        if how.has_grad or (was_switched and is_early_subset):
+            self._next_call_tells = True
         elif self._early is not None:
             self.is_running |= not self._passed_batches or use in self._early
             if self.is_running:
@@ -115,10 +119,13 @@ class EvaluationFinder:
         if use.in_eval_mode:
             # An untrained model that comes before every training pass is a teacher.
             return use.model in self._trained or use not in self._previous_uses
-        return not self._feeders and self._trained <= {other.model for other in self._uses}
+        return not self._feeders and self._trained <= self._models()
+
+    def _models(self) -> set[Row]:
+        return {use.model for use in self._uses}
 
     def _training_call(self, model: Row, how: Pass, time: float) -> None:
-        self.is_running |= self._has_graph and _Use(model, True) in self._uses
+        self.is_running |= self._next_call_tells and _Use(model, True) in self._uses
         if self._early:
             # An agent also acts in eval mode before it learns, but on fewer samples.
             samples = self._early.get(_Use(model, True), -1)
@@ -127,6 +134,7 @@ class EvaluationFinder:
             self._judge_early(is_baseline and not is_one_batch)
         if not self._awaits_backward:
             self._previous_uses = self._uses.copy()
+            self._training_passes += 1
         self._resume_training(time)
         self._trained.add(model)
         if not how.in_eval_mode:
@@ -163,12 +171,12 @@ class EvaluationFinder:
         if self.is_running:
             self._on_end(time)
         self.since = self._loader = None
-        self.is_running = self._has_graph = False
+        self.is_running = self._next_call_tells = False
         self._uses = set()
 
     def finish(self) -> None:
         """The cell has ended. Without training there is nothing that evaluation is apart from."""
-        self.is_running |= self._has_graph
+        self.is_running |= self._next_call_tells
         if not self.has_trained:
             self.is_running = False
             self._on_retract()

@@ -36,7 +36,7 @@ class Spans:
     """One program's spans, for one set of modules. `rows` has the row of each scope.
 
     A module's call lasts as long as the launches are its own. The compiler may come back to it
-    later, and that is a part, which is not counted again. Only the scopes in `begins` are counted
+    later, and that span is not counted again. Only the scopes in `begins` are counted
     at all.
     """
 

@@ -93,7 +93,7 @@ class StepSource(Source):
             yield Note(f"The table covers {summary.covers}. {others}", "coverage")
         if steps.partly_recorded:
             partly = format_steps(steps.partly_recorded)
-            yield f"The table also has a part of {partly}, whose end showed only later."
+            yield f"The table also has some of {partly}, whose end showed only later."
         elif 0 in self._wanted and 0 not in recorded:
             yield "Step 0 was not recorded: only at its end did it show that it held several calls."
 

@@ -14,6 +14,7 @@ import torch
 from nbprof.attribution.steps.counter import SURROUNDING_KINDS, StepCounter
 from nbprof.attribution.steps.evaluation import Pass
 from nbprof.capture import clock
+from nbprof.capture.backend import torch_state
 from nbprof.capture.modules import shapes
 from nbprof.capture.modules.structure import PASS, LiveRow
 from nbprof.capture.steps.samples import SampleCounter
@@ -52,7 +53,7 @@ class StepWatch:
             self.on_news(len(counter.marks) > marks)
 
     def _pass(self, row: LiveRow, args: Any, kwargs: Any) -> Pass:
-        module = row.ref()
+        module = torch_state.unwrapped(row.ref())
         in_eval_mode = module is not None and vars(module).get("training") is False
         key = row, torch.is_grad_enabled(), in_eval_mode
         if key not in self._passes:
