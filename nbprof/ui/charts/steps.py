@@ -49,8 +49,8 @@ def chart(model: ViewModel, view: str, focus: int = 0, limit: int = STEPS_DRAWN)
     times = dict(
         zip(schema.STEP_PHASES, (shown[c] for c in schema.step_phases(device)), strict=True)
     )
-    times["evaluation"] = times.pop(schema.EVAL)
     times["only timed"] = training_ms(shown, device).where(times["other"].isna())
+    times["evaluation"] = times.pop(schema.EVAL)
     times = {name: time / shown["steps"] for name, time in times.items() if (time > 0).any()}
     traces = [
         _bars(name, shown["step"], time / size, 0.85 * stride) for name, time in times.items()
