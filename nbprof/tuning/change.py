@@ -148,4 +148,4 @@ def _places(work: Workload) -> list[dict[Any, Any]]:
         if hasattr(config := configs.pop(), "__dict__") and id(config) not in owners:
             owners[id(config)] = config
             configs += [getattr(config, name, None) for name in getattr(config, "sub_configs", ())]
-    return [*map(vars, owners.values()), *map(torch_state.forward_hooks, modules)]
+    return [vars(owner) for owner in owners.values()] + [*map(torch_state.forward_hooks, modules)]
