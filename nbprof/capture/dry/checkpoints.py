@@ -78,12 +78,17 @@ class Checkpoints:
     def _patch_torch(self, patches: Patches, module: Any) -> None:
         patches.wrap_everywhere(module, "save", self._save)
         patches.wrap_everywhere(module, "load", self._load)
-        for owner in (builtins, io):
+        for owner in (builtins, io, Path):
             patches.wrap(owner, "open", self._open)
-        for name in ("remove", "unlink"):
-            patches.wrap(os, name, self._remove)
-        for name in ("rename", "replace"):
-            patches.wrap(os, name, self._move)
+        if shell := sys.modules.get("IPython.core.interactiveshell"):
+            patches.wrap(shell, "io_open", self._open)  # A cell's `open` is IPython's own.
+        for owner in (os, Path):
+            for name in ("remove", "unlink"):
+                patches.wrap(owner, name, self._remove)
+            for name in ("rename", "replace"):
+                patches.wrap(owner, name, self._move)
+        for owner in (torch.jit, torch.jit.RecursiveScriptModule, torch.export):
+            patches.wrap(owner, "save", lambda *_, **__: self._on_save())
         for name in ("copy", "copy2", "copyfile", "move"):
             patches.wrap(shutil, name, self._move)
         patches.wrap(shutil, "rmtree", self._remove_folder)
@@ -148,12 +153,12 @@ class Checkpoints:
             if self._is_guarded(file) or (is_emptied and not _is_download()):
                 self._unwritten.setdefault(name, {})
                 self._on_save()
-                file, mode = os.devnull, mode.replace("x", "w")
+                file, mode = Path(os.devnull), mode.replace("x", "w")
         return real(file, mode, *args, **kwargs)
 
-    def _remove(self, real: Any, path: Any, **kwargs: Any) -> None:
+    def _remove(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not self._is_guarded(path):
-            real(path, **kwargs)
+            real(path, *args, **kwargs)
 
     def _remove_folder(self, real: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not any(map(self._is_guarded, Path(os.fsdecode(path)).rglob("*"))):

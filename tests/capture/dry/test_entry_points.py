@@ -18,6 +18,8 @@ loss = model(torch.ones(1, 2**16).cuda()).sum()
 loss.backward()
 best, width = loss.item() / 2, 2**16
 torch.save(model.state_dict(), "model.pt")
+with open("other.pt", "wb") as file:
+    torch.save(model.state_dict(), file)
 """
 
 

@@ -117,10 +117,14 @@ def _patch_tensors(patches: Patches) -> None:
     """The few ways to a tensor that no mode sees."""
     machine = patches.machine
 
-    def make_subclass(real: Any, cls: type, data: Tensor, requires_grad: bool = False) -> Any:
-        stand_in = machine.stand_in(data).detach().requires_grad_(requires_grad)
+    def make_subclass(
+        real: Any, cls: type, data: Tensor, require_grad: bool = False, **more: Any
+    ) -> Any:
+        if more:
+            return real(cls, data, require_grad, **more)
+        stand_in = machine.stand_in(data).detach().requires_grad_(require_grad)
         with machine.suspended():
-            made = real(cls, torch.empty(0, dtype=stand_in.dtype), requires_grad)
+            made = real(cls, torch.empty(0, dtype=stand_in.dtype), require_grad)
         machine.bind(made, machine.stand_in(stand_in))
         return made
 

@@ -99,7 +99,8 @@ def _compute(
     about = traits(op)
     is_assumed = not about.ignores_values and any(block_of(t).is_assumed for t in inputs)
     # A batch norm writes its statistics although its schema does not say so.
-    for block in map(block_of, inputs if "norm" in about.name else written):
+    is_norm = "batch_norm" in about.name
+    for block in map(block_of, [x for x in inputs if x.ndim == 1] if is_norm else written):
         if block.is_borrowed:
             block.values, block.is_borrowed = block.values.clone(), False
     for tensor in written:
