@@ -120,7 +120,7 @@ def _summary(
     profile: ProfileData, parts: pd.DataFrame, table: pd.DataFrame, own: dict[str, Floats]
 ) -> Summary:
     summary = copy.deepcopy(profile.summary)
-    summary.wall_ms = float(parts["duration_ms"].sum())
+    summary.wall_ms = None if summary.dry else float(parts["duration_ms"].sum())
     summary.overhead_ms = summary.pause_ms = None
     summary.page_faults, summary.compile_ms, summary.varying_inputs = (), 0.0, []
     summary.runs, summary.memory_causes, summary.allocator = 1, MemoryCauses(), None

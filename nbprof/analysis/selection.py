@@ -139,7 +139,8 @@ def _numbers(steps: Any, end: int) -> list[int]:
 
 
 def _recorded(listed: pd.DataFrame) -> StepSet:
-    return StepSet.of_rows(listed.dropna(subset="other_ms"))
+    """The steps that were recorded in full. Those of a dry run have memory, but no times."""
+    return StepSet.of_rows(listed.dropna(subset=["other_ms", "cpu_peak_bytes"], how="all"))
 
 
 def _of_steps(profile: ProfileData, chosen: StepSet) -> pd.DataFrame:

@@ -52,7 +52,7 @@ def blocks(ledger: Ledger, threads: Threads, recording: Recording, flush: Flush)
 
 def mark(summary: Summary) -> None:
     """Say that the run was dry, and take out the figures that tell of its speed."""
-    summary.dry, summary.process, summary.page_faults = True, None, ()
+    summary.dry, summary.page_faults = True, ()
     summary.overhead_ms = summary.pause_ms = summary.worker_preempted_share = None
     summary.process_memory = None
 

@@ -69,9 +69,9 @@ def _curve(model: ViewModel) -> dict[str, Any]:
     changes, starts, levels = replay.condensed(candidates, [*even, *edges])
     spans = np.split(np.array(changes[1:]).T, changes.row.searchsorted(range(1, len(candidates))))
     paths, times = model.profile.df["path"].iloc[candidates], replay.effects.extra_ms[candidates]
-    known = addresses(model.profile)
+    known, dry = addresses(model.profile), model.profile.summary.dry
     rows = {
-        path: {"changes": own.tolist(), "ms": ms, **_arguments(known.get(path))}
+        path: {"changes": own.tolist(), "ms": None if dry else ms, **_arguments(known.get(path))}
         for path, own, ms in zip(paths, spans, times.tolist(), strict=False)
     }
 

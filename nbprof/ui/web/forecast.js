@@ -105,7 +105,8 @@ function forecastWords(store) {
   return [
     h("span", {}, `With ${paths.size} checkpointed: peak `, shift(0)),
     curve.older !== null && h("span", {}, "total ", shift(curve.older)),
-    h("span", {}, h("b", {}, formatValue(ms, "ms", true)), " a step"),
+    // A dry run has no times.
+    ms > 0 && h("span", {}, h("b", {}, formatValue(ms, "ms", true)), " a step"),
     h("button", { class: "link", type: "button", onclick: clear }, "Clear"),
     offer(Object.keys(curve.rows).flatMap((path) => (paths.has(path) ? [curve.rows[path]] : []))),
   ];

@@ -111,9 +111,9 @@ def test_fit_finds_the_largest_size_of_something_that_grows_with_its_square():
         x = nn.Linear(16, 16)(torch.randn(length, 16))
         (x @ x.T).softmax(-1).sum().backward()
 
-    found = nbprof.fit(step, "1 GiB")
+    found = nbprof.fit(step, "1 GiB", low=2048)
     assert total(found.profile) <= 2**30 < total(dry(lambda: step(found.size + 1)))
-    assert len(found.totals) <= 16
-    assert nbprof.fit(step, "1 GiB", high=100).size == 100
+    assert len(found.totals) <= 10
+    assert nbprof.fit(step, "1 GiB", low=100, high=100).size == 100
     with pytest.raises(nbprof.ProfileError, match="Nothing fits"):
         nbprof.fit(step, 100)

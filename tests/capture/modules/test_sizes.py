@@ -116,9 +116,9 @@ def test_weights_out_of_reach_are_missing():
         assert p.df.loc[1, ["params", "param_bytes"]].isna().all() and noted(p, "is missing for")
 
 
-def test_meta_parameters_have_their_size_but_take_no_memory():
+def test_meta_parameters_count_as_real_ones_would():
     p = profiled(nn.Linear(8, 4, device="meta"))
-    assert sizes(p) == [36, 144] and p.summary.memory["cpu"].parameter_bytes == 0
+    assert sizes(p) == [36, 144] and p.summary.memory["cpu"].parameter_bytes == 144
     assert noted(p, "meta or fake")
 
 

@@ -202,7 +202,11 @@ class Machine:
             plan = plans.plan(op, shaped, options, device)
         except RuntimeError as error:
             by_values = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
-            lacks_kernel = isinstance(error, NotImplementedError) or "fake impl" in str(error)
+            lacks_kernel = (
+                isinstance(error, NotImplementedError)
+                or "FakeTensor" in str(error)
+                or "fake impl" in str(error)
+            )
             if not (lacks_kernel or by_values.intersection(op.tags)) or op is aten.index.Tensor:
                 raise
             return by_value.run_for_real(self, op, args, kwargs, inputs, device)

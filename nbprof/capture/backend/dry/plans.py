@@ -92,6 +92,12 @@ def _hashable(value: Any, floats_count: bool) -> Any:
 
 
 def _new_plan(op: Any, args: Any, kwargs: dict[str, Any], device: str) -> Plan:
+    if op.name() == "aten::_grouped_mm" and args[0].dtype is torch.float32:
+        # Its meta kernel takes only 16 bits, although the real ones also take float32.
+        narrow = [x._replace(dtype=torch.bfloat16) for x in args[:2]]
+        layout = _new_plan(op, [*narrow, *args[2:]], kwargs, device).result.layout
+        wide = layout._replace(dtype=torch.float32, storage_bytes=2 * layout.storage_bytes)
+        return Plan(Output(wide), {}, work(op, args, kwargs, device))
     layouts: list[Layout] = []
     twins: list[Tensor] = []
 
