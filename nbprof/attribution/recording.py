@@ -56,7 +56,7 @@ WAIT = event_type("thread start end")
 PREEMPTION = event_type("thread start end waited")
 #: The process's memory: resident, and the private part of that. `reserved` is the accelerators',
 #: and `handed_out` malloc's, or `UNKNOWN`. `modules` is how many are imported, and
-#: memory/process.py has the kinds.
+#: process.py has the kinds.
 READING = event_type("time resident private reserved handed_out modules kind")
 MOMENT = event_type("row time")
 #: A batch that a model was given. Negative counts take an earlier one back.

@@ -48,7 +48,7 @@ def _untracked(profile: ProfileData, found: Untracked) -> Finding:
     evidence = (
         f"The process {'kept' if found.is_kept else 'briefly took'} {format_bytes(found.bytes)} "
         f"that torch did not allocate, where its tensors rose by "
-        f"{format_bytes(tensors and tensors.peak_bytes)}."
+        f"{format_bytes(tensors.peak_bytes if tensors else None)}."
     )
     whose = "The cell's own code" if found.path == ROOT else found.path
     action = for_untracked(found)

@@ -49,7 +49,7 @@ class _Space(NamedTuple):
 
     name: str
     #: `HOST`, or an accelerator's index.
-    index: int
+    number: int
     capacity: int | None = None
     free: int | None = None
     outside: int = 0
@@ -120,7 +120,7 @@ class _Account:
         #: Whether the cell's own blocks can be told from older ones.
         self._has_blocks = device in summary.memory and "owners" not in summary.missing
         live = survivors.live(device, at_failure=True)
-        is_here = live.address >> 56 == space.index
+        is_here = live.address >> 56 == space.number
         self._live = type(live)(*(column[is_here] for column in live))
         #: What the error's way up the stack has freed since.
         self._unwound = max(int(live.size.sum() - survivors.live(device).size.sum()), 0)
@@ -148,7 +148,7 @@ class _Account:
         search, inquiry = Search(), self._inquiry
 
         def follow(roots: Iterable[tuple[str, Any]]) -> list[Found]:
-            return [one for one in search.follow(roots) if one.block.device == self._space.index]
+            return [one for one in search.follow(roots) if one.block.device == self._space.number]
 
         state = set()
         for label, tensors in self._state():
@@ -156,7 +156,7 @@ class _Account:
                 self.sizes[label] += one.block.size
                 state.add(one.block.key)
         new, given = set(self._live.address.tolist()), inquiry.source.survivors.given
-        inputs = {Block(*x, 0).key for x in given[["device", "block"]].tolist()} - new
+        inputs = {Block(x["device"].item(), x["block"].item(), 0).key for x in given} - new
         found = follow(inquiry.variables.named()) + follow(inquiry.variables.history())
         older = []
         growing = self._causes.untracked and self._causes.untracked.holder

@@ -10,7 +10,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from nbprof.attribution.memory.process import (
+from nbprof.attribution.memory.survivors import Survivors
+from nbprof.attribution.process import (
     ADJACENT,
     SAMPLED,
     START,
@@ -19,7 +20,6 @@ from nbprof.attribution.memory.process import (
     UNREAD_S,
     ProcessTotals,
 )
-from nbprof.attribution.memory.survivors import Survivors
 from nbprof.attribution.recording import READING, UNKNOWN, Events, Ints, Recording, events
 from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
@@ -159,7 +159,7 @@ class ProcessSource(Source):
             self._suspect_bytes, self._burst = 2 * growth, _BURST
 
     def _readings(self, cell: clock.CellClock, recording: Recording) -> Events:
-        table = np.frombuffer(self._records[:], dtype=np.int64).reshape(-1, len(READING))
+        table = np.frombuffer(self._records[:], dtype=np.int64).reshape(-1, _RECORD.size // 8)
         table[:, 0] = cell.convert(table.view(np.float64)[:, 0]).clip(
             recording.start, recording.end
         )

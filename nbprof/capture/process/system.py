@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 import mmap
-import multiprocessing.process
 import os
 import sys
 from contextlib import suppress
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from nbprof.capture.backend.children import children
 from nbprof.model.memory import CONTAINER, MACHINE, PROCESS
 
 if sys.platform != "win32":
@@ -65,8 +65,7 @@ def highest_resident() -> int:
 def workers() -> dict[psutil.Process, int]:
     """The children that `multiprocessing` has started, with their resident bytes."""
     found = {}
-    # `active_children` would reap them, under the feet of a loader that is waiting for one.
-    for child in list(getattr(multiprocessing.process, "_children", ())):
+    for child in children():
         with suppress(psutil.Error, ValueError):  # It has just ended.
             process = psutil.Process(child.pid)
             found[process] = process.memory_info().rss

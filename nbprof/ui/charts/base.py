@@ -18,8 +18,8 @@ BEYOND_TENSORS = {"cpu": "process", "cuda": "reserved"}
 def starting_level(summary: Summary, device: str) -> float | None:
     """What to take off that line, for it to count from where the tensors' level does."""
     if device == "cpu":
-        return summary.process_memory and summary.process_memory.start_bytes
-    return summary.allocator and summary.allocator.start_bytes
+        return summary.process_memory.start_bytes if summary.process_memory else None
+    return summary.allocator.start_bytes if summary.allocator else None
 
 
 def plain(text: str) -> str:

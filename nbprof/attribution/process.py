@@ -13,7 +13,7 @@ from nbprof.attribution.accumulator import Accumulator, Batch
 from nbprof.attribution.backward_owners import BackwardOwners
 from nbprof.attribution.lines.owners import NO_LINE, LineOwners
 from nbprof.attribution.memory.levels import thinned
-from nbprof.attribution.recording import MAIN_THREAD, UNKNOWN, Events, Ints, Recording, join
+from nbprof.attribution.recording import MAIN_THREAD, UNKNOWN, Events, Floats, Ints, Recording, join
 from nbprof.attribution.rows import RowTree
 from nbprof.model.table import Columns
 from nbprof.units import NS_PER_MS
@@ -132,12 +132,14 @@ class ProcessTotals(Accumulator):
         if self._step_ends.shape[1] > _MAX_STEP_ENDS:
             self._step_ends = self._step_ends[:, ::-2][:, ::-1]
 
-    def by_step(self, start_ms: Ints) -> Columns:
+    def by_step(self, start_ms: Floats) -> Columns:
         """The columns of `schema.STEP_LEVELS`, given when each step began."""
-        time, resident, reserved = self._step_ends
-        time, end_ms = time / NS_PER_MS, np.append(start_ms[1:], np.inf)
+        time_ns, resident, reserved = self._step_ends
+        time, end_ms = time_ns / NS_PER_MS, np.append(start_ms[1:], np.inf)
         last = time.searchsorted(end_ms, side="right") - 1
-        columns = {"rss_bytes": np.append(resident, self.resident[1, :1])[last].astype(float)}
+        columns: Columns = {
+            "rss_bytes": np.append(resident, self.resident[1, :1])[last].astype(float)
+        }
         if (known := reserved != UNKNOWN).any():
             last = time[known].searchsorted(end_ms, side="right") - 1
             is_in_step = (last >= 0) & (time[known][last] > start_ms)
