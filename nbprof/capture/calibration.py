@@ -27,14 +27,6 @@ COLD_FACTOR = 3.0
 _this_thread = threading.local()
 
 
-class CallCosts(NamedTuple):
-    """Nanoseconds that the profiler adds to the cell for each of these."""
-
-    call: float
-    #: What a call from outside any module costs more, since the step counter is told of it.
-    step: float
-
-
 class EventCosts(NamedTuple):
     """Nanoseconds that the recorder adds to the cell for each of these."""
 
@@ -63,15 +55,15 @@ def _in_a_model(cost_ns: float) -> float:
 
 
 @functools.cache
-def call_costs() -> CallCosts:
-    """Global hooks, where they are needed, cost at least as much."""
+def call_ns() -> float:
+    """What logging a call adds. Global hooks, where they are needed, cost at least as much."""
     module = Probe()
     log = CallLog(Models([module], Variables({})), Faults(), lambda thread: None)
     wrapper = wrap(log)
-    outside = _best(lambda: wrapper(module))
+    wrapper(module)
     log.main.push(log.tree.root)
     inside = _best(lambda: wrapper(module))
-    return CallCosts(_in_a_model(inside - _best(module.forward)), _in_a_model(outside - inside))
+    return _in_a_model(inside - _best(module.forward))
 
 
 def _event_costs(recording: AbstractContextManager[None]) -> EventCosts:

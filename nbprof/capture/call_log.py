@@ -145,7 +145,7 @@ class CallLog:
         if row is None or row.ref() is not module:
             began = clock.now()
             row = None if caller.opaque else self._resolve(thread, module, args, kwargs)
-            if row is None or row.outputs is not None:  # Otherwise it is part of a meeting.
+            if row is None:  # Otherwise it is part of a meeting.
                 self.slow_s += clock.now() - began
         if row is not None:
             if row.inputs is None:
@@ -330,7 +330,7 @@ class CallLog:
         self._thread().waits += (start, clock.now())
 
     def leave_out_meetings(self, cell: clock.CellClock, end: float, *, alone: bool) -> None:
-        """Take what nbprof spent on first calls, up to `end`, out of the modules' rows.
+        """Take what nbprof spent on a closer look at calls, up to `end`, out of the modules' rows.
 
         If the main thread ran `alone`, the cell's clock stands still for it. A GPU or another
         thread works on meanwhile, and then it is the cell's own time.
@@ -338,12 +338,20 @@ class CallLog:
         for thread in self.thread_logs:
             readings = thread.meetings[:]
             del thread.meetings[: len(readings)]
-            if thread is self.main and alone and len(self.thread_logs) == 1:
+            if alone and len(self.thread_logs) == 1 and not self.devices.met():
                 cell.pause(*np.minimum(readings, end))
             elif readings:
                 self.slow_s += sum(readings[1::2]) - sum(readings[::2])
-                if thread is self.main:
+                if thread is self.main and not self.devices.met():
                     thread.charge_to_cell(readings)
+
+    def running_starts(self) -> list[float]:
+        """When each running call and section began, on any thread."""
+        return [
+            call[1]
+            for thread in self.thread_logs
+            for call in (*thread.running(), *thread.sections.copy().values())
+        ]
 
     def calls(
         self, cell: clock.CellClock, end: float, *, drain: list[ThreadLog], final: bool = False

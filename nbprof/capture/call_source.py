@@ -28,7 +28,7 @@ class CallSource(Source):
 
     def __init__(self, log: CallLog, totals: Totals, code: Sources) -> None:
         self._log, self._totals, self._code = log, totals, code
-        self._costs = calibration.call_costs()
+        self._call_ns = calibration.call_ns()
         self._has_recorded = False
         #: Counts one more (1) or one fewer (-1) reason to keep the wrapper out of module calls.
         self.vacate: Callable[[int], None] = lambda change: None
@@ -73,8 +73,7 @@ class CallSource(Source):
             self._log.models.finish()
 
     def overhead_ns(self) -> float:
-        calls, marks = self._totals.counts["calls"], self._totals.counts["marks"]
-        return calls * self._costs.call + marks * self._costs.step + self._log.slow_s * 1e9
+        return self._totals.counts["calls"] * self._call_ns + self._log.slow_s * 1e9
 
     def summarise(self, table: Table) -> None:
         log, summary = self._log, table.summary

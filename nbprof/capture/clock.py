@@ -13,6 +13,8 @@ from nbprof.capture import unix_time
 
 #: Seconds. Python makes a float in about half the time that it takes to make a long integer.
 now = time.perf_counter
+#: The latest pauses that are always kept apart.
+_KEPT_PAUSES = 20_000
 
 
 def _together(other_ns: Callable[[], int], own: Callable[[], float]) -> tuple[int, float]:
@@ -52,6 +54,20 @@ class CellClock:
             self._since_origin(np.array(readings)).clip(old.end[-1:].sum()).reshape(-1, 2).T
         )
         self._pauses = IntervalSet(np.append(old.start, start), np.append(old.end, end))
+
+    def merge_old_pauses(self, still_wanted: Callable[[], list[float]]) -> None:
+        """Bound their number. Of older readings, only those `still_wanted` then convert exactly."""
+        start, end = self._pauses.start, self._pauses.end
+        if (old := len(start) - _KEPT_PAUSES) < _KEPT_PAUSES:
+            return
+        # A pause that holds such a reading, and the one after it, each begin a group.
+        cuts = end[:old].searchsorted(self._since_origin(np.array(still_wanted())))
+        heads = np.unique(np.concatenate([[0], cuts, cuts + 1]))
+        heads = heads[heads < old]
+        lengths = np.add.reduceat((end - start)[:old], heads)
+        self._pauses = IntervalSet(
+            np.append(start[heads], start[old:]), np.append(start[heads] + lengths, end[old:])
+        )
 
     def elapsed(self, reading: float) -> int:
         """The cell's time at a reading."""

@@ -152,6 +152,7 @@ class Recorder:
             seconds = (self._flushed - before) / 1e9
             self._schedule.flushed(events, seconds, self.totals.counts["kernels"] > 0)
             self._look_again()
+            self._clock.merge_old_pauses(self.log.running_starts)
             self._clock.pause(end, clock.now())
 
     @contextmanager

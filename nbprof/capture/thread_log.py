@@ -62,7 +62,8 @@ class ThreadLog:
         self.sections: dict[int, Call] = {}
         #: The start and end of each wait for other ranks.
         self.waits: list[float] = []
-        #: The start and end of each stretch in which nbprof looked at a row's first call.
+        #: The start and end of each stretch in which nbprof took a closer look at a call,
+        #: as it does at a row's first one and at each from outside any module.
         self.meetings: list[float] = []
         self.flushed_seq = torch_state.next_seq()
         self.made_graph = False

@@ -196,6 +196,7 @@ def test_meta_tensors_have_an_intensity_but_no_rate(asked):
 
 def test_batching_as_the_finding_advises_does_the_same_work_at_a_higher_rate(monkeypatch, asked):
     monkeypatch.setattr("nbprof.analysis.findings.figures.MIN_SAVING_MS", 0)
+    monkeypatch.setattr("nbprof.capture.preemption._waited_ns", lambda schedstat: 0)
     model, x = Does(lambda self, x: self.layer(x), layer=nn.Linear(64, 64)), torch.ones(300, 64)
     slow = profiled(lambda: [model(sample) for sample in x])
     slow.summary.overhead_ms = 0

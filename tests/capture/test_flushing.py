@@ -207,7 +207,7 @@ def test_a_workers_calls_are_summed_away_while_the_main_thread_waits(
 
     model, capture = Does(loop, step=step), Capture()
     with capture as p:
-        worker = threading.Thread(target=model if inside_one_call else model.forward)
+        worker = threading.Thread(target=model if inside_one_call else lambda: loop(model))
         worker.start()
         worker.join()
     assert max(backlog) < 200

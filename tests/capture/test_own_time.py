@@ -52,3 +52,18 @@ def test_repeats_look_again_only_when_the_models_inputs_change(looks):
     p = nbprof.measure(run, repeat=3, progress=False)
     assert [count > 40 for count in counts] == [True, False, False, True]
     assert rows(p).output_shapes["model.7"] == "[2, 4]"
+
+
+def test_merging_old_pauses_changes_no_time(fake_clock, looks, monkeypatch):
+    monkeypatch.setattr("nbprof.capture.clock._KEPT_PAUSES", 3)
+    model, capture = fake_clock.layer(2), nbprof.profile()
+    with capture as p:
+        model(torch.ones(1))
+        with torch.profiler.record_function("loop"):
+            for size in range(2, 32):
+                model(torch.ones(size))
+                capture.flush()
+        assert len(capture._run.recorder._clock._pauses.start) < 12
+    assert_adds_up(p)
+    assert p.summary.wall_ms == pytest.approx(62)
+    assert p.details.set_index("path").first_call_ms["loop"] == pytest.approx(60)

@@ -462,4 +462,4 @@ def test_a_bare_table_still_works(open_page):
         page = open_page(nbprof.Profile(df=frame))
         for name in ("Memory", "CUDA", "By class", "CPU", "By class"):
             press(page, name)
-        assert download(page, page) == write_csv(frame)
+        assert download(page, page) == nbprof.Profile(df=frame).to_csv()

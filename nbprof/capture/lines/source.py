@@ -35,7 +35,7 @@ class LineSource(Source):
         self.sites = self._totals.sites
         self._log = LineLog(calls, self.sites, calls.on_due)
         self._tracer = tracer_for(self._log)
-        self._wrapper_ns = calibration.call_costs().call
+        self._wrapper_ns = calibration.call_ns()
         calls.on_call, calls.aside = self._on_call, self._tracer.aside
         self._is_on = self._displaced = False
         self._has_traced = False

@@ -116,5 +116,5 @@ def test_meta_inputs_to_a_model_with_no_weights():
 
 def test_a_device_whose_memory_is_not_measured(monkeypatch):
     monkeypatch.setattr("nbprof.capture.backend.storage.device_type", lambda tensor: "mps")
-    with pytest.raises(ProfileError, match="not measured on MPS"):
+    with pytest.raises(ProfileError, match="MPS does not tell whose each block"):
         train_step(mlp(16), X).fit("1 GiB")

@@ -30,8 +30,8 @@ class Cuda(Traced):
         return {"cuda": torch.version.cuda or torch.version.hip}
 
     def kineto_activities(self) -> set[Any]:
-        # Unlike `is_available`, counting the GPUs does not start CUDA.
-        possible = torch.cuda.is_initialized() or torch.cuda.device_count() > 0
+        # Asking whether there is a GPU would start CUDA.
+        possible = torch.backends.cuda.is_built() or torch.cuda.is_initialized()
         return {ProfilerActivity.CUDA} if possible else set()
 
     def launch_throwaways(self, index: int, count: int) -> int:

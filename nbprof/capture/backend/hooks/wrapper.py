@@ -58,8 +58,7 @@ def wrap(log: CallLog) -> Wrapper:
             if (row := before(module, args, kwargs)) is None:
                 return module._call_impl(*args, **kwargs)
             thread, entered, start = local.log, start, now()
-            if is_first := row.outputs is None:
-                thread.meetings += (entered, start)
+            thread.meetings += (entered, start)
         assert row is not None
         if wait := thread.wait_for_device:
             wait(True)
@@ -79,8 +78,7 @@ def wrap(log: CallLog) -> Wrapper:
             thread.take_readings()
         if rare:
             after(row, output)
-            if is_first:
-                thread.meetings += (end, now())
+            thread.meetings += (end, now())
         return output
 
     return profiled_call
