@@ -48,6 +48,7 @@ nav:
       - memory.md
       - memory.md
       - forecasts.md
+      - dry-runs.md
       - tuning.md
       - comparing.md
   - Going further:
@@ -76,6 +77,7 @@ nav:
       - reference/steps.md
       - reference/memory.md
       - reference/forecasts.md
+      - reference/dry-runs.md
       - reference/comparisons.md
       - reference/tuning.md
       - reference/roofline.md
