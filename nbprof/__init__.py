@@ -62,7 +62,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("lightning", "torchprof"):
+    if name in ("lightning", "torchprof", "transformers"):
         return importlib.import_module(f"nbprof.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'nbprof' has no attribute {name!r}")

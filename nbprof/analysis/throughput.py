@@ -28,6 +28,9 @@ def overall(profile: ProfileData) -> dict[str, float]:
     """Those of `RATES` that are known, over the training time of the steps that were recorded."""
     (steps, seconds), units = _work(profile), _units(profile)
     steps = steps.dropna(subset="other_ms")
+    # Generation's rate is that of the steps that take one token, and not of reading the prompt.
+    if (decodes := (steps["tokens"] > 0) & (steps["tokens"] == steps["samples"])).mean() > 0.5:
+        steps = steps[decodes]
     total_s = float(seconds[steps.index].sum()) or math.nan
     found = {}
     for name, of in RATES.items():

@@ -23,6 +23,7 @@ from nbprof.capture.gpu.xla import XlaSource
 from nbprof.capture.lines.source import LineSource
 from nbprof.capture.options import Options
 from nbprof.capture.page_faults import PageFaultSource
+from nbprof.capture.pipeline.source import PipelineSource
 from nbprof.capture.preemption import PreemptionSource
 from nbprof.capture.process.source import ProcessSource
 from nbprof.capture.source import Source
@@ -69,6 +70,7 @@ class Channels:
             PreemptionSource(log.main, totals),
             self.process,
             StepSource(log, totals, options),
+            PipelineSource(log, totals),
             calls,
             *([self.lines] if self.lines else []),
             *measured,

@@ -93,7 +93,7 @@ def test_optimizer_loader_and_sections_stand_beside_the_model():
             loss.backward()
             optimizer.step()
     assert_adds_up(p)
-    found = rows(p).loc[["DataLoader", "step", "step/forward", "model", "SGD.step"]]
+    found = rows(p).loc[["loader", "step", "step/forward", "model", "SGD.step"]]
     assert found.kind.tolist() == ["data", "section", "section", "module", "optimizer"]
     assert found.calls.tolist() == [3] * 5
     assert found.depth.tolist() == [1, 1, 2, 1, 1]

@@ -20,6 +20,7 @@ _SPLIT = (
     "Each worker would repeat this IterableDataset's samples, so first make sure that it splits "
     "them by get_worker_info(). "
 )
+_FEW_WAIT = "Few steps wait. If they begin an epoch,"
 _CHEAPER = "Make a sample cheaper, as by decoding or tokenizing it once, before the loop."
 
 
@@ -43,7 +44,7 @@ def find(profile: ProfileData) -> Iterator[Finding]:
     )
     wait = float(min(loader["cpu_ms"] - first_batch, figures.gpu_idle))
     if figures.matters(wait, SHARE, in_operators=False):
-        pace = pace_of(profile, figures, loader)
+        pace = pace_of(profile, figures, loader, num_workers(loader))
         advice = _advice(profile, figures, loader, pace, wait)
         batches = counted(loader["calls"], "batch", "batches")
         evidence = f"Fetching {batches} took {figures.of_cell(loader['cpu_ms'])}."
@@ -94,15 +95,14 @@ def _advice(
             + _SLICE.lower(),
             saves=False,
         )
-    restarts = workers and "persistent_workers=True" not in settings
     if (
         workers
-        and restarts
-        and (_starts_take(profile, loader, wait) or _waits_rarely(profile, workers))
+        and "persistent_workers=True" not in settings
+        and (_starts_take(profile, loader, wait) if pace else _waits_rarely(profile, workers))
     ):
         return _Advice(
-            "Few steps wait. If they begin an epoch, set persistent_workers=True, so that the "
-            "workers are not started again."
+            ("Most of the wait is for the workers to start:" if pace else _FEW_WAIT)
+            + " set persistent_workers=True, so that the workers are not started again."
         )
     caution = _SPLIT if "iterable=True" in settings else ""
     if pace and cores and workers is not None:

@@ -39,16 +39,21 @@ class Pace(NamedTuple):
         return self.rest * max(self.cores_to_hide / cores, 1)
 
 
-def pace_of(profile: ProfileData, figures: Figures, loader: Any) -> Pace | None:
+def pace_of(
+    profile: ProfileData, figures: Figures, loader: Any, workers: int | None
+) -> Pace | None:
     """`None` if the loader's stages were not seen."""
     stages = profile.pipeline
     stages = stages[(stages["path"] == loader["path"]) & (stages["kind"] != "start")]
     if not (work := float(stages["cpu_ms"].sum())) > 0 or not loader["calls"] > 0:
         return None
     slowest, batches = stages.iloc[int(stages["cpu_ms"].argmax())], loader["calls"]
+    share = slowest["cpu_ms"] / work
+    if not workers:  # The row's time is without the waits for a core, unlike the stages'.
+        work = min(work, loader["cpu_ms"])
     return Pace(
         slowest["stage"],
-        slowest["cpu_ms"] / work,
+        share,
         work / batches,
         min(work, loader["fetch_core_ms"]) / batches,
         _rest_ms(profile, figures, loader) + HANDOVER_MS,

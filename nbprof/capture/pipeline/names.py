@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import weakref
 from collections import Counter
@@ -95,7 +96,9 @@ class LoaderRows:
 
     def _held_names(self, owner: Any) -> list[str]:
         found = self._variables.find_held(_stands_for(owner))
-        return [name for name, _ in found if "._" not in name]
+        # A longer way leads through a trainer's insides, where its own name is better.
+        inside = re.compile(r"\._|\..*\.|\.base_dataloader$")
+        return [name for name, _ in found if not inside.search(name)]
 
 
 def _is_loader(value: Any) -> bool:

@@ -34,6 +34,8 @@ _MAX_MISSES = 32
 _CHAINS = frozenset({"Compose", "Sequential", "ModuleList", "Lambda", "StandardTransform"})
 #: An attribute with such a name may hold a dataset that is not of torch's class.
 _INNER_DATASET = re.compile(r"data|iterable|source|(^|_)ds$")
+#: A lambda is named after its attribute, unless that is one of these.
+_NO_NAMES = ("", "transforms", "lambd")
 _PLAIN = frozenset(map(id, (bool, int, float, str, bytes, type(None))))
 _ABSENT = object()
 
@@ -213,7 +215,7 @@ class Transforms:
             self._search_code(value, depth)
         elif cls is not BuiltinFunctionType:
             return value
-        is_named = value.__name__ != "<lambda>" or not name or name.endswith("transforms")
+        is_named = value.__name__ != "<lambda>" or name in _NO_NAMES
         return _timed_function(self._stage(value.__name__ if is_named else name), value)
 
 
@@ -237,8 +239,10 @@ def _caller_class(cls: type) -> type | None:
     """
     for base in () if issubclass(cls, type) else cls.__mro__:
         if "__call__" in vars(base):
+            if type(call := vars(base)["__call__"]) is not FunctionType:
+                return None
             is_pythons = str(base.__module__).partition(".")[0] in sys.stdlib_module_names
-            return base if type(vars(base)["__call__"]) is FunctionType and not is_pythons else None
+            return None if is_pythons and is_installed(call.__code__.co_filename) else base
     return None
 
 

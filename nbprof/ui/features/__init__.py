@@ -11,16 +11,20 @@ from nbprof.ui.features import (
     dry,
     forecast,
     lines,
+    pipeline,
     process,
     roofline,
     settings,
     steps,
+    throughput,
 )
 from nbprof.ui.view_model import ViewModel
 
 FEATURES: tuple[Feature, ...] = (
     device.FEATURE,
     steps.FEATURE,
+    throughput.FEATURE,
+    pipeline.FEATURE,
     compiled.FEATURE,
     forecast.FEATURE,
     dry.FEATURE,

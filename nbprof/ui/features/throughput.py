@@ -8,7 +8,7 @@ from nbprof.ui.header import Fact
 from nbprof.ui.rates import format_rate
 from nbprof.ui.view_model import ViewModel, format_value
 
-_OVER = "over the time of the recorded steps, without any evaluation between them"
+_OVER = "over the time of the recorded steps, without evaluation or the reading of a prompt"
 _COUNTED = {
     "samples": f"The batches that the main model was given, {_OVER}.",
     "tokens": f"The token ids that the main model was given, padding included, {_OVER}.",
@@ -28,7 +28,8 @@ def _facts(model: ViewModel) -> list[Fact]:
     if share := rates.get("peak_flops_share"):
         peak = format_rate(peak_flops(model.profile), "FLOP")
         explanation = f"The operators' FLOPs {_OVER}, against the device's {peak}."
-        facts.append(Fact(f"{format_value(100 * share, 'percent')} of peak FLOPs", explanation))
+        text = format_value(100 * share, "percent") if share >= 0.001 else "under 0.1%"
+        facts.append(Fact(f"{text} of peak FLOPs", explanation))
     return facts
 
 
