@@ -21,12 +21,17 @@ if TYPE_CHECKING:
     from nbprof.model.summary import Finding
     from nbprof.result import Profile
     from nbprof.selfcheck import check
+    from nbprof.tuning.change import Change
+    from nbprof.tuning.result import Tuning
+    from nbprof.tuning.search import tune
 
 __all__ = [
+    "Change",
     "Comparison",
     "Finding",
     "Profile",
     "ProfileError",
+    "Tuning",
     "__version__",
     "check",
     "checkpoint",
@@ -37,6 +42,7 @@ __all__ = [
     "profile",
     "recover",
     "step",
+    "tune",
     "undo_checkpoint",
 ]
 
@@ -45,9 +51,11 @@ __path__.append(f"{__path__[0]}/pickled")
 
 # Names load on first use, so that opening a stored profile does not import torch.
 _HOMES = {
+    "Change": "tuning.change",
     "Comparison": "comparison",
     "Finding": "model.summary",
     "Profile": "result",
+    "Tuning": "tuning.result",
     "check": "selfcheck",
     "checkpoint": "checkpointing",
     "compare": "comparison",
@@ -57,6 +65,7 @@ _HOMES = {
     "profile": "capture.session",
     "recover": "loading",
     "step": "capture.session",
+    "tune": "tuning.search",
     "undo_checkpoint": "checkpointing",
 }
 
