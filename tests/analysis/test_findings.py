@@ -45,7 +45,7 @@ def test_a_healthy_loop_has_no_findings(train):
 
 def test_waiting_on_the_loader(train):
     p = train(load_ms=60)
-    assert found(p) == [("data_wait", "DataLoader")]
+    assert found(p) == [("data_wait", "loader")]
     assert p.findings[0].saving_ms == pytest.approx(240)
 
 

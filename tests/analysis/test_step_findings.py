@@ -59,7 +59,7 @@ def test_a_healthy_loop_has_none(fake_clock):
     [
         ({"layer": lambda step: 780 * (step == 17)}, "model.1.inner", "in model.1.inner."),
         ({"root": lambda step: 780 * (step == 17)}, "(cell)", "in (cell)."),
-        ({"loader": lambda step: 780 * (step == 17)}, "DataLoader", "waiting for the loader"),
+        ({"loader": lambda step: 780 * (step == 17)}, "batches", "waiting for the loader"),
         ({"size": lambda step: 90 if step == 17 else 1}, "model.1.inner", "[90] instead of [1]"),
     ],
 )

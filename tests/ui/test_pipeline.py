@@ -1,0 +1,19 @@
+"""A loader's stages in the explorer."""
+
+from torch.utils.data import DataLoader
+
+import nbprof
+from tests.capture.pipeline.parts import Images
+from tests.ui.screen import row
+
+
+def test_a_loaders_details_list_its_stages(open_page):
+    loader = DataLoader(Images(), batch_size=2)
+    with nbprof.profile() as p:
+        list(loader)
+    page = open_page(p)
+    row(page, "loader").click()
+    stages = page.locator(".details .stages li")
+    stages.first.wait_for()
+    assert stages.locator(".code").all_inner_texts() == p.pipeline.stage.tolist()
+    assert stages.locator(".muted").all_inner_texts() == ["×8"] * 4 + ["×4"]
