@@ -53,6 +53,10 @@ assert "untracked_memory" not in [finding.rule for finding in mended.findings]
 assert failed.summary.failure.path == "ranker.1"
 assert failed.summary.failure.post_mortem.cause == "too large"
 """,
+    "will_it_fit": """
+assert gib.fits.tolist() == [False, False, False, True] and gib.total.is_monotonic_decreasing, gib
+assert largest.size >= 4
+""",
     "memory_peak": """
 at_peak = f"{device}_at_peak_bytes"
 for profile, owner in ((plain, "model.head.loss"), (chunked, "model.blocks")):
