@@ -12,7 +12,7 @@ from nbprof._version import __version__
 from nbprof.errors import ProfileError
 
 if TYPE_CHECKING:
-    from nbprof.capture.dry.search import fit
+    from nbprof.capture.largest_fit import fit
     from nbprof.capture.measure import measure
     from nbprof.capture.session import profile, step
     from nbprof.checkpointing import checkpoint, undo_checkpoint
@@ -59,7 +59,7 @@ _HOMES = {
     "check": "selfcheck",
     "checkpoint": "checkpointing",
     "compare": "comparison",
-    "fit": "capture.dry.search",
+    "fit": "capture.largest_fit",
     "load": "loading",
     "measure": "capture.measure",
     "profile": "capture.session",

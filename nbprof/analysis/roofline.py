@@ -89,9 +89,9 @@ class Roofline:
         self._parents = parent_positions(df)
         ops = profile.ops.reset_index(drop=True).astype({"op": str})
         self._places = pd.Index(df["path"]).get_indexer(pd.Index(ops["path"]))
-        self._ops, self._kernels = (
-            ops[(self._places >= 0) & ops[time].notna()] for time in ("cpu_self_ms", "cuda_ms")
-        )
+        listed, is_kernel = self._places >= 0, ops["cuda_ms"].notna()
+        is_operator = ops["cpu_self_ms"].notna() | profile.summary.dry
+        self._ops, self._kernels = ops[listed & is_operator], ops[listed & is_kernel]
         #: Where the model ran: "cuda" or "cpu".
         self.device = "cuda" if df["cuda_ms"].iloc[0] > 0 else "cpu"
         #: The dtypes of that device's FLOPs, the most used first.

@@ -15,7 +15,7 @@ def train(model, optimizer, x, steps=2):
         optimizer.step()
 
 
-def job(batch=512, device="cpu"):
+def job(batch=600, device="cpu"):
     model = mlp().to(device)
     train(model, torch.optim.AdamW(model.parameters()), torch.randn(batch, 256, device=device))
 

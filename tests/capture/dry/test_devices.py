@@ -20,7 +20,7 @@ def test_code_for_the_host_counts_as_the_same_code_for_cuda():
     assert (moved.blocks["bytes"] % 512 == 0).all()
     assert moved.ops["op"].str.contains("_foreach_").any()
 
-    model, x = mlp(), torch.randn(512, 256)
+    model, x = mlp(), torch.randn(600, 256)
     optimizer = torch.optim.AdamW(model.parameters())
     train(model, optimizer, x)
     older = dry(lambda: train(model, optimizer, x), device="L4")

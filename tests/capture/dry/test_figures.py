@@ -67,7 +67,7 @@ def test_files_selections_forecasts_and_comparisons_work(tmp_path):
     assert nbprof.load(tmp_path / "p.csv").df["flops"].equals(p.df["flops"])
     assert p.select(steps=1).df["flops"][0] == p.df["flops"][0] / 2
     assert p.select(steps=1).df["cpu_ms"].isna().all()
-    larger = dry(lambda: job(2048))
+    larger = dry(lambda: job(2400))
     assert loaded.forecast(batch=4).total_bytes == pytest.approx(total(larger), rel=0.02)
     assert "Time" not in str(loaded.forecast(batch=4))
     assert "dry run" in nbprof.compare(p, larger).to_text()

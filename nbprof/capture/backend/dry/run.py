@@ -19,7 +19,7 @@ from nbprof.capture.backend.dry.calls import Calls
 from nbprof.capture.backend.dry.hollow import DEVICES, Hollow, kind_of
 from nbprof.capture.backend.dry.machine import Machine, Operators
 from nbprof.capture.backend.dry.patches import Patches
-from nbprof.capture.modules.weights import parameters_of
+from nbprof.capture.backend.torch_state import named_modules, own_parameters
 from nbprof.capture.python_stack import is_installed
 
 _native: Any = torch._C
@@ -159,7 +159,7 @@ class _Placer:
         if thread.in_module:
             return real(module, *args, **kwargs)
         with _native.DisableTorchFunction():
-            parameters = parameters_of(module, recurse=True)
+            parameters = (p for _, inner in named_modules(module) for p in own_parameters(inner))
             kinds = {kind_of(machine.stand_in(p).device) for p in parameters}
         if not kinds:
             return real(module, *args, **kwargs)
