@@ -44,7 +44,10 @@ def least_step_ms(profile: ProfileData) -> float | None:
     The cell's own forward work is left out, since it includes making the model.
     """
     card, ops = card_of(profile), profile.ops
-    if not (card and card.bandwidth) or profile.summary.failure:
+    if (
+        not (card and card.bandwidth and card.float32 and card.tf32 and card.half)
+        or profile.summary.failure
+    ):
         return None
     is_setup = (ops["path"] == schema.ROOT) & (ops["phase"] == "forward")
     ops = ops[(ops["device"] == "cuda") & ~is_setup]
@@ -52,9 +55,8 @@ def least_step_ms(profile: ProfileData) -> float | None:
     is_exact = ops["op"].astype(str).str.endswith("mm") & (
         profile.env.get("matmul_precision") == "highest"
     )
-    peak = np.select(
-        [~ops["dtype"].isin(("float32", "float64")), is_exact], [card.half, card.float32], card.tf32
-    )
+    is_wide = ops["dtype"].isin(("float32", "float64"))
+    peak = np.where(is_wide, np.where(is_exact, card.float32, card.tf32), card.half)
     peak = np.where(ops["dtype"].astype(str).str.contains("8_|int8"), np.inf, peak)
     compute = ops["flops"].fillna(0).to_numpy(float) / (peak * 1e12)
     traffic = ops["bytes"].fillna(0).to_numpy(float) / (card.bandwidth * 1e9)

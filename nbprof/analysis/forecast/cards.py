@@ -75,7 +75,7 @@ def find(device: object) -> Card:
             size = parse_bytes(device)
         except ProfileError:
             size = None
-    if isinstance(size, bool) or not isinstance(size, Real) or not 0 < size <= 2**64:
+    if isinstance(size, bool) or not isinstance(size, Real) or not 0 < float(size) <= 2**64:
         raise ProfileError(
             f'{reprlib.repr(device)} is not a size such as "24 GiB", nor one of these cards: '
             f"{', '.join(card.name for card in CARDS)}."

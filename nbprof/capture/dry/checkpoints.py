@@ -87,8 +87,8 @@ class Checkpoints:
                 patches.wrap(owner, name, self._remove)
             for name in ("rename", "replace"):
                 patches.wrap(owner, name, self._move)
-        for owner in (torch.jit, torch.jit.RecursiveScriptModule, torch.export):
-            patches.wrap(owner, "save", lambda *_, **__: self._on_save())
+        for saver in (module.jit, module.jit.RecursiveScriptModule, module.export):
+            patches.wrap(saver, "save", lambda *_, **__: self._on_save())
         for name in ("copy", "copy2", "copyfile", "move"):
             patches.wrap(shutil, name, self._move)
         patches.wrap(shutil, "rmtree", self._remove_folder)

@@ -79,7 +79,7 @@ def _members(container: Any) -> list[Any]:
         )
         return [part for item in list(items) for part in item]
     base = next(kind for kind in (list, set, deque, tuple) if _is_a(container, kind))
-    return list(base.__iter__(container))  # type: ignore[attr-defined]
+    return list(base.__iter__(container))
 
 
 def _refill(container: Any, members: list[Any]) -> None:
@@ -102,11 +102,11 @@ class Snapshot:
     """
 
     def __init__(self, namespace: dict[str, Any] | None, frames: list[FrameType]) -> None:
-        self._has_state = functools.cache(_has_state)
+        self._has_state: Callable[[type], bool] = functools.cache(_has_state)
         self._seen: dict[int, Any] = {}
         self._random = RandomState()
         self._repairs: list[Callable[[], object]] = [self._random.restore]
-        is_stateful = functools.cache(lambda kind: issubclass(kind, _STATEFUL))
+        is_stateful: Any = functools.cache(lambda kind: issubclass(kind, _STATEFUL))
         everything = gc.get_objects()
         stateful = [x for x in everything if is_stateful(type(x))]
         self._caches = [(x, x.cache_info().misses) for x in everything if type(x) is _CACHE]
@@ -175,7 +175,9 @@ class Snapshot:
 
     def restore(self) -> None:
         """Call it when the run has ended. An object that refuses does not stop the others."""
-        steps = [functools.partial(_refill, *saved) for saved in self._whole]
+        steps: list[Callable[[], object]] = [
+            functools.partial(_refill, *saved) for saved in self._whole
+        ]
         steps += [functools.partial(self._mend, *saved) for saved in self._others]
         steps += [functools.partial(self._mend_space, *saved) for saved in self._spaces]
         steps += [functools.partial(self._mend_locals, *saved) for saved in self._locals]

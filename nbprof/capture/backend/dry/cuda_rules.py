@@ -154,7 +154,7 @@ class _WideningSoftmax(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         return (gradient * ctx.saved_tensors[0]).half(), None
 
 
@@ -174,6 +174,6 @@ class _FusedRmsNorm(torch.autograd.Function):
         return tensor.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Any:
         tensor, weight, _ = ctx.saved_tensors
         return gradient * tensor, weight.clone() if ctx.needs_input_grad[1] else None, None

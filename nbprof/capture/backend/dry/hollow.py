@@ -75,10 +75,10 @@ class Hollow(Tensor):
     ledger: Ledger
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _running().dispatch(op, args, kwargs or {})
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         with _native.DisableTorchFunction():
             where = f"size={tuple(self.shape)}, dtype={self.dtype}, device='{kind_of(self.device)}'"
         return f"tensor(<dry run>, {where})"
@@ -152,7 +152,7 @@ def block_of(tensor: Any) -> Block:
 
 
 def _wrapper(layout: Layout, device: torch.device, ledger: Ledger) -> Hollow:
-    made: Hollow = Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+    made: Hollow = Tensor._make_wrapper_subclass(
         Hollow,
         layout.shape,
         strides=layout.strides,
@@ -178,7 +178,7 @@ def view_of(base: Hollow, layout: Layout) -> Hollow:
     else:
         with _native._InferenceMode(base.is_inference()):
             made = _wrapper(layout, base.device, base.ledger)
-    torch._functionalize_unsafe_set(made, base)  # type: ignore[attr-defined]
+    torch._functionalize_unsafe_set(made, base)
     return made
 
 

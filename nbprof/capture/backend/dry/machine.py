@@ -93,7 +93,8 @@ class Machine:
         if _native._functorch.is_functorch_wrapped_tensor(tensor):
             return tensor
         with self.suspended(), _native.DisableTorchFunction(), _native._InferenceMode(False):
-            made = self._older(tensor).requires_grad_(tensor.requires_grad)
+            made = self._older(tensor)
+            made.requires_grad_(tensor.requires_grad)
             self.bind(tensor, made)
             if tensor.is_leaf and tensor.requires_grad:
                 if tensor.grad is not None:

@@ -69,7 +69,7 @@ _MAX_PLANS = 20_000
 def plan(op: Any, args: Any, kwargs: dict[str, Any], device: str) -> Plan:
     """The arguments have a `Layout` for each tensor. Raises what the meta kernel raises."""
     # A step size differs at each step, but shapes no result that is written in place.
-    key = op, device, torch.get_default_dtype(), tuple(kwargs)
+    key: tuple[Any, ...] = op, device, torch.get_default_dtype(), tuple(kwargs)
     key += (_hashable([*args, *kwargs.values()], floats_count=not traits(op).writes),)
     try:
         return _plans[key]

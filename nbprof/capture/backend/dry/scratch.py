@@ -22,11 +22,12 @@ def _flash_backward(args: Any, result: Any) -> int:
     """The query's gradient is summed in float32, and grouped keys get one for every head."""
     query, key = args[1:3]
     heads, key_heads = query.shape[1], key.shape[1]
-    return 4 * prod(query.shape) + (heads != key_heads) * 2 * _bytes(key) * heads // key_heads
+    spread = 2 * _bytes(key) * heads // key_heads if heads != key_heads else 0
+    return int(4 * prod(query.shape) + spread)
 
 
 def _efficient_backward(args: Any, result: Any) -> int:
-    return 4 * prod(args[1].shape)
+    return int(4 * prod(args[1].shape))
 
 
 _RULES = {

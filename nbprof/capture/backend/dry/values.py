@@ -46,7 +46,8 @@ def assumed(tensor: Hollow, value: int = 1) -> Tensor:
 def give(tensor: Hollow, values: Tensor, *, is_assumed: bool) -> None:
     """Set the values of a tensor that has just been allocated."""
     block = block_of(tensor)
-    block.values, block.is_assumed = torch.UntypedStorage(block.size).fill_(0), is_assumed
+    block.values = torch.zeros(block.size, dtype=torch.uint8).untyped_storage()
+    block.is_assumed = is_assumed
     block.is_borrowed = False
     Layout.of(tensor).over(block.values).copy_(values)
 
