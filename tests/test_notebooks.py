@@ -39,6 +39,12 @@ grows = [any(f.rule == "memory_growth" for f in p.findings) for p in (generation
 assert grows == [False, True, False] and mended.steps.cpu_live_bytes[1:-1].nunique() == 1
 assert epoch.summary.covers == "steps 5, 15 and 25 of 30"
 """,
+    "fine_tune": """
+assert slow.pipeline.stage[slow.pipeline.cpu_ms.idxmax()] == "FixSpelling"
+assert [f.path for f in slow.findings if "is FixSpelling" in f.evidence] == ["train_dataloader"]
+assert "data_wait" not in [finding.rule for finding in fast.findings] and fast_loss == slow_loss
+assert fast.metrics()["nbprof/tokens_per_s"] > slow.metrics()["nbprof/tokens_per_s"]
+""",
     "compiled": """
 assert first.compiles.path[first.compiles.kind == "graph_break"].tolist() == ["fast.0"]
 assert "graph_break" in [finding.rule for finding in first.findings]
