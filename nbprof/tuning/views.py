@@ -171,7 +171,7 @@ def _chart(report: Report) -> str:
     values = [row.speedup if is_time else row.total_bytes for row in rows]
     mark = 1.0 if is_time else report.original.total_bytes
     full = 1.1 * max([value for value in (mark, *values) if value > 0], default=1)
-    grid = "display:grid;grid-template-columns:150px 56px 1fr 76px 124px 80px 64px"
+    grid = "display:grid;grid-template-columns:150px 56px 76px 124px 80px 64px 1fr"
     grid += ";column-gap:10px;min-width:720px;max-width:900px"
     title = "Speed-up" if is_time else "Total memory"
     lines = [_line(f"{grid};font-weight:600;border-bottom:1px solid {_GREY}", _HEADINGS, "")]
@@ -206,6 +206,6 @@ def _line(style: str, cells: list[str] | tuple[str, ...], bar: str) -> str:
     below = '<div style="margin:0 0 4px 16px;line-height:18px;opacity:0.7">'
     return (
         f'<div style="{style}"><span style="overflow-wrap:anywhere">{name}</span>'
-        f"<span>{status}</span>{bar or '<span></span>'}{numbers}</div>"
+        f"<span>{status}</span>{numbers}{bar}</div>"
         + (f"{below}{remark}</div>" if remark and bar else "")
     )

@@ -36,6 +36,8 @@ class Fact:
     help: str
     #: One of the few figures that lead the header.
     lead: bool = False
+    #: It starts the header, so that the explorer's one line has it at any width.
+    first: bool = False
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def _tree(model: ViewModel, metric: Metric, depth: int | None) -> str:
     template = " ".join(f"{width}px" for width in widths)
     grid = f"display:grid;grid-template-columns:1fr {template} 90px 44px;text-align:right"
     cells = [[_cell(column, text) for text in model.cells(column, rows)] for column in columns]
-    names, shares = features.marked_names(model), model.shares(metric)
+    names, shares = features.marked_names(model, metric.view), model.shares(metric)
 
     headings = "".join(_cell(column, column.label, column.help) for column in columns)
     html = [

@@ -102,7 +102,7 @@ def _table(
         ending = [f"These are the largest {MAX_ROWS} of {len(rows):,} rows; .df has all."]
         rows = outline.largest(weights, MAX_ROWS, rows)
 
-    names = ["Module", *_branches(model, rows)]
+    names = ["Module", *_branches(model, metric.view, rows)]
     bars = _change_bars if model.is_comparison else _share_bars
     legend = " █fwd ▒bwd" if metric.parts else ""
     last = [metric.title + legend, *bars(model, metric, rows)]
@@ -156,9 +156,9 @@ def render_listing(listing: Listing, width: int) -> str:
     return "\n".join([prose(listing.title), *(_clipped(line, edge) for line in lines)])
 
 
-def _branches(model: ViewModel, rows: list[int]) -> list[str]:
+def _branches(model: ViewModel, view: str, rows: list[int]) -> list[str]:
     """Each name behind the lines that tie it to its parent. One that hides children says so."""
-    outline, names = model.outline, features.marked_names(model)
+    outline, names = model.outline, features.marked_names(model, view)
     last_child = {outline.parents[row]: row for row in rows}
     shown = Counter(outline.parents[row] for row in rows)
     indents: dict[int, str] = {}

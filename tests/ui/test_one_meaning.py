@@ -25,6 +25,8 @@ def test_the_memory_chart_and_the_tree_agree_and_any_part_of_the_chart_selects(o
             "([charts, plot]) => Math.abs(charts.clientWidth - plot.layout.width) < 1",
             arg=[page.query_selector(f".nbprof-{name}") for name in ("charts", "plot")],
         )
+    # A redraw between the hover and the click would lose the point.
+    page.wait_for_function("document.querySelector('.nbprof-plot').data[0].selectedpoints == '2'")
     # The level from 1 to 28 ms of 70 is the embedding's, also where the next corner is nearer.
     area = page.locator(".nsewdrag").bounding_box()
     page.mouse.move(area["x"] + 0.33 * area["width"], area["y"] + 0.9 * area["height"], steps=3)

@@ -12,6 +12,7 @@ from torch.profiler import record_function
 import nbprof
 from tests.support.loops import Loops
 from tests.support.models import Does, mlp
+from tests.support.traces import ENGINE, Builder
 from tests.ui.screen import cells, chart, download, press, row
 
 
@@ -29,6 +30,22 @@ def test_the_header_sums_up_the_steps_with_the_prompt_apart(fake_clock):
     assert "prefill [span 380 ms]" in str(p) and "decode [span 40.0 ms]" in str(p)
     assert "section decode" in header(p.select(section="decode"))
     assert "first" not in header(p.select(section="decode"))
+
+
+def test_the_cuda_view_gives_all_that_was_launched_in_a_section(tmp_path):
+    trace = Builder()
+    trace.span("user_annotation", "## forward ##", 0, 100)
+    trace.op("aten::mm", 10, 20, seq=1)
+    trace.kernel(15, 20, 1000)
+    trace.span("user_annotation", "## backward ##", 200, 300)
+    trace.kernel(205, 1100, 90)
+    trace.node("MmBackward0", 250, 100, seq=1)
+    trace.kernel(260, 1200, 3000, tid=ENGINE)
+    p = trace.load(tmp_path)
+    assert p.df.set_index("path").cuda_ms["## backward ##"] == pytest.approx(0.09)
+    assert "## backward ## [span 3.09 ms]" in p.to_text(view="cuda")
+    assert "## backward ## [span 300 µs]" in p.to_text(view="cpu")
+    assert "## forward ## [span" not in p.to_text(view="cuda")
 
 
 def test_the_header_has_one_overhead_with_the_pauses_in_it(fake_clock, monkeypatch):

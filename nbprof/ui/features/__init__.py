@@ -41,7 +41,7 @@ def facts(model: ViewModel) -> list[header.Fact]:
     found = header.facts(model)
     added = [fact for feature in FEATURES for fact in feature.facts(model)]
     facts = [*(fact for fact in found if fact.lead), *added, *(f for f in found if not f.lead)]
-    return sorted(facts, key=lambda fact: not fact.lead)
+    return sorted(facts, key=lambda fact: (not fact.first, not fact.lead))
 
 
 def marks(model: ViewModel) -> dict[str, list[Mark]]:
@@ -52,11 +52,11 @@ def marks(model: ViewModel) -> dict[str, list[Mark]]:
     return found
 
 
-def marked_names(model: ViewModel) -> list[str]:
-    """Each row's name, followed by its marks in brackets."""
+def marked_names(model: ViewModel, view: str) -> list[str]:
+    """Each row's name, followed in brackets by its marks in `view`."""
     found = marks(model)
     return [
-        name + "".join(f" [{mark.text}]" for mark in found.get(path, ()))
+        name + "".join(f" [{x.text}]" for x in found.get(path, ()) if x.view in (None, view))
         for name, path in zip(model.texts("name"), model.texts("path"), strict=True)
     ]
 

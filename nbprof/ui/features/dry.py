@@ -20,7 +20,7 @@ def facts(model: ViewModel) -> list[Fact]:
     if not any(dry):
         return []
     side = "" if all(dry) else " (after)" if dry[0] else " (before)"
-    found, profile = [Fact(f"dry run{side}", _DRY, lead=True)], model.profile
+    found, profile = [Fact(f"dry run{side}", _DRY, lead=True, first=True)], model.profile
     if (spare := dry_verdict.spare_bytes(profile)) is not None:
         card, size = profile.summary.card, format_bytes(abs(spare))
         text = (
@@ -30,7 +30,7 @@ def facts(model: ViewModel) -> list[Fact]:
             f"The total against the card's {format_bytes(profile.summary.card_bytes)}. Leave room "
             "for CUDA's context, libraries' workspaces and the allocator's cache: none is counted."
         )
-        found.append(Fact(text, explanation, lead=True))
+        found.append(Fact(text, explanation, lead=True, first=True))
     if not model.is_comparison and (least := dry_verdict.least_step_ms(profile)):
         found.append(Fact(f"at least {format_ms(least)} a step (roofline bound)", _BOUND))
     return found

@@ -10,6 +10,7 @@ interface Tab {
   followsPart?: boolean;
   figure?(store: Store, style: CSSStyleDeclaration): any;
   element?(store: Store): Node;
+  inRange?(trace: any, ends: [number, number]): any;
   isOffered?(store: Store): boolean;
   onClick?(store: Store, point: any): unknown;
   onRange?(store: Store, ends: [number, number]): unknown;
