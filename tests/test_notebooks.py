@@ -27,10 +27,12 @@ fixes = change.df[(change.df.kind == "data") | (change.df.name == "bias")]
 assert fixes.status.tolist() == ["faster"] * 4, change
 """,
     "before_and_after": """
+assert torch.equal(model[0].attention.qkv.weight, weights) and not optimizer.state
+assert "FuseAttention" in set(tuned.df.change[tuned.df.chosen]), tuned
 attention = change.df[change.df.name == "attention"]
-assert attention.status.tolist() == ["faster"] * 2, change
-assert "Attention → FusedAttention" in str(change)
+assert (attention.cpu_ms_after < attention.cpu_ms_before).tolist() == [True] * 2, change
 assert change.df.cpu_peak_bytes_after[0] < change.df.cpu_peak_bytes_before[0] / 2
+assert model[0].attention.fused and inference.max_error > 0
 """,
     "steps": """
 assert len(generation.steps) == 24 and len(decode.steps) == 23 and " first " in str(generation)
