@@ -24,8 +24,8 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 
 def on_page_markdown(markdown: str, **_: object) -> str:
-    # In the repository the notebooks are beside docs/, and in the site they are inside it.
-    markdown = markdown.replace("../notebooks/", "notebooks/")
+    # In the repository these are beside docs/, and in the site they are inside it.
+    markdown = markdown.replace("../notebooks/", "notebooks/").replace("../README.md", "index.md")
     return re.sub(
         r"<!-- generated: (\w+) -->", lambda mark: "\n".join(GENERATED[mark[1]]()), markdown
     )
