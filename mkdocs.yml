@@ -44,17 +44,19 @@ plugins:
 
 nav:
   - Overview: index.md
+  - The ten-minute guide: guide.md
   - Questions:
-      - memory.md
+      - slow.md
       - memory.md
       - forecasts.md
-      - dry-runs.md
-      - tuning.md
       - comparing.md
   - Going further:
       - explorer.md
       - tuning.md
+      - dry-runs.md
       - steps.md
+      - pipeline.md
+      - throughput.md
       - lines.md
       - roofline.md
       - compiled.md

@@ -18,7 +18,8 @@ def public_functions():
         member = getattr(nbprof, name)
         if not inspect.isclass(member):
             yield member
-        elif not issubclass(member, Exception):
+        # A Change's methods are for subclasses to override, and the class explains their argument.
+        elif not issubclass(member, (Exception, nbprof.Change)):
             methods = inspect.getmembers(member, inspect.isfunction)
             yield from (method for name, method in methods if not name.startswith("_"))
 
@@ -36,9 +37,10 @@ def test_the_reference_has_every_public_name():
 
 def test_the_magics_page_has_every_option():
     page = (DOCS / "magic.md").read_text("utf-8")
+    rows = [line for line in page.splitlines() if line.startswith("| `")]
     options = re.findall(r"\[(--?\w[\w-]*)|\| (--\w+)", make_parser().format_usage())
     flags = {first or second for first, second in options} - {"-h"}
-    assert flags == set(re.findall(r"^\| `(--?\w[\w-]*)", page, re.MULTILINE))
+    assert flags == set(re.findall(r"`(--?\w[\w-]*)", "".join(rows)))
 
 
 #: What the guide's prose says, checked after its own cells.

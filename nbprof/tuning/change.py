@@ -61,7 +61,9 @@ class Workload:
 class Change:
     """Something to try. A subclass needs `code` and `undo`, and may override the rest.
 
-    It is applied and undone once for each round of its trial.
+    It is applied and undone once for each round of its trial. The methods' argument `work`
+    describes the code that is being tuned: its `models`, `optimizers`, `profile`, `device` and
+    `goal`. `work.name(model)` gives the user's variable for a module or an optimizer.
     """
 
     #: Its name in the result. The default is that of the class.
