@@ -88,4 +88,4 @@ nav:
       - performance.md
   - The project:
       - development.md
-      - changelog.md
+      - CHANGELOG.md

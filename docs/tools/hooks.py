@@ -14,7 +14,7 @@ REPOSITORY = Path(__file__).parents[2]
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    for page, source in (("index.md", "README.md"), ("changelog.md", "CHANGELOG.md")):
+    for page, source in (("index.md", "README.md"), ("CHANGELOG.md", "CHANGELOG.md")):
         text = (REPOSITORY / source).read_text("utf-8").replace("](docs/", "](")
         files.append(File.generated(config, page, content=text))
     for notebook in sorted(REPOSITORY.glob("notebooks/*.ipynb")):

@@ -42,12 +42,13 @@ class Tuning:
         self._report = views.Report(goal, views.ranked(rows, goal), original, best, code, notes)
         #: A row for each change, the best first.
         self.df = _frame(self._report.rows)
-        #: That of the best combination, measured as a whole, with its 95% interval. It is 1 if
-        #: nothing helped.
+        #: That of the best combination, measured as a whole. It is 1 if nothing helped.
         self.speedup = best.speedup if best else 1.0
+        #: The 95% interval of `speedup`.
         self.interval = (best.speedup_low, best.speedup_high) if best else (1.0, 1.0)
-        #: The total memory with that combination, and how far its results are from the original's.
+        #: The total memory with that combination.
         self.total_bytes = (best or original).total_bytes
+        #: How far that combination's results are from the original's.
         self.max_error = best.max_error if best else 0.0
         #: Python that makes those changes, to be run once before the tuned code.
         self.code = code
@@ -78,21 +79,38 @@ class Tuning:
         return replace(self._report, rows=[replace(row, message="") for row in self._report.rows])
 
     def to_text(self, *, verbatim: bool = False) -> str:
-        """The verdict, the ranked changes and the code."""
+        """The verdict, the ranked changes and the code.
+
+        Args:
+            verbatim: Keep the messages of the exceptions that made changes fail.
+        """
         return views.as_text(self._shown(verbatim))
 
     def to_markdown(self, *, verbatim: bool = False) -> str:
-        """The same, for a pull request."""
+        """The verdict, the ranked changes and the code, for a pull request.
+
+        Args:
+            verbatim: Keep the messages of the exceptions that made changes fail.
+        """
         return views.as_markdown(self._shown(verbatim))
 
     def to_csv(self, path: StrPath | None = None, *, verbatim: bool = False) -> str | None:
-        """Write the rows as raw numbers. With no path, return the text."""
+        """Write the rows as raw numbers.
+
+        Args:
+            path: The file to write. With no path, the text is returned.
+            verbatim: Keep the messages of the exceptions that made changes fail.
+        """
         from nbprof.formats.csv.write import write_csv
 
         return write_csv(_frame(self._shown(verbatim).rows), path)
 
     def show(self, *, verbatim: bool = False) -> None:
-        """Display the ranked chart in a notebook, or print the text elsewhere."""
+        """Display the ranked chart in a notebook, or print the text elsewhere.
+
+        Args:
+            verbatim: Keep the messages of the exceptions that made changes fail.
+        """
         if not in_kernel():
             print(self)
             return
