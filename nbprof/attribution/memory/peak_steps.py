@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,8 +35,10 @@ from nbprof.attribution.recording import (
     from_columns,
     join,
 )
-from nbprof.attribution.steps.segments import EvaluationSpans, Numbering, Segments
 from nbprof.model.schema import MODULE_KINDS
+
+if TYPE_CHECKING:
+    from nbprof.attribution.steps.segments import EvaluationSpans, Numbering, Segments
 
 T = TypeVar("T", np.int64, np.float64)
 #: The most allocations, releases, calls and backward nodes that a kept step can have.
@@ -112,7 +114,8 @@ class PeakSteps:
         self._on_host = device == "cpu"
         self._kept: dict[_Sort, KeptStep] = {}
         self._marks = np.zeros(0, _MARK)
-        self._evaluations = EvaluationSpans()
+        # It comes with the first recording, before which nothing is kept.
+        self._evaluations: EvaluationSpans
         self._live_keys = np.zeros(0, np.int64)
         # The latest events wait here, since a backward pass may yet join their steps.
         self._waiting = {
