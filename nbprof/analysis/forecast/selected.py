@@ -68,4 +68,5 @@ def _at_peak(blocks: pd.DataFrame) -> pd.Series[float]:
     start, end, size = (blocks[name].to_numpy(float) for name in ("start_ms", "end_ms", "bytes"))
     times, moment = np.unique(np.append(start, end), return_inverse=True)
     peak = times[np.bincount(moment, np.append(size, -size)).cumsum()[:-1].argmax()]
-    return blocks[(start <= peak) & (end > peak)].groupby("role")["bytes"].sum()
+    live: pd.Series[float] = blocks[(start <= peak) & (end > peak)].groupby("role")["bytes"].sum()
+    return live

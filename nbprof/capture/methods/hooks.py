@@ -77,7 +77,7 @@ class MethodHooks:
             for owner in () if torch_state.sealed_kind(cls) else cls.__mro__:
                 names = _library_methods(owner)
                 for name in list(vars(owner)) if names is None else names:
-                    function = vars(owner).get(name)
+                    function: Any = vars(owner).get(name)
                     if (with_forward or name != "forward") and _is_method(name, function):
                         stand_in = self._stand_ins[owner, name] = _StandIn(owner, name, function)
                         stand_in.place(not self._away)
