@@ -107,9 +107,13 @@ def _is_loader(value: Any) -> bool:
 
 def _stands_for(owner: Any) -> Callable[[Any], bool]:
     """Accelerate's `prepare` returns a loader that wraps the one which does the work."""
-    return lambda value: (
-        value is owner or (_is_loader(value) and vars(value).get("base_dataloader") is owner)
-    )
+
+    def is_it(value: Any) -> bool:
+        # The wrapper only claims to be of torch's class.
+        may_wrap = _is_loader(value) or type(value).__name__.startswith("DataLoader")
+        return value is owner or (may_wrap and getattr(value, "base_dataloader", None) is owner)
+
+    return is_it
 
 
 def _library_names(owner: Any) -> list[str]:
