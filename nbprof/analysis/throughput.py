@@ -62,7 +62,7 @@ def _work(profile: ProfileData) -> tuple[pd.DataFrame, pd.Series[float]]:
         return steps, training_ms(steps) / 1e3
     runs = parts.groupby(["step", "rank", "run"])[list(schema.WORK_COUNTS)].sum(min_count=1)
     counts = runs.groupby("step").mean()
-    return steps.assign(**{of: steps["step"].map(counts[of]) for of in counts}), steps[
+    return steps.assign(**{of: steps["step"].map(counts[of]) for of in schema.WORK_COUNTS}), steps[
         "cpu_ms"
     ] / 1e3
 

@@ -42,7 +42,7 @@ CALL_SLOT = "_compiled_call_impl"
 def unslotted_call(module: nn.Module) -> Callable[..., Any]:
     """What calling the module would run if the module itself had nothing in its call slot."""
     shared = getattr(type(module), CALL_SLOT)
-    return module._call_impl if shared is None else shared.__get__(module)  # type: ignore[no-any-return]
+    return module._call_impl if shared is None else shared.__get__(module)
 
 
 def is_torchs_worker_loop(function: Any) -> bool:
