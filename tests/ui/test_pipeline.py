@@ -13,7 +13,7 @@ def test_a_loaders_details_list_its_stages(open_page):
         list(loader)
     page = open_page(p)
     row(page, "loader").click()
-    stages = page.locator(".details .stages li")
+    stages = page.locator(".nbprof-details .nbprof-stages li")
     stages.first.wait_for()
-    assert stages.locator(".code").all_inner_texts() == p.pipeline.stage.tolist()
-    assert stages.locator(".muted").all_inner_texts() == ["×8"] * 4 + ["×4"]
+    assert stages.locator(".nbprof-code").all_inner_texts() == p.pipeline.stage.tolist()
+    assert stages.locator(".nbprof-muted").all_inner_texts() == ["×8"] * 4 + ["×4"]
