@@ -95,7 +95,7 @@ class Table:
         """
         totals, parents = self.totals, self.paths[self.shape.parent]
         parents[RowTree.ROOT_INDEX] = None
-        own = {name: self.own(name) for name in schema.SUMMED}
+        own: Columns = {name: self.own(name) for name in schema.SUMMED}
         own |= {"path": self.paths, "parent": parents, "depth": self.shape.depth}
         own |= {"calls": self.calls} | self.kinds() | row_facts(totals.tree.rows)
         if self.summary.source == "live":

@@ -54,7 +54,8 @@ def interval(before: Floats, after: Floats) -> Floats:
     outer = b + np.sqrt(np.maximum(b**2 - a * c, 0))
     low = np.divide(c, outer, out=np.zeros_like(c), where=c > 0)
     high = np.divide(outer, a, out=np.full_like(a, np.inf), where=a > 0)
-    return ratio(before, after) * np.stack([low, high])
+    ends: Floats = ratio(before, after) * np.stack([low, high])
+    return ends
 
 
 def student_95(degrees: int) -> float:

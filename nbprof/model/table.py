@@ -39,10 +39,10 @@ def rolled_up(own: Mapping[str, Any], tree: Tree) -> Columns:
 
 def final_kinds(kinds: Any, calls: Any, ran: Any) -> NDArray[np.object_]:
     """A module with no call of its own is a container if anything `ran` in it, or else uncalled."""
-    kinds = np.array(kinds, dtype=object)
-    idle = np.isin(kinds, ["module", "container", "uncalled"]) & (calls == 0)
-    kinds[idle] = np.where(ran[idle], "container", "uncalled")
-    return kinds
+    found = np.array(kinds, dtype=object)
+    idle = np.isin(found, ["module", "container", "uncalled"]) & (calls == 0)
+    found[idle] = np.where(ran[idle], "container", "uncalled")
+    return found
 
 
 def is_measured(column: str, missing: Container[str]) -> bool:

@@ -195,6 +195,6 @@ def _is_emptied(gain: pd.Series[float], net: pd.DataFrame, steps: pd.Index[int])
         if step not in net.index:
             return True
         has_grown = net.drop(steps, errors="ignore").mean() > 0
-        if net.loc[step, has_grown].sum() <= gain[step] / 2:
+        if net.loc[[step]].iloc[0][has_grown].sum() <= gain[step] / 2:
             return True
     return False

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -341,7 +341,7 @@ class PeakSteps:
             top = first[at] + level[first[at] : first[at + 1] + 1].argmax()
             peak_time = max(int(time[top]), start)
             alive = np.where(blocks["size"] > 0, blocks["end"], blocks["start"]) >= start
-            own = {
+            own: dict[str, Any] = {
                 name: found[name][slice(*_before(found[name], edges[at : at + 2]))].copy()
                 for name in ("calls", "optimizers", "nodes", "kernels", "inputs")
             }

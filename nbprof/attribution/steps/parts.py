@@ -12,11 +12,11 @@ import numpy as np
 
 from nbprof.attribution.accumulator import Accumulator, Amounts, Batch
 from nbprof.attribution.hierarchy import Hierarchy
-from nbprof.attribution.pipeline import PartStages
 from nbprof.attribution.recording import Bools, Events, Ints, Recording
 from nbprof.attribution.rows import RowTree
 from nbprof.attribution.steps.part_ops import PartOperators
 from nbprof.attribution.steps.part_rows import FIGURES, Entries, Levels, combined, gathered
+from nbprof.attribution.steps.part_stages import PartStages
 from nbprof.attribution.steps.segments import (
     MAX_NESTINGS,
     EvaluationSpans,

@@ -31,5 +31,6 @@ def describe(iterator: Any) -> str | None:
 def describe_optimizer(optimizer: Any) -> str | None:
     """Either "fused=True" or "fused=False", if the optimizer has that option."""
     defaults = getattr(optimizer, "__dict__", {}).get("defaults")
-    has_option = isinstance(defaults, dict) and "fused" in defaults
-    return f"fused={bool(defaults['fused'])}" if has_option else None
+    if isinstance(defaults, dict) and "fused" in defaults:
+        return f"fused={bool(defaults['fused'])}"
+    return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,13 +15,15 @@ from nbprof.attribution.steps.table import MAX_LISTED
 from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
 from nbprof.capture.backend.hooks import scaler
-from nbprof.capture.call_log import CallLog
 from nbprof.capture.options import Options
 from nbprof.capture.source import Flush, Source
 from nbprof.capture.steps.collections import Collections
 from nbprof.model.notes import Note
 from nbprof.model.summary import Summary
 from nbprof.units import format_ms, format_steps
+
+if TYPE_CHECKING:
+    from nbprof.capture.call_log import CallLog
 
 #: `--steps` is suggested from this many steps, when recording them cost this much and this share.
 MANY_STEPS, COST_MS, COST_LIMIT = 10, 500.0, 0.20

@@ -53,7 +53,7 @@ def install(
             real(loader, module)
         patch_more(patches)
 
-    patches.wrap(_bootstrap_external._LoaderBasics, "exec_module", execute)
+    patches.wrap(vars(_bootstrap_external)["_LoaderBasics"], "exec_module", execute)
     patches.wrap(threading.Thread, "start", lambda real, thread: _start(machine, real, thread))
     patches.wrap(nn.Module, "__call__", _Placer(machine).call)
     patches.wrap(DataLoader, "__iter__", _iterate_here)
@@ -73,7 +73,11 @@ def _keep_settings(undo: ExitStack) -> None:
         return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
     before = default()
-    undo.callback(lambda: default() is before or torch.set_default_device(before and before.device))
+
+    @undo.callback
+    def restore_default() -> None:
+        if default() is not before:
+            torch.set_default_device(before and before.device)
 
 
 @contextmanager
@@ -211,14 +215,14 @@ class _Backward:
 
 def _leaves(roots: Any) -> Iterator[Tensor]:
     tensors = [root for root in roots if isinstance(root, Tensor)]
-    pending = [tensor.grad_fn for tensor in tensors]
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     seen: set[Any] = {None}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending += [operand for operand, _ in node.next_functions]
             if type(node).__name__ == "AccumulateGrad":
-                yield node.variable  # type: ignore[union-attr]
+                yield node.variable
 
 
 def belongs_with_model(tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from nbprof.status_line import StatusLine
 
@@ -25,6 +26,7 @@ TIME_LIMIT_S = 300
 #: A build that failed is not tried again for this long.
 RETRY_AFTER_S = 24 * 3600
 
+_SILENT: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
 _builders: dict[Path, subprocess.Popen[bytes] | None] = {}
 
 
@@ -34,9 +36,6 @@ def compiler() -> list[str]:
         return []  # `c++` is then a stub that opens an installer.
     command = shlex.split(os.environ.get("CXX") or "c++")
     return [found, *command[1:]] if (found := shutil.which(command[0])) else []
-
-
-_SILENT = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
 
 
 @functools.cache
@@ -80,7 +79,7 @@ def _launch(library: Path) -> subprocess.Popen[bytes]:
     library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     # In a session of its own, the Ctrl-C that a kernel's whole group gets does not reach it.
     return subprocess.Popen(
-        [sys.executable, "-m", f"{__package__}.builder", library],
+        [sys.executable, "-m", f"{__package__}.builder", str(library)],
         cwd=library.parent,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_roots())},
         start_new_session=True,

@@ -68,7 +68,7 @@ class Library:
     @property
     def backlog(self) -> int:
         """About how many events wait to be taken."""
-        return int(self._c.nbprof_backlog()) // len(MEMORY)
+        return int(self._c.nbprof_backlog()) * _WORD // MEMORY.itemsize
 
     def take(self) -> Taken:
         """The events since the last time."""
