@@ -217,7 +217,8 @@ class _Account:
         free = max((space.free or 0) - self._unwound * (self._device == "cpu"), 0)
         lacking = requested - free if free < requested else requested
         needed = requested + size(ACTIVATIONS, STEP, INPUTS)
-        least = max(lacking, _CAUSE_SHARE * needed, 1)
+        # If the request seems to fit, nothing that is smaller than the free room is to blame.
+        least = max(lacking, _CAUSE_SHARE * needed, free * (free >= requested), 1)
         growth = size(PILED_UP, UNTRACKED) or self._inquiry.growth(self._device)
         # Earlier steps ran, so even a small leak is the cause.
         if growth and 2 * growth >= lacking:
