@@ -157,10 +157,10 @@ class Summary:
             return "cuda" if "cuda" in self.memory else "cpu"
         if failure.post_mortem:
             return failure.post_mortem.device
-        if failure.type.endswith("MemoryError"):  # torch raises its own only for accelerators.
-            return "cuda" if failure.type == "OutOfMemoryError" else "cpu"
-        on_host = "CPU" in failure.message or "bad_alloc" in failure.message
+        is_pythons = failure.type.endswith("MemoryError") and failure.type != "OutOfMemoryError"
+        on_host = is_pythons or "CPU" in failure.message or "bad_alloc" in failure.message
         has_device = "cuda" in self.memory or self.accelerator != "cuda"
+        has_device |= "CUDA" in failure.message  # Its very first block may have been refused.
         return "cuda" if has_device and not on_host else "cpu"
 
     def measured_with(self, other: Summary) -> bool:
