@@ -14,10 +14,10 @@ from nbprof.attribution.totals import Totals
 from nbprof.capture import calibration
 from nbprof.capture.backend.hooks import install, wrapper
 from nbprof.capture.call_log import CallLog, drain_waits
+from nbprof.capture.carried_code import CarriedCode
 from nbprof.capture.methods.hooks import MethodHooks
 from nbprof.capture.methods.rows import MethodRows
 from nbprof.capture.source import Flush, Source
-from nbprof.capture.sources import Sources
 from nbprof.model.schema import MODULE_KINDS
 from nbprof.model.table import Columns
 from nbprof.units import listed
@@ -26,7 +26,7 @@ from nbprof.units import listed
 class CallSource(Source):
     """`code` is given the source code of the classes that are from a notebook."""
 
-    def __init__(self, log: CallLog, totals: Totals, code: Sources) -> None:
+    def __init__(self, log: CallLog, totals: Totals, code: CarriedCode) -> None:
         self._log, self._totals, self._code = log, totals, code
         self._call_ns = calibration.call_ns()
         self._has_recorded = False

@@ -10,6 +10,7 @@ from nbprof.attribution.recording import Recording
 from nbprof.attribution.totals import Totals
 from nbprof.capture.backend.native import library as native
 from nbprof.capture.call_source import CallSource
+from nbprof.capture.carried_code import CarriedCode
 from nbprof.capture.clock import CellClock
 from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.compiled.source import CompiledSource
@@ -27,7 +28,6 @@ from nbprof.capture.pipeline.source import PipelineSource
 from nbprof.capture.preemption import PreemptionSource
 from nbprof.capture.process.source import ProcessSource
 from nbprof.capture.source import Source
-from nbprof.capture.sources import Sources
 from nbprof.capture.steps.source import StepSource
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Channels:
     ) -> None:
         self._faults = totals.faults
         #: The source code that the profile carries.
-        self.code = Sources()
+        self.code = CarriedCode()
         calls = CallSource(log, totals, self.code)
         if options.dry:  # It has blocks and operators of its own.
             options = replace(options, memory=False, ops=False)

@@ -53,9 +53,10 @@ def test_the_header_has_one_overhead_with_the_pauses_in_it(fake_clock, monkeypat
     monkeypatch.setattr(
         "nbprof.attribution.totals.Totals.add", lambda *args: fake_clock.spend(600) or add(*args)
     )
-    model = Loops(fake_clock).model(90)
+    model = Loops(fake_clock).model(150)
     p = nbprof.measure(lambda: [model(1) for _ in range(10)], repeat=2, progress=False)
-    assert re.findall(r"overhead[^\d.]*(\d+)%", str(p)) == ["67"]
+    # One pause falls in the code's 1,500 ms. The last flush comes after its end.
+    assert re.findall(r"overhead[^\d.]*(\d+)%", str(p)) == ["40"]
     assert "--steps ::10" in str(p)
 
 

@@ -15,12 +15,12 @@ from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
 from nbprof.capture.backend.compiler import calls
 from nbprof.capture.call_source import CallSource
+from nbprof.capture.carried_code import CarriedCode
 from nbprof.capture.compiled.log import CompiledLog
 from nbprof.capture.compiled.notes import notes
 from nbprof.capture.compiled.totals import CompiledTotals
 from nbprof.capture.modules.structure import LiveRow
 from nbprof.capture.source import Flush, Source
-from nbprof.capture.sources import Sources
 from nbprof.model import schema
 from nbprof.model.table import Columns
 from nbprof.units import NS_PER_MS
@@ -32,7 +32,7 @@ class CompiledSource(Source):
     name = "compiles"
 
     def __init__(
-        self, log: CompiledLog, totals: Totals, modules: CallSource, code: Sources
+        self, log: CompiledLog, totals: Totals, modules: CallSource, code: CarriedCode
     ) -> None:
         self._log, self._modules, self._code = log, modules, code
         self._totals = CompiledTotals(totals.operators)

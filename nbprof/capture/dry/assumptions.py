@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 
+from nbprof.capture.carried_code import CarriedCode
 from nbprof.capture.python_stack import is_ours, outward
-from nbprof.capture.sources import Sources
 from nbprof.model.notes import Note
 from nbprof.units import listed
 
@@ -26,7 +26,7 @@ _PLUMBING = ("torch", "numpy", "safetensors", *sys.stdlib_module_names)
 
 
 class Assumptions:
-    def __init__(self, code: Sources) -> None:
+    def __init__(self, code: CarriedCode) -> None:
         self._code = code
         self._places: dict[tuple[str, object], dict[tuple[str, int], None]] = {}
 

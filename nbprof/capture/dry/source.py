@@ -16,6 +16,7 @@ from nbprof.capture.backend import storage
 from nbprof.capture.backend.dry import run
 from nbprof.capture.backend.dry.machine import Machine
 from nbprof.capture.call_log import CallLog
+from nbprof.capture.carried_code import CarriedCode
 from nbprof.capture.dry import figures
 from nbprof.capture.dry.assumptions import Assumptions
 from nbprof.capture.dry.checkpoints import Checkpoints
@@ -24,7 +25,6 @@ from nbprof.capture.events.source import EventSource
 from nbprof.capture.options import Dry
 from nbprof.capture.python_stack import is_users, outward
 from nbprof.capture.source import Flush, Source
-from nbprof.capture.sources import Sources
 from nbprof.model.notes import Note
 from nbprof.model.summary import Summary
 from nbprof.model.table import Columns
@@ -35,7 +35,7 @@ _NO_TIMES = "This is a dry run, which computes nothing, so times are missing."
 class DrySource(Source):
     """`nodes` records only the backward nodes, and is driven from here."""
 
-    def __init__(self, log: CallLog, dry: Dry, nodes: EventSource, code: Sources) -> None:
+    def __init__(self, log: CallLog, dry: Dry, nodes: EventSource, code: CarriedCode) -> None:
         self._log, self._dry, self._nodes = log, dry, nodes
         self._assumptions = Assumptions(code)
         self._machine = Machine("cuda" if dry.card else "cpu", self._assumptions.add)

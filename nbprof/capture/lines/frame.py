@@ -13,7 +13,7 @@ from nbprof.attribution.lines.callers import calling_sites
 from nbprof.attribution.lines.owners import Site
 from nbprof.attribution.lines.totals import LineTotals
 from nbprof.attribution.recording import Floats, Ints
-from nbprof.capture.sources import Sources
+from nbprof.capture.carried_code import CarriedCode
 from nbprof.model import schema
 from nbprof.model.tree import without_children
 
@@ -22,7 +22,7 @@ _CRUMB = 5e-7
 
 
 def line_columns(
-    totals: LineTotals, paths: Any, table: dict[str, Any], sources: Sources
+    totals: LineTotals, paths: Any, table: dict[str, Any], sources: CarriedCode
 ) -> dict[str, Any]:
     """Each row's lines by file and number, and then an entry for the rest of its self figures.
 
@@ -77,7 +77,7 @@ def line_columns(
 
 
 def call_columns(
-    totals: LineTotals, paths: Any, table: dict[str, Any], sources: Sources
+    totals: LineTotals, paths: Any, table: dict[str, Any], sources: CarriedCode
 ) -> dict[str, Any]:
     """What each row's children cost, by the line that called them. See `line_columns`."""
     order = pd.Index(table["path"], dtype=object)
@@ -114,7 +114,7 @@ def _grouped(keys: Iterable[Hashable]) -> tuple[Ints, Ints]:
     return group, np.unique(group, return_index=True)[1]
 
 
-def _keep_code(first_rows: dict[Site, str], sources: Sources) -> None:
+def _keep_code(first_rows: dict[Site, str], sources: CarriedCode) -> None:
     """Carry each function whole, and of the code outside functions the part that ran."""
     outside: dict[str, list[int]] = {}
     for site, path in sorted(first_rows.items()):

@@ -13,13 +13,13 @@ from nbprof.attribution.table import Table
 from nbprof.attribution.totals import Totals
 from nbprof.capture import calibration
 from nbprof.capture.call_log import CallLog
+from nbprof.capture.carried_code import CarriedCode
 from nbprof.capture.lines.frame import call_columns, line_columns
 from nbprof.capture.lines.log import LineLog
 from nbprof.capture.lines.scope import users_frames
 from nbprof.capture.lines.tracers import tracer_for
 from nbprof.capture.python_stack import outward
 from nbprof.capture.source import Flush, Source
-from nbprof.capture.sources import Sources
 from nbprof.model.table import Columns
 
 
@@ -28,7 +28,7 @@ class LineSource(Source):
 
     name = "lines"
 
-    def __init__(self, calls: CallLog, totals: Totals, code: Sources) -> None:
+    def __init__(self, calls: CallLog, totals: Totals, code: CarriedCode) -> None:
         self._calls, self._code = calls, code
         self._totals = LineTotals()
         totals.include(self._totals)

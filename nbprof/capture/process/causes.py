@@ -14,12 +14,12 @@ from nbprof.attribution.lines.owners import NO_LINE, Site
 from nbprof.attribution.memory.survivors import Live
 from nbprof.attribution.recording import Floats
 from nbprof.attribution.table import Table
+from nbprof.capture.carried_code import CarriedCode
 from nbprof.capture.modules.variables import Variables
 from nbprof.capture.options import Options
 from nbprof.capture.process import system
 from nbprof.capture.process.search import Found, Search, holders
 from nbprof.capture.process.source import ProcessSource
-from nbprof.capture.sources import Sources
 from nbprof.model.memory import Garbage, Holder, MemoryCauses, Untracked
 from nbprof.model.summary import BY_KERNELS
 from nbprof.model.table import Columns
@@ -45,7 +45,7 @@ class Inquiry:
         steps: Columns,
         variables: Variables,
         options: Options,
-        code: Sources,
+        code: CarriedCode,
         sites: dict[int, Site],
     ) -> None:
         self.source, self.table, self.variables, self.code = source, table, variables, code

@@ -19,7 +19,7 @@ from nbprof.model.tree import unused_path
 _CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\]|ipython-input-")
 
 
-class Sources:
+class CarriedCode:
     """Collects passages of code, for `Profile.sources`.
 
     No passage begins inside a string, and a line that does is in a passage. That is how redaction
