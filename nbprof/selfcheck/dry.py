@@ -23,7 +23,7 @@ def _layers(device: str) -> None:
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, foreach=False)
     x = torch.ones(2048, 256, device=device)
     for _ in range(2):
-        model(x).sum().backward()
+        model(x).square().mean().backward()
         optimizer.step()
 
 

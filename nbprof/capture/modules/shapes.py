@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import has_torch_function_unary
 
 from nbprof.attribution.rows import TensorShape
+from nbprof.capture.backend import storage
 from nbprof.capture.backend.torch_state import (
     jit_tracing,
     without_torch_function,
@@ -70,6 +71,7 @@ def _collect(found: list[Any], label: str | None, members: Iterable[Any], depth:
             # Symbolic sizes would keep the compiler's state alive.
             shape: Any = None if value.is_nested else value.shape
             plain = shape is None or type(value) is Tensor
+            plain = plain or (storage.imagined is not None and set(map(type, shape)) <= {int})
             found += (name, shape if plain else str(list(shape)), value.dtype)
         elif depth:
             _collect(found, name, reader(value), depth - 1)

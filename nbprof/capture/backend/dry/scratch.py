@@ -30,7 +30,13 @@ def _efficient_backward(args: Any, result: Any) -> int:
     return int(4 * prod(args[1].shape))
 
 
+def _product(args: Any, result: Any) -> int:
+    """BLAS needs a copy of a matrix that is neither by rows nor by columns, as after `sum`."""
+    return sum(_bytes(x) for x in args[-2:] if min(x.shape) > 1 and 1 not in x.strides[-2:])
+
+
 _RULES = {
+    **{(f"aten::{name}", at): _product for name in ("mm", "addmm") for at in ("cpu", "cuda")},
     ("aten::_scaled_dot_product_flash_attention_backward", "cuda"): _flash_backward,
     ("aten::_scaled_dot_product_efficient_attention_backward", "cuda"): _efficient_backward,
 }
