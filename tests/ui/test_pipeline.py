@@ -15,5 +15,6 @@ def test_a_loaders_details_list_its_stages(open_page):
     row(page, "loader").click()
     stages = page.locator(".nbprof-details .nbprof-stages li")
     stages.first.wait_for()
-    assert stages.locator(".nbprof-code").all_inner_texts() == p.pipeline.stage.tolist()
-    assert stages.locator(".nbprof-muted").all_inner_texts() == ["×8"] * 4 + ["×4"]
+    slowest = p.pipeline.sort_values("cpu_ms", ascending=False)
+    assert stages.locator(".nbprof-code").all_inner_texts() == slowest.stage.tolist()
+    assert stages.locator(".nbprof-muted").all_inner_texts() == [f"×{n}" for n in slowest.calls]

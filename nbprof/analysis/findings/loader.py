@@ -152,6 +152,8 @@ def _by_pace(
         + cheaper
     )
     useful = math.ceil(pace.work / pace.best(cores))
+    if is_busy:
+        useful = min(useful, cores)  # The workers' time then includes their waits for a core.
     if useful > workers and leaves_ms < (1 - SHARE) * wait:
         return _Advice(f"{text} Until then, num_workers={useful} shortens it.", leaves_ms=leaves_ms)
     return _Advice(text, saves=False)

@@ -26,9 +26,8 @@ function stageList(store, node) {
     );
   const scope = slowest.length < own.length ? `, the slowest ${slowest.length} of ${own.length}` : "";
   const where = inWorkers.includes(node.path) ? ", summed over the workers" : "";
-  const inOrder = own.filter((at) => slowest.includes(at));
   const heading = h("div", { class: "muted" }, `Stages${scope}${where}`);
-  return h("div", { class: "ranking stages" }, heading, h("ol", {}, inOrder.map(entry)));
+  return h("div", { class: "ranking stages" }, heading, h("ol", {}, slowest.map(entry)));
 }
 
 export const pipelineFeature = { name: "pipeline", section: stageList };
