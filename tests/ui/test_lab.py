@@ -143,7 +143,10 @@ def test_python_and_the_screen_follow_each_other(server, session):
 
 def test_a_widget_that_was_slow_to_start_still_hears_the_kernel(server, session):
     page, problems = session
-    source = f"{SET_UP}\nw = p.widget()\ndisplay(w)\nw.selected = 'model.head'"
+    source = (
+        f"{SET_UP}\nw, heard = p.widget(), []\nw.on_msg(lambda _, keys, __: heard.extend(keys))\n"
+        "display(w)\nw.selected = 'model.head'"
+    )
     notebook = start(server, page, "slow.ipynb", source)
     # anywidget's limit passes at once, as it does after 2 s on a busy machine.
     page.evaluate("() => { AbortSignal.timeout = AbortSignal.timeout.bind(AbortSignal, 0) }")
@@ -152,7 +155,8 @@ def test_a_widget_that_was_slow_to_start_still_hears_the_kernel(server, session)
     notebook.evaluate("0", "w.view = 'memory'")
     cell.get_by_role("tab", name="Icicle").click()
     assert chart(cell, "CPU memory")
-    assert problems and all("Failed to initialize model" in problem for problem in problems)
+    assert "resend" in notebook.evaluate("heard")
+    assert all("Failed to initialize model" in problem for problem in problems)
 
 
 def test_reruns_pile_nothing_up_and_a_saved_notebook_shows_a_static_tree(server, session):
