@@ -132,8 +132,15 @@ def after_running_out(summary: Summary) -> str:
     """How to find what fits, which the step that ran out of memory cannot tell."""
     budget = summary.memory.get(summary.full_device())
     held = budget and budget.total_bytes
+    what = "what the device held here"
+    process = summary.process_memory
+    if held and summary.full_device() == "cpu" and process and process.limit_source != "process":
+        # One huge request fails with the machine nearly empty. A process's own limit is on
+        # addresses, so resident memory does not tell the room under it.
+        held += max(process.limit_bytes - process.peak_bytes, 0)
+        what = f"what the {process.limit_source} has for tensors"
     size = f'"{factor(_USABLE * held / 2**20).replace(",", "")} MiB"' if held else ""
-    why = " That size is what the device held here, less room for its allocator."
+    why = f" That size is {what}, less room for its allocator."
     return (
         "How much the rest of the step needs is not known. Profile a batch small enough to "
         f"finish: that profile's fit({size}) gives the largest batch.{why * bool(size)} "

@@ -1,5 +1,7 @@
 """Checkpointing that would fail or do harm, and memory that was not seen."""
 
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -118,3 +120,14 @@ def test_a_device_whose_memory_is_not_measured(monkeypatch):
     monkeypatch.setattr("nbprof.capture.backend.storage.device_type", lambda tensor: "mps")
     with pytest.raises(ProfileError, match="MPS does not tell whose each block"):
         train_step(mlp(16), X).fit("1 GiB")
+
+
+def test_one_huge_request_is_not_taken_for_a_full_machine():
+    model = mlp(16)
+    with pytest.raises(RuntimeError), nbprof.profile() as p:
+        model(X).new_empty(2**50)
+    with pytest.raises(ProfileError, match="ran out of memory") as refusal:
+        p.fit()
+    offered = float(re.search(r'fit\("([\d.]+) MiB"\)', str(refusal.value))[1]) * 2**20
+    process = p.summary.process_memory
+    assert 0.7 * (process.limit_bytes - process.peak_bytes) < offered < process.limit_bytes
