@@ -143,8 +143,8 @@ class TotalMemory:
         elsewhere = table.total("calls_elsewhere") > 0
         if any(row.params and elsewhere[row.index] for row in rows):
             return (
-                "A model ran on another thread, as under DataParallel, where its memory is not "
-                "seen. Profile a step on one thread."
+                "A model ran on another thread, as under DataParallel, and a forecast replays "
+                "only the cell's own. Profile a step on one thread."
             )
         return None
 
