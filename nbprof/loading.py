@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from nbprof.errors import ProfileError
-from nbprof.formats import journal, journal_folder, limits
+from nbprof.formats import journal_folder, limits, recovery
 from nbprof.formats.atomic import as_path
 from nbprof.formats.csv.read import read_csv
 from nbprof.model import schema
@@ -169,7 +169,7 @@ def recover() -> Profile:
     It has the rows so far, the memory over time, and in `summary.failure.path` the row that was
     running. Raises `ProfileError` if no killed run of this user's on this machine has left one.
     """
-    if (profile := journal.latest()) is None:
+    if (profile := recovery.latest()) is None:
         raise ProfileError(
             "There is no profile to recover. A run leaves one only if it is killed after two "
             "seconds, or while its memory climbs fast. It is kept for "

@@ -128,7 +128,7 @@ def register(shell: InteractiveShell) -> None:
     shell.input_transformers_cleanup.append(_Router(shell))
     build.start()
     if journal_folder.has_news():
-        from nbprof.formats.journal import news  # It needs pandas, which takes a while to load.
+        from nbprof.formats.recovery import news  # It needs pandas, which is slow to load.
 
         if line := news():
             print(line)

@@ -11,7 +11,7 @@ from nbprof import selfcheck
 from nbprof.attribution.backward_owners import BackwardOwners
 from nbprof.cli import main
 
-# As on a server with a checkout, torch, numpy and pandas.
+# As on a server with a checkout, and only the packages that docs/gpu.md names.
 BARE = """
 import runpy, sys
 for name in "msgspec IPython ipywidgets anywidget plotly traitlets bs4".split():
@@ -31,7 +31,7 @@ def failures(outcomes):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_with_only_torch_numpy_and_pandas_it_checks_the_host_and_names_what_it_skipped():
+def test_with_no_notebook_or_file_packages_it_checks_the_host_and_names_what_it_skipped():
     done = subprocess.run([sys.executable, "-c", BARE], capture_output=True, text=True)
     lines = done.stdout.splitlines()
     failed = [line for line in lines if line.endswith("FAIL")]

@@ -18,6 +18,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from nbprof.status_line import StatusLine
 
 SOURCE = Path(__file__).with_name("recorder.cpp")
@@ -51,8 +53,6 @@ def _file_name() -> str:
 
 def library_path() -> Path:
     """Where the library is, or would be. Why a build failed is beside it, in a `.log` file."""
-    import platformdirs  # Late, so that `nbprof check` runs with torch, NumPy and pandas alone.
-
     return platformdirs.user_cache_path("nbprof") / _file_name()
 
 
@@ -65,7 +65,7 @@ def start() -> Path | None:
     """Begin the build if it is needed. Returns the library's path, unless there will be none."""
     if os.environ.get("NBPROF_NATIVE") == "0" or sys.platform == "win32":
         return None
-    with suppress(ImportError, OSError, ValueError):
+    with suppress(OSError, ValueError):
         library = library_path()
         if library not in _builders:
             _builders[library] = None
