@@ -46,7 +46,9 @@ def recorded(recorder, run, **options):
 
 
 def untimed(frame):
-    return frame[[name for name in frame if not name.endswith("_ms")]]
+    """Without what differs from run to run: times, rates and the process's size."""
+    varying = ("_ms", "_per_s", "peak_flops_share", "rss_bytes")
+    return frame[[name for name in frame if not name.endswith(varying)]]
 
 
 @settings(max_examples=20, deadline=None, derandomize=True, database=None)

@@ -21,7 +21,7 @@ HOST = """shadow => {
   window.addWidget = async (state) => {
     state._payload = new DataView(new Uint8Array(state._payload).buffer);
     const url = URL.createObjectURL(new Blob([state._esm], { type: "text/javascript" }));
-    const model = { get: (name) => state[name], on() {}, send() {} };
+    const model = { get: (name) => state[name], set() {}, on() {}, send() {} };
     views.push(await (await import(url)).default.render({ model, el: output() }));
   };
 }"""

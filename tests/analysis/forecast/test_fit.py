@@ -132,7 +132,9 @@ def test_a_step_that_ran_out_gives_no_number(phase):
         with pytest.raises(ProfileError, match="Profile a batch small enough to finish"):
             ask()
     offered = parse_bytes(p.notes[0].split('"')[1])
-    assert 0.79 * total(p) <= offered <= 0.8 * total(p)
+    process = p.summary.process_memory
+    room = total(p) + process.limit_bytes - process.peak_bytes
+    assert offered == pytest.approx(0.8 * room, rel=0.01)
     assert "checkpoint" not in [finding.rule for finding in p.findings]
 
 

@@ -172,7 +172,9 @@ def test_the_limit_of_a_container(monkeypatch, tmp_path, groups, files, wanted):
 
 
 @pytest.mark.skipif(system.malloc() is None, reason="only glibc counts what it has handed out")
-def test_arrays_that_take_the_place_of_freed_tensors():
+def test_arrays_that_take_the_place_of_freed_tensors(monkeypatch):
+    # What asking malloc costs depends on the heap that earlier tests have left.
+    monkeypatch.setattr("nbprof.capture.process.source._MALLOC_SHARE", float("inf"))
     torch.ones(6 * MIB)  # After this, malloc keeps smaller blocks in its heap.
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
