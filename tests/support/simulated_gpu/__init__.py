@@ -29,6 +29,8 @@ aten = torch.ops.aten
 
 _setup_privateuseone_for_python_backend(rename="simulated")
 torch.simulated.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
+# Without this function, torch 2.11 never takes a backend for started.
+torch.simulated._lazy_init = lambda: None
 library = tracer.load()
 library.install()
 gpu = Device(library)

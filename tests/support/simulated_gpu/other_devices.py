@@ -25,6 +25,7 @@ _XPU_NAMES = {
 
 def can_be_waited_for(answer):
     """Whether `torch.accelerator.synchronize` works. It is torch's own, down to the guard."""
+    torch.accelerator.current_device_index()  # It starts the backend, as a real tensor would.
     simulator.library.set_wait(_WAIT if answer else None)
 
 
