@@ -13,6 +13,11 @@ from nbprof.attribution.hierarchy import Hierarchy
 from nbprof.attribution.rows import Row
 from nbprof.model.table import Columns
 
+_TEXTS = (
+    *("name", "type", "extra_repr"),
+    *("variable", "variable_scope", "submodule", "checkpoint_obstacle"),
+)
+
 
 def row_facts(rows: list[Row]) -> dict[str, Any]:
     """The columns that describe the rows, by row index."""
@@ -21,12 +26,7 @@ def row_facts(rows: list[Row]) -> dict[str, Any]:
         pairs = [pair or (None, None) for pair in map(attrgetter(field), rows)]
         return [objects(half) for half in zip(*pairs, strict=True)]
 
-    columns = {
-        "name": objects(row.name for row in rows),
-        "type": objects(row.type for row in rows),
-    }
-    for name in ("extra_repr", "variable", "variable_scope", "submodule", "checkpoint_obstacle"):
-        columns[name] = objects(getattr(row, name) for row in rows)
+    columns = {name: objects(map(attrgetter(name), rows)) for name in _TEXTS}
     columns["input_shapes"], columns["input_dtypes"] = halves("input_text")
     columns["output_shapes"], columns["output_dtypes"] = halves("output_text")
     columns["source_file"], lines = halves("source")

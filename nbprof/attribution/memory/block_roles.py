@@ -32,9 +32,11 @@ _UNFOLDED = 121
 class Roles:
     """Sorts the blocks of one kind of device. `called` marks the rows that have calls."""
 
-    def __init__(self, tree: RowTree, called: Bools, device: str, first_call: int) -> None:
+    def __init__(
+        self, tree: RowTree, shape: Hierarchy, called: Bools, device: str, first_call: int
+    ) -> None:
         self._rows, self._device, self._first_call = tree.rows, device, first_call
-        self._shape = Hierarchy(tree)
+        self._shape = shape
         self._is_module = self._shape.is_kind(*MODULE_KINDS)
         self._called = called & self._is_module
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from nbprof.attribution.accumulator import Batch
-from nbprof.attribution.hierarchy import Hierarchy
 from nbprof.attribution.memory import step_frames
 from nbprof.attribution.memory.block_roles import (
     ACTIVATIONS,
@@ -100,10 +99,10 @@ class TotalMemory:
         highest = max((step.peak for step in steps), default=0)
         if highest < summary.memory[device].peak_bytes or not self._memory[device].has_owners:
             return []
-        shape = Hierarchy(self._tree)
+        shape = table.shape
         called = (table.calls > 0) & shape.is_kind(*schema.MODULE_KINDS)
         models = [self._tree.rows[row] for row in np.flatnonzero(shape.outermost(called))]
-        roles = Roles(self._tree, called, device, followed.first_call)
+        roles = Roles(self._tree, shape, called, device, followed.first_call)
         pairwise, found = Pairwise(self._tree, models, device), []
         for step in steps:
             role, grows, has_weight_size = roles.of(step)

@@ -52,11 +52,15 @@ def _clusters(extents: Sequence[Extent]) -> Iterator[list[int]]:
     reach = 0.0
     for address, run, steps, at in placed:
         if address >= reach:
-            yield from [members] if members[1:] else ()
+            if len(members) > 1:
+                yield members
             members = []
         members.append(at)
-        reach = max(reach, address + run + sum((count - 1) * step for count, step in steps))
-    yield from [members] if members[1:] else ()
+        for count, step in steps:
+            run += (count - 1) * step
+        reach = max(reach, address + run)
+    if len(members) > 1:
+        yield members
 
 
 def total_size(extents: Sequence[Extent]) -> float:

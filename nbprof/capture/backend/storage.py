@@ -173,6 +173,8 @@ def packed_objects(module: nn.Module) -> list[Any]:
 
 def own_buffers(module: nn.Module) -> list[Tensor]:
     """The buffers that the module holds itself, but for those that count as its parameters."""
+    if not module._buffers:
+        return []
     weights = set(map(id, converted_weights(module)))
     return [b for b in list(module._buffers.values()) if b is not None and id(b) not in weights]
 

@@ -57,7 +57,7 @@ class CallWatch:
         if not (is_model or is_first):
             return
         with torch_state.unobserved():
-            tensors = shapes.tensors_in((args, kwargs))
+            tensors = shapes.given_tensors(args, kwargs)
             for placement in filter(None, map(storage.placement, tensors if is_model else ())):
                 self._times.append(clock.now())
                 self._given.append(placement)
@@ -109,12 +109,14 @@ class CallWatch:
 
 def _keeps_activation(module: nn.Module) -> bool:
     """A weight that is made at each call, as from `weight_g` and `weight_v`, is no activation."""
+    if not shapes.attribute_tensors(module):
+        return False
     in_graph = {
         name
         for name, value in shapes.own_attributes(module)
         if any(tensor.grad_fn is not None for tensor in shapes.tensors_in(value, 2))
     }
-    parameters = nn.Module.named_parameters(module, recurse=False) if in_graph else ()
+    parameters = nn.Module.named_parameters(module, recurse=False)
     return bool(in_graph.difference(name.rpartition("_")[0] for name, _ in parameters))
 
 

@@ -33,7 +33,7 @@ class DeviceWatch:
         with torch_state.unobserved():
             if self.on_module and module is not None:
                 self.on_module(module)
-            tensors = shapes.tensors_in((args, kwargs))
+            tensors = shapes.given_tensors(args, kwargs)
             tensors += torch_state.own_parameters(module)[:1] if module is not None else ()
             found = {t.device for t in tensors if not (t.is_cpu or storage.is_imaginary(t))}
         for device in found:

@@ -84,6 +84,13 @@ def tensors_in(value: Any, depth: int = _MAX_DEPTH + 1) -> list[Tensor]:
     return found
 
 
+def given_tensors(args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> list[Tensor]:
+    """The tensors in a call's arguments."""
+    found: list[Tensor] = []
+    _gather(found, (*args, *kwargs.values()) if kwargs else args, _MAX_DEPTH - 1)
+    return found
+
+
 def _gather(found: list[Tensor], values: Iterable[Any], depth: int) -> None:
     for value in values:
         if (cls := type(value)) is Tensor:
@@ -113,7 +120,10 @@ def own_attributes(module: nn.Module) -> list[tuple[str, Any]]:
 
 def attribute_tensors(module: nn.Module) -> list[Tensor]:
     """The tensors that a module holds, other than as parameters and buffers."""
-    return [tensor for _, value in own_attributes(module) for tensor in tensors_in(value, 2)]
+    found: list[Tensor] = []
+    if attributes := own_attributes(module):
+        _gather(found, [value for _, value in attributes], 2)
+    return found
 
 
 @per_class

@@ -42,10 +42,10 @@ def parameters_of(module: nn.Module, recurse: bool) -> list[Any]:
 
 def buffers_of(module: nn.Module, recurse: bool) -> tuple[storage.Placement, ...]:
     """Where the tensors are that it holds besides its parameters, registered or not."""
-    modules = [inner for _, inner in torch_state.named_modules(module)] if recurse else [module]
-    tensors = [t for inner in modules for t in storage.own_buffers(inner)]
-    tensors += [t for inner in modules for t in shapes.attribute_tensors(inner)]
-    return tuple(filter(None, map(storage.placement, tensors)))
+    tensors = []
+    for _, inner in torch_state.named_modules(module) if recurse else [("", module)]:
+        tensors += storage.own_buffers(inner) + shapes.attribute_tensors(inner)
+    return tuple(filter(None, map(storage.placement, tensors))) if tensors else ()
 
 
 def of_module(module: nn.Module, recurse: bool, thorough: bool) -> list[Weight]:

@@ -172,7 +172,7 @@ def _layout(model: LiveRow, shape: torch.Size) -> _Layout:
     """A layer that takes the sequence first tells which of the model's dimensions is the batch."""
     modules = [(row, type(row.ref())) for row in model.subtree()]
     is_second = any(
-        issubclass(cls, nn.RNNBase | nn.MultiheadAttention)
+        issubclass(cls, (nn.RNNBase, nn.MultiheadAttention))
         and getattr(row.ref(), "batch_first", True) is False
         and (given := shapes.as_numbers(row.inputs))
         and len(given[0].shape) == 3
