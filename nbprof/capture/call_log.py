@@ -265,8 +265,10 @@ class CallLog:
         if not is_call and row.kind == "data":
             self.not_calls.append((row.index, clock.now()))
         thread.pop(opened)
-        if row.kind == "optimizer":
+        if row.kind == "optimizer" and self.optimizers.has_unmeasured:
+            began = clock.now()
             self.optimizers.stepped()
+            thread.meetings += (began, clock.now())
         if row.ref() is None:  # A module's call ends in `after_call`.
             self._ended(thread, row, is_call=is_call)
 

@@ -73,7 +73,8 @@ class CallSource(Source):
             self._log.models.finish()
 
     def overhead_ns(self) -> float:
-        return self._totals.counts["calls"] * self._call_ns + self._log.slow_s * 1e9
+        measured_s = self._log.slow_s + self._log.main.reading_s
+        return self._totals.counts["calls"] * self._call_ns + measured_s * 1e9
 
     def summarise(self, table: Table) -> None:
         log, summary = self._log, table.summary

@@ -38,7 +38,7 @@ class CellClock:
         self._pauses = IntervalSet(*np.zeros((2, 0), np.int64))
 
     def _since_origin(self, readings: Floats) -> Ints:
-        return ((readings - self.origin) * 1e9).astype(np.int64)
+        return np.rint((readings - self.origin) * 1e9).astype(np.int64)
 
     @property
     def paused_s(self) -> float:

@@ -55,6 +55,8 @@ class ThreadLog:
         self.next_reading = math.inf
         #: Each reads one of the system's counters for the thread, and moves `next_reading` on.
         self.readers: list[Callable[[], None]] = []
+        #: Seconds spent in them.
+        self.reading_s = 0.0
         #: Called before each change of row or line, if a device must be waited for there. Its
         #: argument tells whether the device's error may be raised.
         self.wait_for_device: Callable[[bool], None] | None = None
@@ -91,9 +93,12 @@ class ThreadLog:
     @torch_state.hidden_from_dynamo
     def take_readings(self) -> float:
         """Call the readers, and return the time."""
+        began = clock.now()
         for read in self.readers:
             read()
-        return clock.now()
+        now = clock.now()
+        self.reading_s += now - began
+        return now
 
     def push(self, row: LiveRow) -> Call:
         """Begin a call."""

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import nbprof
-from nbprof.capture.modules import shapes
+from nbprof.capture.modules import shapes, state_sizes
 from tests.support.checks import assert_adds_up, rows
 
 
@@ -38,6 +38,16 @@ def test_beside_another_thread_it_is_the_cells_own_time(fake_clock, looks):
     assert_adds_up(p)
     assert rows(p).cpu_ms["model"] == pytest.approx(3)
     assert p.summary.wall_ms >= 3 + 5 * 2 * 3
+
+
+def test_sizing_an_optimizers_state_is_left_out_too(fake_clock, monkeypatch):
+    size = state_sizes._bytes
+    monkeypatch.setattr(state_sizes, "_bytes", lambda x: (fake_clock.spend(5), size(x))[1])
+    optimizer = torch.optim.SGD(nn.Linear(2, 2).parameters())
+    with nbprof.profile() as p:
+        fake_clock.spend(1)
+        optimizer.step()
+    assert (p.summary.wall_ms, p.summary.pause_ms) == pytest.approx((1, 10))
 
 
 def test_repeats_look_again_only_when_the_models_inputs_change(looks):

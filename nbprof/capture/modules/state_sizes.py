@@ -75,6 +75,10 @@ class OptimizerSizes:
         """Those that have begun a step, and are still there."""
         return self._seen.living()
 
+    @property
+    def has_unmeasured(self) -> bool:
+        return bool(self._unmeasured)
+
     def stepped(self) -> None:
         """Measure, if a new optimizer has made its first step."""
         if not self._unmeasured:
