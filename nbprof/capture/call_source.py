@@ -73,8 +73,12 @@ class CallSource(Source):
             self._log.models.finish()
 
     def overhead_ns(self) -> float:
+        """Logging a call is part of its caller's self time, so it cannot have taken longer."""
+        totals, rows = self._totals, self._log.tree.rows
+        callers = [row.index for row in rows if row.children]
+        most_ns = float(totals.sums.own("cpu_fwd_ms", len(rows))[callers].sum())
         measured_s = self._log.slow_s + self._log.main.reading_s
-        return self._totals.counts["calls"] * self._call_ns + measured_s * 1e9
+        return min(totals.counts["calls"] * self._call_ns, most_ns) + measured_s * 1e9
 
     def summarise(self, table: Table) -> None:
         log, summary = self._log, table.summary

@@ -50,6 +50,15 @@ def test_sizing_an_optimizers_state_is_left_out_too(fake_clock, monkeypatch):
     assert (p.summary.wall_ms, p.summary.pause_ms) == pytest.approx((1, 10))
 
 
+def test_the_estimate_for_calls_is_at_most_their_callers_self_time(fake_clock, monkeypatch):
+    monkeypatch.setattr("nbprof.capture.calibration.call_ns", lambda: 1e9)
+    model = nn.Sequential(fake_clock.layer(7))
+    with nbprof.profile(memory=False) as p:
+        fake_clock.spend(2)
+        model(1)
+    assert p.summary.overhead_ms == pytest.approx(2)
+
+
 def test_repeats_look_again_only_when_the_models_inputs_change(looks):
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))
     sizes, counts = iter([2, 2, 2, 3]), []

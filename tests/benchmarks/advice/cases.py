@@ -54,7 +54,7 @@ CASES = {
     "longer-batches": Case(Job("neox", batch=2, steps=8, sizes="longer")),
     **pair("last-step", "slow_step", Job("neox"), stall_at=9),
     **pair("timed-step", "slow_step", Job("glu", recorded=slice(1, 4)), stall_at=7),
-    **pair("validation", "slow_step", Job("poolformer", validate_every=5), stall_at=6),
+    **pair("validation", "slow_step", Job("poolformer", validate_every=5), stall_at=7),
     **pair("garbage", "slow_step", Job("gru", collects=True, frozen=True), frozen=False),
     "outlier": Case(Job("unet", sizes="outlier"), "slow_step"),
     **pair("python", "self_time", Job("unet", batch=2), extra="loop"),
