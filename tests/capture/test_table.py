@@ -169,9 +169,11 @@ def test_misuse_gets_a_clear_error():
 
 @pytest.mark.parametrize(("ms", "warned"), [(0.001, True), (10, False)])
 def test_tiny_modules_get_an_overhead_note_and_slow_ones_do_not(ms, warned, fake_clock):
-    model = nn.Sequential(*[fake_clock.layer(ms) for _ in range(200)])
+    layer = fake_clock.layer(ms)
     with nbprof.profile() as p:
-        model(None)
+        for _ in range(200):
+            fake_clock.spend(ms)  # The estimate is at most the caller's own time.
+            layer(None)
     assert 0 < p.summary.overhead_ms <= p.summary.wall_ms
     assert noted(p, "overhead") == warned
 

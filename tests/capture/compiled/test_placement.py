@@ -106,7 +106,9 @@ def test_a_fused_layer_does_not_compare_as_a_gain():
         fast = torch.compile(net)
         change = nbprof.compare(lambda: net(x), lambda: fast(x), repeat=2, progress=False)
     assert (change.df.status == "fused").tolist() == [False] * 3 + [True] * 2
-    assert "-100%" not in str(change) and noted(change, "count for the row above")
+    fused = [line for line in str(change).splitlines() if "[fused]" in line]
+    assert len(fused) == 2 and "%" not in "".join(fused)
+    assert noted(change, "count for the row above")
 
 
 def test_a_kernel_that_raises_leaves_what_ran_before_it(fake_clock):
