@@ -163,13 +163,13 @@ def test_no_checkpoint_is_written_replaced_or_removed(tmp_path):
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
 
     def save():
-        model.load_state_dict(torch.load(old))
+        model.load_state_dict(torch.load(old, weights_only=True))
         torch.save(model.state_dict(), tmp_path / "new.tmp")
         os.replace(tmp_path / "new.tmp", old)
         with open(tmp_path / "latest", "wb") as file:
             torch.save(model, file)
         torch.save({"model": model.state_dict(), "rng": torch.get_rng_state()}, tmp_path / "2.pt")
-        loaded = torch.load(tmp_path / "2.pt")
+        loaded = torch.load(tmp_path / "2.pt", weights_only=True)
         model.load_state_dict(loaded["model"]), torch.set_rng_state(loaded["rng"])
         old.unlink()
 

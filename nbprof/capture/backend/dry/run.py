@@ -78,6 +78,8 @@ def _keep_settings(undo: ExitStack) -> None:
     def restore_default() -> None:
         if default() is not before:
             torch.set_default_device(before and before.device)
+            if before is None:  # With `None` there, torch 2.5's `get_default_device` raises.
+                del torch._GLOBAL_DEVICE_CONTEXT.device_context
 
 
 @contextmanager
