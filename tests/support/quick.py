@@ -9,12 +9,23 @@ from pathlib import Path
 
 TESTS = Path(__file__).resolve().parents[1]
 #: Files and folders whose helpers compile, build, or start another Python.
-SLOW_PATHS = ("capture/compiled", "cli/test_cli.py", "selfcheck", "test_packaging.py")
-#: Files that take over ten seconds in many small tests.
+SLOW_PATHS = (
+    "capture/compiled",
+    "capture/pipeline",
+    "capture/test_native_build.py",
+    "cli",
+    "selfcheck",
+    "test_packaging.py",
+    "test_simulated_gpu.py",
+)
+#: Those that take over ten seconds in many small tests.
 SLOW_PATHS += (
+    "capture/dry",
+    "capture/process",
     "comparison/test_compare.py",
     "comparison/test_gate.py",
     "formats/test_released.py",
+    "formats/test_store.py",
     "test_result.py",
 )
 #: A file that loads a large or optional package as it is collected.
