@@ -35,7 +35,8 @@ assert change.df.cpu_peak_bytes_after[0] < change.df.cpu_peak_bytes_before[0] / 
 assert model[0].attention.fused and inference.max_error > 0
 """,
     "steps": """
-assert len(generation.steps) == 24 and len(decode.steps) == 23 and "first " in str(generation)
+assert len(generation.steps) == 24 and len(decode.steps) == 23
+assert "first" in str(generation).split()
 assert decode_ms > prefill_ms
 grows = [any(f.rule == "memory_growth" for f in p.findings) for p in (generation, leaking, mended)]
 assert grows == [False, True, False] and mended.steps.cpu_live_bytes[1:-1].nunique() == 1

@@ -14,8 +14,13 @@ from nbprof.attribution.rows import Row
 from nbprof.model.table import Columns
 
 _TEXTS = (
-    *("name", "type", "extra_repr"),
-    *("variable", "variable_scope", "submodule", "checkpoint_obstacle"),
+    "name",
+    "type",
+    "extra_repr",
+    "variable",
+    "variable_scope",
+    "submodule",
+    "checkpoint_obstacle",
 )
 
 

@@ -388,7 +388,7 @@ def test_transformers_cache_is_no_leak():
     assert len(p.steps) == 14 and p.steps.cpu_live_bytes.diff()[1:-1].min() > 100_000
     assert "memory_growth" not in found(p)
     assert "input_ids=[64, 4]" in p.steps.input_shapes[0] and "[64, 1]" in p.steps.input_shapes[1]
-    assert "first " in str(p) and "median" in str(p)
+    assert "first" in str(p).split() and "median" in str(p)
 
 
 def test_workers_are_not_advised_for_samples_in_memory():

@@ -18,7 +18,7 @@ class Pairwise:
     """`models` are the outermost rows that were called."""
 
     def __init__(self, tree: RowTree, models: list[Row], device: str) -> None:
-        self._is_layer = np.array([bool(row.params) and _is_layer(row) for row in tree.rows])
+        self._is_layer = np.array([_is_layer(row) for row in tree.rows])
         outputs = {t for row in tree.rows if self._is_layer[row.index] for t in row.output_tensors}
         inputs = {t for row in models if _has_weights(row) for t in row.input_tensors}
         itemsizes = {4, *(tensor.itemsize for tensor in outputs if tensor.is_float)}

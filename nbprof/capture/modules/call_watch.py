@@ -109,14 +109,12 @@ class CallWatch:
 
 def _keeps_activation(module: nn.Module) -> bool:
     """A weight that is made at each call, as from `weight_g` and `weight_v`, is no activation."""
-    if not shapes.attribute_tensors(module):
-        return False
     in_graph = {
         name
         for name, value in shapes.own_attributes(module)
         if any(tensor.grad_fn is not None for tensor in shapes.tensors_in(value, 2))
     }
-    parameters = nn.Module.named_parameters(module, recurse=False)
+    parameters = nn.Module.named_parameters(module, recurse=False) if in_graph else ()
     return bool(in_graph.difference(name.rpartition("_")[0] for name, _ in parameters))
 
 

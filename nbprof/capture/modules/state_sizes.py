@@ -81,7 +81,7 @@ class OptimizerSizes:
 
     def stepped(self) -> None:
         """Measure, if a new optimizer has made its first step."""
-        if not self._unmeasured:
+        if not self.has_unmeasured:
             return
         self._missed |= any(ref() is None for ref in self._unmeasured)
         self._unmeasured.clear()

@@ -134,7 +134,7 @@ def test_a_step_that_ran_out_gives_no_number(phase):
     offered = parse_bytes(p.notes[0].split('"')[1])
     process = p.summary.process_memory
     room = total(p) + process.limit_bytes - process.peak_bytes
-    assert offered == pytest.approx(0.8 * room, rel=0.01)
+    assert 0.79 * room <= offered <= 0.8 * room
     assert "checkpoint" not in [finding.rule for finding in p.findings]
 
 
