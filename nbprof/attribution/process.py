@@ -41,11 +41,17 @@ class Takers:
     by_malloc: Counter[tuple[int, int]] = field(default_factory=Counter)
     #: The growth beside tensors that the sample covers.
     covered: int = 0
+    #: The spans between adjacent readings: all, and those of the steps in which malloc was asked.
+    spans: int = 0
+    asked_spans: int = 0
 
     def clearest(self) -> Counter[tuple[int, int]]:
         """The count that explains more, or nothing if neither explains a fair part."""
-        count = max(self.by_pages, self.by_malloc, key=Counter.total)
-        return count if count.total() > max(self.covered / 4, 0) else Counter()
+        pages = self.by_pages.total()
+        malloc = self.by_malloc.total() * self.spans / max(self.asked_spans, 1)
+        if max(pages, malloc) <= max(self.covered / 4, 0):
+            return Counter()
+        return self.by_pages if pages >= malloc else self.by_malloc
 
     def add(self, batch: Batch, readings: Events) -> None:
         """Count the changes between these readings, where it can be told whose code made them."""
@@ -53,7 +59,9 @@ class Takers:
         level = np.zeros_like(time)
         if (blocks := batch.blocks.get("cpu")) is not None:
             level = blocks.level[blocks.time[blocks.older :].searchsorted(time)]
-        since = np.minimum(time[:-1] + int(UNREAD_S * 1e9) * ~is_adjacent, time[1:])
+        # A reading can take longer than the row or the line that follows it.
+        went_on = time + readings["took"]
+        since = np.minimum(went_on[:-1] + int(UNREAD_S * 1e9) * ~is_adjacent, time[1:])
         middle = (since + time[1:]) // 2
 
         rise, net = np.diff(readings["private"]), np.diff(level)
@@ -63,10 +71,12 @@ class Takers:
         self.covered += int(np.where(is_adjacent, rise - net, change)[sure].sum())
         _count(self.by_pages, batch, middle[sure], change[sure])
 
-        known = np.flatnonzero(readings["handed_out"] != UNKNOWN)
-        change, spans = np.diff((readings["handed_out"] - level)[known]), known[1:] - 1
-        sure = is_adjacent[spans]
-        _count(self.by_malloc, batch, middle[spans[sure]], change[sure])
+        is_known = readings["handed_out"] != UNKNOWN
+        sure = is_adjacent & is_known[:-1] & is_known[1:]
+        _count(self.by_malloc, batch, middle[sure], np.diff(readings["handed_out"] - level)[sure])
+        step = (readings["kind"][1:] == STEP_END).cumsum()
+        self.spans += int(is_adjacent.sum())
+        self.asked_spans += int(np.isin(step[is_adjacent], step[sure]).sum())
 
 
 class ProcessTotals(Accumulator):

@@ -55,9 +55,9 @@ WAIT = event_type("thread start end")
 #: A span in which the thread was ready to run, but had no core, for `waited` nanoseconds.
 PREEMPTION = event_type("thread start end waited")
 #: The process's memory: resident, and the private part of that. `reserved` is the accelerators',
-#: and `handed_out` malloc's, or `UNKNOWN`. `modules` is how many are imported, and
-#: process.py has the kinds.
-READING = event_type("time resident private reserved handed_out modules kind")
+#: and `handed_out` malloc's, or `UNKNOWN`. `modules` is how many are imported, `took`
+#: the nanoseconds until the cell went on, and process.py has the kinds.
+READING = event_type("time took resident private reserved handed_out modules kind")
 MOMENT = event_type("row time")
 #: A batch that a model was given. Negative counts take an earlier one back.
 SAMPLES = event_type("time samples tokens")

@@ -27,6 +27,7 @@ from nbprof.capture import clock
 from nbprof.capture.call_log import CallLog
 from nbprof.capture.process import system
 from nbprof.capture.process.allocator import AllocatorWatch
+from nbprof.capture.process.malloc_sample import MallocSample
 from nbprof.capture.process.partial import PartialProfile
 from nbprof.capture.process.watcher import Watcher
 from nbprof.capture.source import Flush, Source
@@ -35,12 +36,10 @@ from nbprof.model.memory import ProcessMemory
 from nbprof.model.table import Columns
 
 #: A `READING` with its time in seconds. Unlike tuples, these bring no collection nearer.
-_RECORD = struct.Struct("dqqqqqq")
+_RECORD = struct.Struct("dqqqqqqq")
 #: Once a step ends this far above the first, this many changes of row or line are all read, to
 #: tell whose the growth is. That is done again whenever the growth has doubled.
 _SUSPECT_BYTES, _BURST = 16 * 2**20, 4096
-#: In a burst, malloc is asked after a row or line if that costs less than this share of its time.
-_MALLOC_SHARE = 0.5
 #: The allocator is read at a step's end only if that keeps its cost under this share of the time.
 _ALLOCATOR_SHARE = 0.01
 
@@ -70,11 +69,11 @@ class ProcessSource(Source):
         self._step_bytes = 0
         self._first_step_bytes, self._suspect_bytes = 0, _SUSPECT_BYTES
         self._burst = 0
-        self._span_start = self._malloc_cost_s = 0.0
+        self._span_start = 0.0
         self.optimizers = log.optimizers.living
 
     def start(self, undo: ExitStack) -> None:
-        self._resident = system.Resident()
+        self._resident, self._malloc = system.Resident(), MallocSample()
         undo.callback(self._resident.close)
         self._highest_before = system.highest_resident()
         self._start_bytes = self._first_step_bytes = self._resident.read()[0]
@@ -98,8 +97,8 @@ class ProcessSource(Source):
         self.spare.set_aside()
         self._records.clear()
         self._read(START, self.allocator.read())
-        now = clock.now()
-        self._thread.next_reading, self._sample_due = now + READING_INTERVAL_S, now + UNREAD_S
+        self._sample_due = clock.now() + UNREAD_S
+        self._begin_span()
 
     def _read(
         self,
@@ -110,8 +109,11 @@ class ProcessSource(Source):
     ) -> int:
         time = clock.now() if time is None else time
         resident, private = self._resident.read()
+        took = int((clock.now() - time) * 1e9)
         self._records.extend(
-            _RECORD.pack(time, resident, private, reserved, handed_out, len(sys.modules), kind)
+            _RECORD.pack(
+                time, took, resident, private, reserved, handed_out, len(sys.modules), kind
+            )
         )
         return resident
 
@@ -122,17 +124,14 @@ class ProcessSource(Source):
         elif (now := clock.now()) >= self._sample_due:
             self._read(SAMPLED, time=now)
             self._sample_due = now + UNREAD_S
-        self._thread.next_reading = -math.inf if self._burst else clock.now() + READING_INTERVAL_S
+        self._begin_span()
+
+    def _begin_span(self) -> None:
+        self._span_start = now = clock.now()
+        self._thread.next_reading = -math.inf if self._burst else now + READING_INTERVAL_S
 
     def _read_in_burst(self, time: float) -> None:
-        """An array that takes the place of a freed tensor shows only in malloc's own count."""
-        is_first, handed_out = self._burst == _BURST, UNKNOWN
-        if is_first or time - self._span_start > self._malloc_cost_s / _MALLOC_SHARE:
-            began, found = clock.now(), system.malloc()
-            handed_out = found.handed_out_bytes if found else UNKNOWN
-            self._malloc_cost_s = min(clock.now() - began, 2 * self._malloc_cost_s or math.inf)
-        self._read(SAMPLED if is_first else ADJACENT, time=time, handed_out=handed_out)
-        self._span_start = clock.now()
+        self._read(ADJACENT, time=time, handed_out=self._malloc.end_span(time - self._span_start))
 
     def _at_mark(self) -> None:
         """A step has ended, or may have."""
@@ -142,7 +141,8 @@ class ProcessSource(Source):
             return
         # The reading counts as the mark's, unless that was made in hindsight.
         time = counter.marks[-1].time
-        time = time if now - time < READING_INTERVAL_S else now
+        if now - time >= READING_INTERVAL_S or (self._burst and time < self._span_start):
+            time = now
         reserved = UNKNOWN
         if self._burst:  # What came before the mark is still one row's.
             self._read_in_burst(time)
@@ -157,6 +157,10 @@ class ProcessSource(Source):
             self._first_step_bytes = resident
         elif (growth := resident - self._first_step_bytes) >= self._suspect_bytes:
             self._suspect_bytes, self._burst = 2 * growth, _BURST
+            self._malloc.wants_part = True
+        if self._burst:
+            self._read(SAMPLED, time=time, handed_out=self._malloc.begin_step())
+            self._begin_span()
 
     def _readings(self, cell: clock.CellClock, recording: Recording) -> Events:
         table = np.frombuffer(self._records[:], dtype=np.int64).reshape(-1, _RECORD.size // 8)

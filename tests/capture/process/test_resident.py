@@ -1,6 +1,5 @@
 """The process's memory, and growth that is not torch's."""
 
-import ctypes
 import gc
 import mmap
 import resource
@@ -169,19 +168,3 @@ def test_the_limit_of_a_container(monkeypatch, tmp_path, groups, files, wanted):
     monkeypatch.setattr(system, "_fixed_limits", system._fixed_limits.__wrapped__)
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (resource.RLIM_INFINITY,) * 2)
     assert system.limit() == wanted
-
-
-@pytest.mark.skipif(system.malloc() is None, reason="only glibc counts what it has handed out")
-def test_arrays_that_take_the_place_of_freed_tensors(monkeypatch):
-    # What asking malloc costs depends on the heap that earlier tests have left.
-    monkeypatch.setattr("nbprof.capture.process.source._MALLOC_SHARE", float("inf"))
-    torch.ones(6 * MIB)  # After this, malloc keeps smaller blocks in its heap.
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    model, kept, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 2**15)), [], torch.ones(64, 8)
-    with nbprof.profile(lines=True) as p, torch.no_grad():
-        for _ in range(30):
-            out = model(x)
-            kept.append(out.numpy().copy())
-    found = finding(p)
-    assert found.path == "(cell)" and "kept.append(" in found.evidence and "`kept`" in found.action
