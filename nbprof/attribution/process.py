@@ -39,19 +39,28 @@ class Takers:
 
     by_pages: Counter[tuple[int, int]] = field(default_factory=Counter)
     by_malloc: Counter[tuple[int, int]] = field(default_factory=Counter)
-    #: The growth beside tensors that the sample covers.
+    #: The growth beside tensors that the sample covers, and the part that came in large jumps.
     covered: int = 0
+    jumped: int = 0
+    #: Malloc's count and the private memory, less tensors, when malloc was first and last asked.
+    asked_levels: list[tuple[int, int]] = field(default_factory=list)
     #: The spans between adjacent readings: all, and those of the steps in which malloc was asked.
     spans: int = 0
     asked_spans: int = 0
 
     def clearest(self) -> Counter[tuple[int, int]]:
-        """The count that explains more, or nothing if neither explains a fair part."""
-        pages = self.by_pages.total()
-        malloc = self.by_malloc.total() * self.spans / max(self.asked_spans, 1)
-        if max(pages, malloc) <= max(self.covered / 4, 0):
-            return Counter()
-        return self.by_pages if pages >= malloc else self.by_malloc
+        """The count that can tell who took the growth, or nothing if it does not add up to it.
+
+        Within malloc's heap, fresh pages go to whatever is allocated next, and not to what is kept.
+        """
+        count, growth = self.by_pages, float(self.covered)
+        if self.spans and len(self.asked_levels) == 2 and self.jumped < growth / 2:
+            handed_out, private = np.diff(self.asked_levels, axis=0)[0]
+            if handed_out > private / 2:
+                count, growth = self.by_malloc, growth * self.asked_spans / self.spans
+                if count.total() > 2 * growth:  # Some of it was released where nothing was read.
+                    return Counter()
+        return count if count.total() > max(growth / 4, 0) else Counter()
 
     def add(self, batch: Batch, readings: Events) -> None:
         """Count the changes between these readings, where it can be told whose code made them."""
@@ -67,13 +76,18 @@ class Takers:
         rise, net = np.diff(readings["private"]), np.diff(level)
         # A tensor may or may not bring fresh pages, and its release may or may not give them back.
         change = rise - rise.clip(net.clip(max=0), net.clip(min=0))
-        sure = is_adjacent | (np.abs(change) >= _SURE_BYTES)
+        is_jump = np.abs(change) >= _SURE_BYTES
+        sure = is_adjacent | is_jump
+        self.jumped += int(change[is_jump].sum())
         self.covered += int(np.where(is_adjacent, rise - net, change)[sure].sum())
         _count(self.by_pages, batch, middle[sure], change[sure])
 
         is_known = readings["handed_out"] != UNKNOWN
         sure = is_adjacent & is_known[:-1] & is_known[1:]
         _count(self.by_malloc, batch, middle[sure], np.diff(readings["handed_out"] - level)[sure])
+        for at in np.flatnonzero(is_known)[[0, -1]] if is_known.any() else ():
+            levels = readings["handed_out"][at] - level[at], readings["private"][at] - level[at]
+            self.asked_levels[1:] = [levels]
         step = (readings["kind"][1:] == STEP_END).cumsum()
         self.spans += int(is_adjacent.sum())
         self.asked_spans += int(np.isin(step[is_adjacent], step[sure]).sum())

@@ -71,7 +71,7 @@ class PreemptionSource(Source):
             self._read()
             self._waits.clear()
 
-    def _read(self) -> None:
+    def _read(self, _changed_at: float = 0.0) -> None:
         """Log the wait since the last reading."""
         if self._file is None:
             return

@@ -54,7 +54,8 @@ class ThreadLog:
         #: The next change of row or line after this time has `take_readings` called.
         self.next_reading = math.inf
         #: Each reads one of the system's counters for the thread, and moves `next_reading` on.
-        self.readers: list[Callable[[], None]] = []
+        #: Its argument is when the row or the line came to an end.
+        self.readers: list[Callable[[float], None]] = []
         #: Seconds spent in them.
         self.reading_s = 0.0
         #: Called before each change of row or line, if a device must be waited for there. Its
@@ -88,14 +89,14 @@ class ThreadLog:
         if self.wait_for_device:
             self.wait_for_device(False)
         now = clock.now()
-        return self.take_readings() if now > self.next_reading else now
+        return self.take_readings(now) if now > self.next_reading else now
 
     @torch_state.hidden_from_dynamo
-    def take_readings(self) -> float:
+    def take_readings(self, changed_at: float) -> float:
         """Call the readers, and return the time."""
         began = clock.now()
         for read in self.readers:
-            read()
+            read(changed_at)
         now = clock.now()
         self.reading_s += now - began
         return now

@@ -114,7 +114,7 @@ class Followed:
                 if wait := stack.thread.wait_for_device:
                     wait(False)
                 if (now := clock.now()) > stack.thread.next_reading:
-                    now = stack.thread.take_readings()
+                    now = stack.thread.take_readings(now)
                 records += _pack(mark, now, next_seq(), is_hit)
                 if len(records) > CROWDED_BYTES:
                     stack.log.make_room(stack.thread)

@@ -135,16 +135,23 @@ class Inquiry:
         return found
 
     def _place(self, found: Untracked, count: Counter[tuple[int, int]]) -> None:
-        """Name the deepest row that took most of it, and that row's own line if one did."""
-        shape = self.table.shape
-        total = shape.total(
-            np.bincount([row for row, _ in count], list(count.values()), shape.size)
-        )
-        row = int(np.where(total > total[0] / 2, shape.depth, -1).argmax())
+        """Name the deepest row that took most of it, and that row's own line if one did.
+
+        What was released elsewhere may have been theirs, so it is held against them.
+        """
+        shape, growth = self.table.shape, count.total()
+        own = np.bincount([row for row, _ in count], list(count.values()), shape.size)
+        taken, released = shape.total(own), shape.total(own.clip(max=0))
+        kept = taken + released[0] - released
+        kept[0] = own[0] + released[0] - min(own[0], 0)
+        took_most = (kept > growth / 2) & (taken <= 2 * growth)
+        if not took_most.any():
+            return
+        row = int(np.where(took_most, shape.depth, -1).argmax())
         found.path = self.table.paths[row]
-        own = Counter({site: size for (other, site), size in count.items() if other == row})
-        for site, size in own.most_common(1):
-            if site != NO_LINE and size > total[row] / 4:
+        lines = Counter({site: size for (other, site), size in count.items() if other == row})
+        for site, size in lines.most_common(1):
+            if site != NO_LINE and taken[row] / 4 < size - (-lines).total() and size <= 2 * growth:
                 file, found.line = self._sites[site].file, self._sites[site].line
                 found.file = self.code.name(file)
 

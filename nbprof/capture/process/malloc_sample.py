@@ -25,24 +25,24 @@ class MallocSample:
         self._began = clock.now()
         self._spent_s = self._cost_s = 0.0
         #: Whether a step that cannot be read whole is to be read in part.
-        self.wants_part = False
+        self._wants_part = False
 
-    def begin_step(self) -> int:
+    def begin_step(self, begins_burst: bool) -> int:
         """Choose among the spans, longest first, and return malloc's count or `UNKNOWN`."""
-        if not self._cost_s:
-            self._ask()
+        count = self._ask() if begins_burst else UNKNOWN
+        self._wants_part |= begins_burst
         # Readings may have stopped in the middle of the last step.
         spans = self._expected = self._spans + self._expected[len(self._spans) :]
         self._spans, self._chosen = [], set()
         affordable = self._seconds_left() / self._cost_s
-        if spans and (affordable >= len(spans) + 1 or self.wants_part):
-            self.wants_part = False
+        if spans and (affordable >= len(spans) + 1 or self._wants_part):
+            self._wants_part = False
             for span in sorted(range(len(spans)), key=spans.__getitem__, reverse=True):
                 if len(ends := {span, span + 1} - self._chosen) > affordable:
                     break
                 self._chosen |= ends
                 affordable -= len(ends)
-        return self._read()
+        return count if begins_burst else self._read()
 
     def end_span(self, seconds: float) -> int:
         """Return malloc's count or `UNKNOWN`."""

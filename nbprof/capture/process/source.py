@@ -117,13 +117,13 @@ class ProcessSource(Source):
         )
         return resident
 
-    def _between_rows(self) -> None:
+    def _between_rows(self, changed_at: float) -> None:
         if self._burst:
-            self._read_in_burst(clock.now())
+            self._read_in_burst(changed_at)
             self._burst -= 1
-        elif (now := clock.now()) >= self._sample_due:
-            self._read(SAMPLED, time=now)
-            self._sample_due = now + UNREAD_S
+        elif changed_at >= self._sample_due:
+            self._read(SAMPLED, time=changed_at)
+            self._sample_due = changed_at + UNREAD_S
         self._begin_span()
 
     def _begin_span(self) -> None:
@@ -155,11 +155,11 @@ class ProcessSource(Source):
         self._step_bytes, self._sample_due = resident, now + UNREAD_S
         if not counter.step:
             self._first_step_bytes = resident
-        elif (growth := resident - self._first_step_bytes) >= self._suspect_bytes:
+        growth = resident - self._first_step_bytes
+        if begins_burst := growth >= self._suspect_bytes:
             self._suspect_bytes, self._burst = 2 * growth, _BURST
-            self._malloc.wants_part = True
         if self._burst:
-            self._read(SAMPLED, time=time, handed_out=self._malloc.begin_step())
+            self._read(SAMPLED, time=time, handed_out=self._malloc.begin_step(begins_burst))
             self._begin_span()
 
     def _readings(self, cell: clock.CellClock, recording: Recording) -> Events:

@@ -64,7 +64,7 @@ def wrap(log: CallLog) -> Wrapper:
             wait(True)
             start = now()
         if start > thread.next_reading:
-            start = thread.take_readings()
+            start = thread.take_readings(start)
         outer, seq = thread.top, next_seq()
         try:
             thread.top = (row, start, seq, outer)
@@ -75,7 +75,7 @@ def wrap(log: CallLog) -> Wrapper:
             thread.top = outer
             thread.records.extend(pack(row.code, start, end := now(), seq, next_seq()))
         if end > thread.next_reading:
-            thread.take_readings()
+            thread.take_readings(end)
         if rare:
             after(row, output)
             thread.meetings += (end, now())
