@@ -58,8 +58,6 @@ class Takers:
             handed_out, private = np.diff(self.asked_levels, axis=0)[0]
             if handed_out > private / 2:
                 count, growth = self.by_malloc, growth * self.asked_spans / self.spans
-                if count.total() > 2 * growth:  # Some of it was released where nothing was read.
-                    return Counter()
         return count if count.total() > max(growth / 4, 0) else Counter()
 
     def add(self, batch: Batch, readings: Events) -> None:
@@ -82,15 +80,26 @@ class Takers:
         self.covered += int(np.where(is_adjacent, rise - net, change)[sure].sum())
         _count(self.by_pages, batch, middle[sure], change[sure])
 
-        is_known = readings["handed_out"] != UNKNOWN
-        sure = is_adjacent & is_known[:-1] & is_known[1:]
-        _count(self.by_malloc, batch, middle[sure], np.diff(readings["handed_out"] - level)[sure])
-        for at in np.flatnonzero(is_known)[[0, -1]] if is_known.any() else ():
-            levels = readings["handed_out"][at] - level[at], readings["private"][at] - level[at]
-            self.asked_levels[1:] = [levels]
-        step = (readings["kind"][1:] == STEP_END).cumsum()
         self.spans += int(is_adjacent.sum())
-        self.asked_spans += int(np.isin(step[is_adjacent], step[sure]).sum())
+        if (readings["handed_out"] != UNKNOWN).any():
+            self._add_by_malloc(batch, readings, level, middle)
+
+    def _add_by_malloc(self, batch: Batch, readings: Events, level: Ints, middle: Ints) -> None:
+        is_known, count = readings["handed_out"] != UNKNOWN, readings["handed_out"] - level
+        for at in np.flatnonzero(is_known)[[0, -1]]:
+            self.asked_levels[1:] = [(count[at], readings["private"][at] - level[at])]
+        is_adjacent, change = readings["kind"][1:] == ADJACENT, np.diff(count)
+        sure = is_adjacent & is_known[:-1] & is_known[1:]
+        if not sure.any():
+            return
+        step = (readings["kind"][1:] == STEP_END).cumsum()
+        spans, read, grown = (np.bincount(step, by) for by in (is_adjacent, sure, change * sure))
+        # A step that was read in part may show a scratch array's allocation or its release alone.
+        usual = self.covered * spans / self.spans
+        counts = (read == spans.max()) | ((read > 0) & (np.abs(grown) <= 2 * usual))
+        sure &= counts[step]
+        self.asked_spans += int(spans[counts].sum())
+        _count(self.by_malloc, batch, middle[sure], change[sure])
 
 
 class ProcessTotals(Accumulator):

@@ -137,7 +137,8 @@ class ProcessSource(Source):
         """A step has ended, or may have."""
         counter, now = self._log.steps.counter, clock.now()
         # A device's reserve is wanted at every step, as far as that is cheap.
-        if now < self._step_due and not (self.allocator.is_known and now >= self._allocator_due):
+        wants_reserve = self.allocator.is_known and now >= self._allocator_due
+        if now < self._step_due and not (wants_reserve or self._burst):
             return
         # The reading counts as the mark's, unless that was made in hindsight.
         time = counter.marks[-1].time
